@@ -1,0 +1,47 @@
+{{- $name := printf "%s-agent" .Release.Name -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    # If two agents overlap, the old one's exit makes the kubelet drop the new one.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{- include "aliquot.labels" . | nindent 8 }}
+        app.kubernetes.io/component: agent
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: system-node-critical
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
+      tolerations: {{ toJson .Values.agent.tolerations }}
+      containers:
+        - name: agent
+          {{- include "aliquot.image" . | nindent 10 }}
+          args:
+            - agent
+            - --host-root=/host
+            {{- with .Values.nvidia.driverRoot }}
+            - {{ printf "--nvidia-driver-root=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.agent.runtimeSocket }}
+            - {{ printf "--runtime-socket=%s" . | quote }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext: {privileged: true}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            # The GPU Operator mounts and unmounts its driver while the agent runs.
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+      volumes:
+        - name: host
+          hostPath: {path: /}

@@ -1,0 +1,59 @@
+{{- $agent := printf "%s-agent" .Release.Name -}}
+{{- $scheduler := printf "%s-scheduler" .Release.Name -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $agent }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+---
+# What the extender needs beyond kube-scheduler's own roles.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $scheduler }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ .Release.Name }}]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $scheduler }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $scheduler }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $scheduler }}}
+subjects: [{kind: ServiceAccount, name: {{ $scheduler }}, namespace: {{ .Release.Namespace }}}]
+{{- range $account, $roles := dict $agent (list $agent) $scheduler (list $scheduler "system:kube-scheduler" "system:volume-scheduler") }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $account }}
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+{{- range $roles }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ replace "system:" (printf "%s-as-" $.Release.Name) . }}
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote . }}}
+subjects: [{kind: ServiceAccount, name: {{ $account }}, namespace: {{ $.Release.Namespace }}}]
+{{- end }}
+{{- end }}

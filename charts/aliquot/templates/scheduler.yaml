@@ -1,0 +1,110 @@
+{{- $name := printf "%s-scheduler" .Release.Name -}}
+{{- $profiles := include "aliquot.profiles" . | fromJsonArray -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+data:
+  config.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    clientConnection:
+      qps: 200
+      burst: 400
+    leaderElection: {leaderElect: false}
+    # The extender sees only the nodes that are sampled, and the one with room may be any of them.
+    percentageOfNodesToScore: 100
+    # A waiting pod should run within seconds of room appearing.
+    podMaxBackoffSeconds: 2
+    profiles:
+      {{- range $profiles }}
+      - schedulerName: {{ . }}
+        # It cannot see shares, so it would evict pods without making room.
+        plugins: {postFilter: {disabled: [{name: DefaultPreemption}]}}
+      {{- end }}
+    extenders:
+      - urlPrefix: http://127.0.0.1:8780
+        filterVerb: filter
+        bindVerb: bind
+        nodeCacheCapable: true
+        httpTimeout: 30s
+        managedResources:
+          {{- range include "aliquot.countResources" . | fromJsonArray }}
+          - {name: {{ . }}}
+          {{- end }}
+          {{- range include "aliquot.amountResources" . | fromJsonArray }}
+          - {name: {{ . }}, ignoredByScheduler: true}
+          {{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  # Two at once would each give out the same room.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
+      app.kubernetes.io/component: scheduler
+  template:
+    metadata:
+      labels: {{- include "aliquot.labels" . | nindent 8 }}
+        app.kubernetes.io/component: scheduler
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: system-cluster-critical
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.scheduler.nodeSelector | toJson }}
+      tolerations: {{ toJson .Values.scheduler.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: aliquot
+          {{- include "aliquot.image" . | nindent 10 }}
+          args:
+            - scheduler
+            - --name={{ .Release.Name }}
+            - --namespace={{ .Release.Namespace }}
+            {{- range $profiles }}
+            - --profile={{ . }}
+            {{- end }}
+            {{- with .Values.nvidia.runtimeClassName }}
+            - {{ printf "--nvidia-runtime-class=%s" . | quote }}
+            {{- end }}
+          ports:
+            - {name: webhook, containerPort: 8443}
+          readinessProbe:
+            httpGet: {path: /readyz, port: webhook, scheme: HTTPS}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: webhook, scheme: HTTPS}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.scheduler.resources }}
+          securityContext: &confined
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+        - name: kube-scheduler
+          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+          image: "{{ .Values.scheduler.kubeSchedulerImage.repository }}:{{ .Values.scheduler.kubeSchedulerImage.tag | default $version }}"
+          command: [kube-scheduler, --config=/etc/aliquot/config.yaml, --authentication-skip-lookup]
+          livenessProbe:
+            httpGet: {path: /livez, port: 10259, scheme: HTTPS}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.scheduler.resources }}
+          securityContext: *confined
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: config, mountPath: /etc/aliquot, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name }}}

@@ -1,0 +1,51 @@
+# The scheduler fills in the Secret's data and each caBundle, so an upgrade leaves them alone.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "aliquot.labels" . | nindent 4 }}
+    app.kubernetes.io/component: scheduler
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+webhooks:
+  {{- $common := dict
+    "admissionReviewVersions" (list "v1")
+    "sideEffects" "None"
+    "namespaceSelector" .Values.webhook.namespaceSelector
+    "clientConfig" (dict "service" (dict "name" .Release.Name "namespace" .Release.Namespace "path" "/admit")) }}
+  - name: pods.aliquot.dev
+    {{- toYaml $common | nindent 4 }}
+    # Only GPU pods reach it, so an outage stops no other pod, and strands none at the wrong scheduler.
+    failurePolicy: Fail
+    # Another webhook may add a GPU container after this one has run.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    matchConditions:
+      - name: asks-for-gpus
+        expression: {{ include "aliquot.asksForGpus" "object.spec" | quote }}
+  # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
+  - name: workloads.aliquot.dev
+    {{- toYaml $common | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets]}
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs]}
+    matchConditions:
+      - name: asks-for-gpus
+        expression: {{ include "aliquot.asksForGpus" "(has(object.spec.jobTemplate) ? object.spec.jobTemplate : object).spec.template.spec" | quote }}

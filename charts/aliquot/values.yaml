@@ -1,0 +1,42 @@
+image:
+  # Where you pushed the image that `cargo xtask image` built. Required.
+  repository: ""
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nvidia:
+  # Given to NVIDIA pods that name none. Needed only where containerd has CDI off and NVIDIA's
+  # runtime is not the default one.
+  runtimeClassName: ""
+  # The driver's root on the hosts, if it is neither / nor the GPU Operator's /run/nvidia/driver.
+  # On GKE it is /home/kubernetes/bin/nvidia.
+  driverRoot: ""
+
+agent:
+  # On a node with no GPU the agent idles, so a selector is optional.
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # The container runtime's socket on the hosts, if it is in none of the usual places.
+  runtimeSocket: ""
+
+scheduler:
+  kubeSchedulerImage:
+    repository: registry.k8s.io/kube-scheduler
+    # The cluster's own version if empty.
+    tag: ""
+  # Also serve pods that say `schedulerName: hami-scheduler`. Never while HAMi's scheduler runs.
+  serveHamiSchedulerName: false
+  nodeSelector: {}
+  tolerations: []
+  # For each of the pod's two containers.
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+
+webhook:
+  # GPU pods of other namespaces are not routed to Aliquot.
+  namespaceSelector: {}

@@ -1,0 +1,7 @@
+//! Generates the gRPC code with a compiler written in Rust, so that no `protoc` is needed.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let descriptors = protox::compile(["deviceplugin.proto", "cri.proto"], ["proto"])?;
+    Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
+}

@@ -1,0 +1,87 @@
+//! The Container Device Interface: the edits that a runtime makes to a container.
+
+use std::path::PathBuf;
+
+use aliquot_devices::DeviceNode;
+use serde::{Deserialize, Serialize};
+
+/// The oldest that has `hostPath` on device nodes. containerd refuses versions newer than itself.
+pub const VERSION: &str = "0.5.0";
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub cdi_version: String,
+    pub kind: String,
+    #[serde(default, skip_deserializing)]
+    pub devices: Vec<Device>,
+    #[serde(default, skip_serializing)]
+    pub container_edits: Edits,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    pub name: String,
+    pub container_edits: Edits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Edits {
+    pub env: Vec<String>,
+    /// Never taken from a host's spec, which could list other cards.
+    #[serde(skip_deserializing)]
+    pub device_nodes: Vec<Node>,
+    pub mounts: Vec<Mount>,
+    pub hooks: Vec<Hook>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Node {
+    pub path: PathBuf,
+    pub host_path: PathBuf,
+}
+
+impl From<&DeviceNode> for Node {
+    fn from(node: &DeviceNode) -> Self {
+        Self { path: node.path.clone(), host_path: node.host_path.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub container_path: PathBuf,
+    #[serde(default)]
+    pub options: Vec<String>,
+    #[serde(rename = "type", default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+}
+
+impl Mount {
+    pub fn read_only(host_path: impl Into<PathBuf>, container_path: impl Into<PathBuf>) -> Self {
+        let options = ["ro", "nosuid", "nodev", "bind"].map(String::from).into();
+        Self {
+            host_path: host_path.into(),
+            container_path: container_path.into(),
+            options,
+            kind: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub hook_name: String,
+    pub path: PathBuf,
+    #[serde(default)]
+    pub args: Vec<String>,
+    #[serde(default)]
+    pub env: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
+}

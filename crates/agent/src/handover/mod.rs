@@ -1,0 +1,137 @@
+//! Gets each container the cards of its record, with no lock across the node.
+//!
+//! `Allocate` is not told which pod it is for, so it answers with a fresh token. The kubelet's
+//! checkpoint then ties the token to a container, and the token's CDI spec is written from that
+//! container's record. `PreStartContainer` is the barrier.
+
+mod decide;
+mod files;
+#[cfg(test)]
+pub(crate) mod tests;
+mod token;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use aliquot_cluster::pod;
+use aliquot_core::books::PodUid;
+use anyhow::{Context, anyhow};
+use files::Files;
+pub use files::SPEC_PREFIX;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::node::v1::RuntimeClass;
+use kube::Api;
+use kube::api::ListParams;
+pub use token::{Token, allocation};
+
+use crate::Agent;
+use crate::kubelet::checkpoint::{self, Entry};
+use crate::kubelet::slots;
+use crate::survey::Survey;
+
+type Pods = HashMap<PodUid, Arc<Pod>>;
+
+fn live(pods: impl IntoIterator<Item = Arc<Pod>>) -> Pods {
+    pods.into_iter().filter(|it| !pod::has_ended(it)).map(|it| (pod::uid(&it), it)).collect()
+}
+
+/// Writes specs as soon as their tokens are known, because containerd takes a moment to notice a
+/// new file. Also removes those of ended pods, and keeps the slots current.
+pub async fn keep_in_step(agent: &Agent) -> anyhow::Result<()> {
+    loop {
+        agent.handover_due.notified().await;
+        let _alone = agent.handover_lock.lock().await;
+        if let Err(error) = step(agent) {
+            tracing::warn!("{error:#}");
+        }
+    }
+}
+
+fn step(agent: &Agent) -> anyhow::Result<()> {
+    let (survey, pods) = (agent.survey.borrow().clone(), live(agent.pods.state()));
+    let checkpoint = checkpoint::read(&agent.config.host)?;
+    let entries = checkpoint.as_deref().unwrap_or_default();
+    let held: Vec<_> = entries.iter().filter(|entry| pods.contains_key(&entry.pod)).collect();
+    let offer = slots::offer(&survey.inventory(), &held);
+    agent.slots.send_if_modified(|current| std::mem::replace(current, offer) != *current);
+
+    let Some(runtime) = &survey.runtime else { return Ok(()) };
+    let files = Files::new(&agent.config.host, runtime);
+    for entry in held.iter().filter(|entry| !files.has(&entry.token)) {
+        // The same refusal reaches the pod's events at PreStart.
+        if let Err(error) = prepare(&files, entry, entries, &pods, &survey) {
+            tracing::debug!(%entry.pod, entry.container, "not prepared: {error:#}");
+        }
+    }
+    if checkpoint.is_some() {
+        // The watch can be behind the kubelet, so a pod that it lacks may be new, not gone.
+        let ended: HashSet<_> = agent
+            .pods
+            .state()
+            .iter()
+            .filter(|it| pod::has_ended(it))
+            .map(|it| pod::uid(it))
+            .collect();
+        let wanted = entries.iter().filter(|entry| !ended.contains(&entry.pod));
+        files.retain(&wanted.map(|entry| &entry.token).collect())?;
+    }
+    Ok(())
+}
+
+/// Succeeds once every container that holds exactly `slots` has a current spec.
+pub async fn before_start(
+    agent: &Agent,
+    resource: &str,
+    slots: &BTreeSet<String>,
+) -> anyhow::Result<()> {
+    let survey = agent.resurvey().await?;
+    let entries = checkpoint::read(&agent.config.host)?.unwrap_or_default();
+    // One pod's init and app containers can hold the same slots.
+    let holders: Vec<_> =
+        entries.iter().filter(|it| it.resource == resource && it.slots == *slots).collect();
+    let uid = &holders.first().context(
+        "the container's slots were given out by another device plugin; delete the pod, so that it is placed anew",
+    )?.pod;
+
+    let mut pods = live(agent.pods.state());
+    if !pods.contains_key(uid) {
+        let here =
+            ListParams::default().fields(&format!("spec.nodeName={}", agent.config.node_name));
+        let listed = Api::<Pod>::all(agent.client.clone()).list(&here).await;
+        pods = live(listed.context("listing the node's pods")?.into_iter().map(Arc::new));
+    }
+    let pod =
+        pods.get(uid).context("the pod has ended, or is a static pod, which cannot have GPUs")?;
+    let runtime = survey
+        .runtime
+        .as_ref()
+        .context("the container runtime is unknown; see the Node's events")?;
+    if runtime.depends_on_handler() {
+        let obstacle = runtime.handler_obstacle(handler(agent, pod).await?.as_deref());
+        obstacle.map_or(Ok(()), |why| Err(anyhow!(why)))?;
+    }
+
+    let _alone = agent.handover_lock.lock().await;
+    let files = Files::new(&agent.config.host, runtime);
+    holders.iter().try_for_each(|entry| prepare(&files, entry, &entries, &pods, &survey))
+}
+
+async fn handler(agent: &Agent, pod: &Pod) -> anyhow::Result<Option<String>> {
+    let Some(name) = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_ref()) else {
+        return Ok(None);
+    };
+    let class = Api::<RuntimeClass>::all(agent.client.clone()).get(name).await;
+    Ok(Some(class.with_context(|| format!("reading the RuntimeClass {name}"))?.handler))
+}
+
+fn prepare(
+    files: &Files,
+    entry: &Entry,
+    entries: &[Entry],
+    pods: &Pods,
+    survey: &Survey,
+) -> anyhow::Result<()> {
+    let prepared = entries.iter().filter(|other| files.has(&other.token)).map(|other| &other.pod);
+    let delivery = decide::delivery(entry, pods, &prepared.collect(), survey)?;
+    files.write(&entry.token, delivery).context("writing the container's CDI spec")
+}

@@ -1,0 +1,90 @@
+use aliquot_core::inventory::{Device, DeviceId, Health, Index, Minor, Mode, Vendor};
+use aliquot_core::units::Mib;
+use aliquot_devices::{DeviceNode, Gpu};
+use serde_json::json;
+
+use super::decide::{Withheld, delivery};
+use super::*;
+
+pub fn gpu(id: &str, minor: u32) -> Gpu {
+    let path = format!("/dev/nvidia{minor}");
+    let device = Device {
+        id: DeviceId(id.into()),
+        vendor: Vendor::Nvidia,
+        index: Index(0),
+        minor: Minor(minor),
+        product: String::new(),
+        memory: Mib(24000),
+        pci: None,
+        numa: None,
+        slots: 10,
+        mode: Mode::Shared,
+        health: Health::Healthy,
+    };
+    Gpu { device, nodes: vec![DeviceNode { path: path.clone().into(), host_path: path.into() }] }
+}
+
+fn pod(uid: &str, card: &str, memory: u64, has_run: bool) -> Arc<Pod> {
+    let grant = json!({"id": card, "memoryMiB": memory, "computeThousandths": 0});
+    let record = json!({"version": 1, "containers": {"main": [grant]}}).to_string();
+    let pod = json!({
+        "metadata": {"uid": uid, "annotations": {"aliquot.dev/assignment": record}},
+        "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": 1}}}]},
+        "status": {"containerStatuses": [{"name": "main", "restartCount": i32::from(has_run)}]},
+    });
+    Arc::new(serde_json::from_value(pod).unwrap())
+}
+
+/// The device nodes that `container` of the pod `uid` gets, on a node with the cards `a` and `b`.
+fn nodes(
+    uid: &str,
+    container: &str,
+    pods: &[Arc<Pod>],
+    prepared: &[&str],
+) -> Result<Vec<String>, Withheld> {
+    let entry = Entry {
+        pod: PodUid(uid.into()),
+        container: container.into(),
+        resource: String::new(),
+        slots: BTreeSet::new(),
+        token: Token::fresh(),
+    };
+    let survey = Survey { gpus: vec![gpu("a", 2), gpu("b", 0)], ..Survey::default() };
+    let prepared: Vec<_> = prepared.iter().map(|uid| PodUid((*uid).into())).collect();
+    let edits = delivery(&entry, &live(pods.to_vec()), &prepared.iter().collect(), &survey)?.edits;
+    Ok(edits.device_nodes.iter().map(|node| node.path.display().to_string()).collect())
+}
+
+#[test]
+fn a_container_gets_only_what_its_record_names() {
+    let pods = [pod("oak", "a", 1, false), pod("elm", "gone", 1, false)];
+    assert_eq!(nodes("oak", "main", &pods, &[]).unwrap(), ["/dev/nvidia2"]);
+    assert_eq!(
+        nodes("oak", "other", &pods, &[]),
+        Err(Withheld::Unassigned { container: "other".into() })
+    );
+    assert_eq!(nodes("elm", "main", &pods, &[]), Err(Withheld::Missing(DeviceId("gone".into()))));
+}
+
+#[test]
+fn on_an_overbooked_card_the_pod_that_came_second_waits() {
+    let overbooked = Err(Withheld::Overbooked(DeviceId("a".into())));
+    let fresh = [pod("oak", "a", 20000, false), pod("fir", "a", 4001, false)];
+    assert!(nodes("fir", "main", &fresh, &[]).is_ok(), "neither has been admitted yet");
+    assert_eq!(nodes("fir", "main", &fresh, &["oak"]), overbooked);
+    assert!(nodes("oak", "main", &fresh, &["oak", "fir"]).is_ok(), "a restart is never refused");
+
+    let after_a_reboot = [pod("oak", "a", 20000, true), pod("fir", "a", 4001, false)];
+    assert_eq!(nodes("fir", "main", &after_a_reboot, &[]), overbooked);
+    assert!(nodes("oak", "main", &after_a_reboot, &[]).is_ok());
+}
+
+#[test]
+fn only_our_own_tokens_become_file_names() {
+    let token = Token::fresh();
+    let name = &allocation(&token, &Survey::default()).cdi_devices[0].name;
+    assert_eq!(Token::from_cdi_name(name), Some(token));
+    for name in ["nvidia.com/gpu=0", "aliquot.dev/gpu=../../../../../../../../etc/cron"] {
+        assert_eq!(Token::from_cdi_name(name), None);
+    }
+}

@@ -1,0 +1,90 @@
+//! `aliquot agent` and `aliquot scheduler`
+
+use std::io::{IsTerminal, stderr};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::Hardware;
+
+#[derive(Args)]
+pub struct AgentArguments {
+    /// The Node that this machine is
+    #[arg(long, env = "NODE_NAME")]
+    node_name: String,
+    #[command(flatten)]
+    hardware: Hardware,
+    /// The container runtime's socket on the host [default: the usual places]
+    #[arg(long, value_name = "FILE")]
+    runtime_socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct SchedulerArguments {
+    /// The name of the webhook's Service, Secret and MutatingWebhookConfiguration
+    #[arg(long, default_value = "aliquot")]
+    name: String,
+    /// The namespace of that Service and Secret
+    #[arg(long)]
+    namespace: String,
+    /// A kube-scheduler profile that calls this extender. GPU pods are routed to the first
+    #[arg(long = "profile", default_value = "aliquot", value_name = "NAME")]
+    profiles: Vec<String>,
+    /// The RuntimeClass for NVIDIA pods that name none
+    #[arg(long, value_name = "NAME")]
+    nvidia_runtime_class: Option<String>,
+    /// The extender's port. It listens on loopback only
+    #[arg(long, default_value_t = 8780, value_name = "PORT")]
+    extender_port: u16,
+    /// Where the webhook listens
+    #[arg(long, default_value = "0.0.0.0:8443", value_name = "ADDRESS")]
+    webhook_address: SocketAddr,
+}
+
+pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
+    let AgentArguments { node_name, hardware, runtime_socket } = arguments;
+    let (host, nvidia_driver_root) = (hardware.host()?, hardware.nvidia_driver_root);
+    let config = aliquot_agent::Config { node_name, host, nvidia_driver_root, runtime_socket };
+    until_stopped(Builder::new_current_thread(), aliquot_agent::run(config))
+}
+
+pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
+    let config = aliquot_scheduler::Config {
+        name: arguments.name,
+        namespace: arguments.namespace,
+        profiles: arguments.profiles,
+        runtime_class: arguments.nvidia_runtime_class,
+        extender_port: arguments.extender_port,
+        webhook_address: arguments.webhook_address,
+    };
+    until_stopped(Builder::new_multi_thread(), aliquot_scheduler::run(config))
+}
+
+/// Neither daemon has anything to save, so a signal ends it at once.
+fn until_stopped(
+    mut builder: Builder,
+    daemon: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(stderr)
+        .with_ansi(stderr().is_terminal())
+        .init();
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            outcome = daemon => outcome,
+            _ = terminate.recv() => Ok(()),
+            _ = tokio::signal::ctrl_c() => Ok(()),
+        }
+    });
+    // A call into a hung driver must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,73 @@
+//! The `aliquot` binary: arguments and output, and little else.
+
+mod daemons;
+mod discover;
+mod output;
+mod plan;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use aliquot_devices::HostRoot;
+use clap::{Args, Parser, Subcommand};
+
+/// Places pods on whole or fractional GPUs, and hands the cards to their containers
+#[derive(Parser)]
+#[command(name = "aliquot", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show this machine's GPUs
+    Discover(discover::Arguments),
+    /// Place manifests on a fleet, with no cluster
+    Plan(plan::Arguments),
+    /// Publish this node's GPUs and hand them to containers (run by the chart)
+    Agent(daemons::AgentArguments),
+    /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
+    Scheduler(daemons::SchedulerArguments),
+}
+
+#[derive(Args)]
+struct Hardware {
+    /// Where the host's file system is mounted
+    #[arg(long, env = "ALIQUOT_HOST_ROOT", default_value = "/", value_name = "DIR")]
+    host_root: PathBuf,
+    /// The NVIDIA driver's root on the host [default: /run/nvidia/driver, else /]
+    #[arg(long, value_name = "DIR")]
+    nvidia_driver_root: Option<PathBuf>,
+}
+
+impl Hardware {
+    fn host(&self) -> anyhow::Result<HostRoot> {
+        let root = &self.host_root;
+        anyhow::ensure!(root.is_dir(), "--host-root: {} is not a directory", root.display());
+        Ok(HostRoot::new(root))
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Discover(arguments) => discover::run(&arguments),
+        Command::Plan(arguments) => plan::run(&arguments),
+        Command::Agent(arguments) => daemons::agent(arguments),
+        Command::Scheduler(arguments) => daemons::scheduler(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            output::remark(&format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Results go to standard output, and all else to standard error.
+
+use std::io::{self, BufWriter, Write};
+
+use clap::ValueEnum;
+use comfy_table::{Table, presets};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Table,
+    Json,
+}
+
+/// Names come from users' files, and must not be able to steer a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+pub fn remark(text: &str) {
+    // With standard error closed, there is nowhere left to report it.
+    let _ = writeln!(io::stderr(), "aliquot: {}", printable(text));
+}
+
+pub fn lines<T: AsRef<str>>(lines: impl IntoIterator<Item = T>) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    lines
+        .into_iter()
+        .try_for_each(|line| writeln!(out, "{}", printable(line.as_ref().trim_end())))?;
+    out.flush()
+}
+
+pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    serde_json::to_writer_pretty(&mut out, value)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+/// With no borders, like kubectl's.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    lines(table.lines())
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
+}

@@ -1,0 +1,105 @@
+//! `aliquot plan`
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use aliquot_core::units::Compute;
+use aliquot_ops::plan::{Input, MAX_FILE_BYTES, Plan, PodPlan, plan};
+use anyhow::{Context, ensure};
+use clap::Args;
+
+use crate::output::{self, Format, or_dash};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Nodes or a Fleet, and manifests. A directory stands for its YAML and JSON files, and - for
+    /// standard input
+    #[arg(short, long = "filename", required = true, num_args = 1.., value_name = "FILE")]
+    files: Vec<PathBuf>,
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+}
+
+pub fn run(Arguments { files, output }: &Arguments) -> anyhow::Result<()> {
+    let mut input = Input::default();
+    for named in files {
+        for file in manifests(named).with_context(|| named.display().to_string())? {
+            let name = file.display().to_string();
+            input.read(&name, &read(&file).with_context(|| name.clone())?)?;
+        }
+    }
+    let plan = plan(input);
+    plan.notes.iter().for_each(|note| output::remark(note));
+    match output {
+        Format::Json => output::json(&plan)?,
+        Format::Table => print(&plan)?,
+    }
+    Ok(())
+}
+
+fn manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files =
+        fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.extension().is_some_and(|it| it == "yaml" || it == "yml" || it == "json")
+    });
+    ensure!(!files.is_empty(), "the directory has no .yaml, .yml or .json file");
+    files.sort();
+    Ok(files)
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let too_large = "plan takes files of at most 1 GiB; split it";
+    let source: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(io::stdin())
+    } else {
+        ensure!(fs::metadata(path)?.len() <= MAX_FILE_BYTES, too_large);
+        Box::new(File::open(path)?)
+    };
+    let mut bytes = Vec::new();
+    ensure!(
+        source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_FILE_BYTES,
+        too_large
+    );
+    Ok(bytes)
+}
+
+fn print(plan: &Plan) -> io::Result<()> {
+    let (placed, unplaced): (Vec<_>, Vec<_>) = plan.pods.iter().partition(|pod| pod.node.is_some());
+    if !placed.is_empty() {
+        let header = ["POD", "CONTAINER", "NODE", "CARD", "MEMORY", "COMPUTE", "ID"];
+        output::table(header, placed.iter().flat_map(|pod| rows(pod)))?;
+        output::lines([""])?;
+    }
+    output::lines([format!("{} of {} pods placed", placed.len(), plan.pods.len())])?;
+    output::lines(
+        unplaced
+            .iter()
+            .map(|pod| format!("{}/{}: {}", pod.namespace, pod.name, or_dash(pod.reason.as_ref()))),
+    )
+}
+
+fn rows(pod: &PodPlan) -> Vec<[String; 7]> {
+    let cards = pod
+        .containers
+        .iter()
+        .flat_map(|(name, cards)| cards.iter().map(move |card| Some((name, card))));
+    let cards = cards.chain(pod.containers.is_empty().then_some(None));
+    let row = |entry: Option<(&String, &aliquot_ops::plan::CardPlan)>| {
+        let card = entry.map(|(_, card)| card);
+        [
+            format!("{}/{}", pod.namespace, pod.name),
+            or_dash(entry.map(|(container, _)| container)),
+            or_dash(pod.node.as_ref()),
+            or_dash(card.and_then(|card| card.index).map(|index| index.0)),
+            or_dash(card.map(|card| card.memory)),
+            or_dash(card.map(|card| card.compute).filter(|compute| *compute != Compute::NONE)),
+            or_dash(card.map(|card| &card.uuid)),
+        ]
+    };
+    cards.map(row).collect()
+}

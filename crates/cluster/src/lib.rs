@@ -1,0 +1,17 @@
+//! Turns Kubernetes objects into core values. It calls no API.
+
+pub mod node;
+pub mod pod;
+pub mod spec;
+pub mod workload;
+
+use aliquot_core::record::{Record, RecordError};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+/// The variable from which NVIDIA's container runtime learns what to give a container.
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+
+/// The record that an object carries, if it carries one.
+fn record<R: Record>(metadata: &ObjectMeta) -> Option<Result<R, RecordError>> {
+    metadata.annotations.as_ref()?.get(R::ANNOTATION).map(|text| R::decode(text))
+}

@@ -1,0 +1,140 @@
+//! What a Pod means for the books.
+
+use aliquot_core::assignment::Assignment;
+use aliquot_core::books::{Holding, PodUid};
+use aliquot_core::ledger::{PodRef, PodState, Unbound};
+use aliquot_core::load::Footprint;
+use aliquot_core::record::RecordError;
+use aliquot_core::request::Request;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+
+use crate::spec;
+
+pub fn uid(pod: &Pod) -> PodUid {
+    PodUid(pod.metadata.uid.clone().unwrap_or_default())
+}
+
+pub fn reference(pod: &Pod) -> PodRef {
+    PodRef {
+        uid: uid(pod),
+        namespace: pod.metadata.namespace.clone().unwrap_or_else(|| "default".to_owned()),
+        name: pod.metadata.name.clone().unwrap_or_default(),
+    }
+}
+
+pub fn assignment(pod: &Pod) -> Option<Result<Assignment, RecordError>> {
+    crate::record(&pod.metadata)
+}
+
+/// The kubelet reports these phases only once every container has stopped. A pod that is being
+/// deleted has not ended: it uses its cards for as long as its grace period lasts.
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    matches!(phase, Some("Succeeded" | "Failed"))
+}
+
+/// Whether any of the containers that `request` names has ever run.
+pub fn has_used_gpus(pod: &Pod, request: &Request) -> bool {
+    let Some(status) = &pod.status else { return false };
+    let has_run = |it: &ContainerStatus| {
+        let state = it.state.as_ref();
+        it.restart_count > 0
+            || it.last_state.as_ref().is_some_and(|last| last.terminated.is_some())
+            || state.is_some_and(|state| state.running.is_some() || state.terminated.is_some())
+    };
+    let mut statuses =
+        status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    statuses.any(|it| has_run(it) && request.containers().any(|(name, _)| name == it.name))
+}
+
+pub fn unbound(pod: &Pod, request: Request) -> Unbound {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    Unbound {
+        pod: reference(pod),
+        request,
+        priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
+        created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
+        parked: conditions
+            .any(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable")),
+    }
+}
+
+pub fn state(pod: &Pod) -> PodState {
+    let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
+    let request = spec::read(spec).map(|reading| reading.request);
+    let Some(node) = spec.node_name.clone().filter(|name| !name.is_empty()) else {
+        return match request {
+            Ok(request) if !request.is_empty() && pod.metadata.deletion_timestamp.is_none() => {
+                PodState::Unbound(unbound(pod, request))
+            }
+            _ => PodState::Absent,
+        };
+    };
+    let holding = match (assignment(pod), request) {
+        // The kubelet calls no plugin for it, so a record on it could only take room from others.
+        (_, Ok(request)) if request.is_empty() => return PodState::Absent,
+        (Some(Ok(assignment)), _) => {
+            let containers = spec::members(spec).map(|it| (it.container.name.as_str(), it.role));
+            Holding::Cards(Footprint::new(&assignment, containers))
+        }
+        // It bypassed the scheduler, and the agent keeps it from starting.
+        (None, Ok(request)) if !has_used_gpus(pod, &request) => return PodState::Absent,
+        (None, Err(_))
+            if pod.status.as_ref().is_none_or(|it| it.phase.as_deref() != Some("Running")) =>
+        {
+            return PodState::Absent;
+        }
+        _ => {
+            let PodRef { namespace, name, .. } = reference(pod);
+            Holding::Unknown { pod: format!("{namespace}/{name}") }
+        }
+    };
+    PodState::Bound { node, holding }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const RECORD: &str =
+        r#"{"version":1,"containers":{"main":[{"id":"a","memoryMiB":9,"computeThousandths":0}]}}"#;
+
+    fn verdict(gpus: u32, record: Option<&str>, status: Value, deleted: bool) -> &'static str {
+        let pod = json!({
+            "metadata": {
+                "annotations": record.map(|text| json!({"aliquot.dev/assignment": text})),
+                "deletionTimestamp": deleted.then_some("2026-01-01T00:00:00Z"),
+            },
+            "spec": {"nodeName": "ash", "containers": [
+                {"name": "proxy"},
+                {"name": "main", "resources": {"limits": {"nvidia.com/gpu": gpus}}},
+            ]},
+            "status": status,
+        });
+        match state(&serde_json::from_value(pod).unwrap()) {
+            PodState::Bound { holding: Holding::Cards(_), .. } => "its cards",
+            PodState::Bound { holding: Holding::Unknown { .. }, .. } => "any card",
+            PodState::Absent | PodState::Unbound(_) => "nothing",
+        }
+    }
+
+    #[test]
+    fn a_bound_pod_holds_what_it_could_be_using() {
+        let running =
+            |name| json!({"containerStatuses": [{"name": name, "state": {"running": {}}}]});
+        let cases = [
+            ("not yet started", 1, Some(RECORD), json!({}), false, "its cards"),
+            ("in its grace period", 1, Some(RECORD), running("main"), true, "its cards"),
+            ("ended", 1, Some(RECORD), json!({"phase": "Failed"}), false, "nothing"),
+            ("a garbled record", 1, Some("{"), json!({}), false, "any card"),
+            ("another plugin's pod", 1, None, running("main"), false, "any card"),
+            ("held back by the agent", 1, None, running("proxy"), false, "nothing"),
+            ("a record but no request", 0, Some(RECORD), running("main"), false, "nothing"),
+        ];
+        for (case, gpus, record, status, deleted, holds) in cases {
+            assert_eq!(verdict(gpus, record, status, deleted), holds, "{case}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The cards that the scheduler gave a pod. It is written once, with the Binding.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::inventory::DeviceId;
+use crate::record::Record;
+use crate::units::{Compute, Mib};
+
+/// An amount of one card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    #[serde(rename = "computeThousandths")]
+    pub compute: Compute,
+}
+
+impl Share {
+    /// Whether it keeps everyone else off the card.
+    pub fn is_exclusive(self) -> bool {
+        self.compute >= Compute::WHOLE
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub id: DeviceId,
+    #[serde(flatten)]
+    pub share: Share,
+}
+
+/// Keyed by name, because an injected sidecar shifts every position.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub containers: BTreeMap<String, Vec<Grant>>,
+}
+
+impl Record for Assignment {
+    const ANNOTATION: &'static str = "aliquot.dev/assignment";
+    const VERSION: u32 = 1;
+
+    fn flaw(&self) -> Option<String> {
+        let empty = |grants: &[Grant]| {
+            grants.is_empty() || grants.iter().any(|grant| grant.share.memory == Mib(0))
+        };
+        let (name, _) = self.containers.iter().find(|(_, grants)| empty(grants))?;
+        Some(format!("container {name:?} is given no card, or no memory"))
+    }
+}

@@ -1,0 +1,73 @@
+//! Builders for this crate's tests.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::inventory::{
+    DEFAULT_SLOTS, Device, DeviceId, Health, Index, Inventory, Minor, Mode, Vendor,
+};
+use crate::request::{Ask, ContainerAsk, Memory, Request, Role};
+use crate::units::{Compute, Mib};
+
+pub fn seeded(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(1);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
+/// Shared NVIDIA cards of these sizes, with the ids `0`, `1` and so on.
+pub fn cards(sizes: &[u64]) -> Inventory {
+    let device = |(index, size): (u32, &u64)| Device {
+        id: DeviceId(index.to_string()),
+        vendor: Vendor::Nvidia,
+        index: Index(index),
+        minor: Minor(index),
+        product: "NVIDIA A10".into(),
+        memory: Mib(*size),
+        pci: None,
+        numa: None,
+        slots: DEFAULT_SLOTS,
+        mode: Mode::Shared,
+        health: Health::Healthy,
+    };
+    Inventory { devices: (0..).zip(sizes).map(device).collect() }
+}
+
+pub fn share(memory: u64, compute_percent: u8) -> Ask {
+    let compute = Compute::from_percent(compute_percent);
+    Ask { vendor: Vendor::Nvidia, count: 1, memory: Memory::Amount(Mib(memory)), compute }
+}
+
+pub fn whole(count: u32) -> Ask {
+    Ask { vendor: Vendor::Nvidia, count, memory: Memory::ALL, compute: Compute::WHOLE }
+}
+
+/// Its containers are named `c0`, `c1` and so on.
+pub fn pod(containers: &[(Role, Ask)]) -> Request {
+    let named = |(at, (role, ask)): (usize, &(Role, Ask))| ContainerAsk {
+        container: format!("c{at}"),
+        role: *role,
+        ask: *ask,
+    };
+    Request { asks: containers.iter().enumerate().map(named).collect() }
+}
+
+pub fn app(ask: Ask) -> Request {
+    pod(&[(Role::App, ask)])
+}
+
+/// Pods of up to three containers, for cards of about 10 MiB.
+pub fn any_request() -> impl Strategy<Value = Request> {
+    let memory = prop_oneof![
+        4 => (1..=8u64).prop_map(|amount| Memory::Amount(Mib(amount))),
+        1 => (1..=100u8).prop_map(Memory::Percent),
+    ];
+    let compute = prop::sample::select(&[10, 10, 30, 30, 60, 100][..]);
+    let role = prop::sample::select(&[Role::App, Role::App, Role::Init, Role::Sidecar][..]);
+    let container = (role, 1..=2u32, memory, compute).prop_map(|(role, count, memory, compute)| {
+        (role, Ask { count, memory, ..share(1, compute) })
+    });
+    prop::collection::vec(container, 1..=3).prop_map(|mut containers| {
+        containers.sort_by_key(|(role, _)| *role == Role::App);
+        pod(&containers)
+    })
+}

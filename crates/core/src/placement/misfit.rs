@@ -1,0 +1,47 @@
+//! Why a request does not fit. Users read these in pod events, so each gives its numbers.
+
+use crate::inventory::{Mode, Vendor};
+use crate::record::RecordError;
+use crate::units::{Compute, Mib};
+
+/// Why one card cannot take one share.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CardMisfit {
+    #[error("is unavailable: {reason}")]
+    Unhealthy { reason: String },
+    #[error("is in {mode} mode")]
+    Mode { mode: Mode },
+    #[error("has {free} of memory free, of {size}")]
+    Memory { free: Mib, size: Mib },
+    #[error("has {free} of its compute free")]
+    Compute { free: Compute },
+    #[error("is in use, and all its compute cannot be had")]
+    InUse,
+    #[error("has no free slot, of {slots}")]
+    Slots { slots: u32 },
+}
+
+/// Why a node cannot take a pod.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Misfit {
+    #[error("node's {0}")]
+    Unreadable(RecordError),
+    #[error(
+        "pod {pod} may be using any GPU of the node, as it has no readable assignment; let it end or delete it"
+    )]
+    Unaccounted { pod: String },
+    #[error("node has no {vendor} GPU")]
+    NoCards { vendor: Vendor },
+    #[error("container {container:?} needs {want} distinct cards, node has {have}")]
+    TooFewCards { container: String, want: u32, have: usize },
+    #[error("container {container:?} needs {need}, but {} {nearest}", if *.fitting == 0 {
+        "the nearest card".to_owned()
+    } else {
+        format!("only {} can give that, and the next card", .fitting)
+    })]
+    NoRoom { container: String, need: String, fitting: usize, nearest: CardMisfit },
+    #[error(
+        "each container fits alone, but the cards lack the memory, compute or slots for all together"
+    )]
+    Together,
+}

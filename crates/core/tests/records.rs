@@ -1,0 +1,39 @@
+//! What a release stored must open whole in every later one. Never edit a sample: add one.
+
+use aliquot_core::assignment::Assignment;
+use aliquot_core::inventory::{Inventory, Mode};
+use aliquot_core::record::{Record, RecordError};
+
+const INVENTORY_V1: &str = include_str!("samples/inventory-v1.json");
+const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
+
+#[test]
+fn version_1_records_open_whole() {
+    assert_eq!(Inventory::decode(INVENTORY_V1).unwrap().encode(), INVENTORY_V1.trim());
+    assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
+}
+
+#[test]
+fn fields_and_modes_of_a_later_release_do_not_hide_the_node() {
+    let later = INVENTORY_V1.replace(r#""mode":"whole""#, r#""mode":"later","more":[1]"#);
+    let modes: Vec<_> =
+        Inventory::decode(&later).unwrap().devices.iter().map(|it| it.mode).collect();
+    assert_eq!(modes, [Mode::Shared, Mode::Unknown]);
+}
+
+#[test]
+fn a_later_version_is_refused_by_its_number() {
+    let error = Assignment::decode(r#"{"version":2,"other":true}"#).unwrap_err();
+    assert!(matches!(error, RecordError::Version { found: 2, .. }), "{error}");
+}
+
+#[test]
+fn a_garbled_record_is_never_read_as_empty() {
+    let no_memory = ASSIGNMENT_V1.replace("8000", "0");
+    for text in ["", "{}", r#"{"version":1}"#, &ASSIGNMENT_V1[..60], &no_memory] {
+        assert!(matches!(Assignment::decode(text), Err(RecordError::Malformed { .. })), "{text}");
+    }
+    let twins =
+        INVENTORY_V1.replace("9f2c41d07be3a516-1", "GPU-5d1c0b3e-6a52-4c0e-9f43-0d6f1f6f2a10");
+    assert!(Inventory::decode(&twins).unwrap_err().to_string().contains("two devices"));
+}

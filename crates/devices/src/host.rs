@@ -1,0 +1,102 @@
+//! The host's file system, wherever it is mounted.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// As many as the kernel follows.
+const MAX_LINKS: u32 = 40;
+
+#[derive(Clone, Debug)]
+pub struct HostRoot(PathBuf);
+
+impl HostRoot {
+    pub fn new(mount: impl Into<PathBuf>) -> Self {
+        Self(mount.into())
+    }
+
+    pub fn mount(&self) -> &Path {
+        &self.0
+    }
+
+    /// Where this process finds what the host calls `path`.
+    ///
+    /// Links are followed inside the root: `/var/run` and Debian's driver libraries are absolute
+    /// links, which the kernel would resolve in our own container.
+    pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
+        let parts = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
+        let (mut pending, mut inside, mut links) = (parts(path.as_ref()), PathBuf::new(), 0);
+        while let Some(part) = pending.pop() {
+            if part == "/" {
+                inside.clear();
+            } else if part == ".." {
+                inside.pop();
+            } else if part != "." {
+                match fs::read_link(self.0.join(&inside).join(&part)) {
+                    Ok(target) if links < MAX_LINKS => {
+                        links += 1;
+                        pending.extend(parts(&target));
+                    }
+                    _ => inside.push(part),
+                }
+            }
+        }
+        self.0.join(inside)
+    }
+
+    pub fn has(&self, path: impl AsRef<Path>) -> bool {
+        self.locate(path).exists()
+    }
+
+    /// A sysfs attribute, if it is there and not empty.
+    pub fn attribute(&self, path: impl AsRef<Path>) -> Option<String> {
+        let text = fs::read_to_string(self.locate(path)).ok()?;
+        Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    /// The sorted names in a directory, and none if it is missing.
+    pub fn names(&self, directory: impl AsRef<Path>) -> Vec<String> {
+        let entries = fs::read_dir(self.locate(directory)).into_iter().flatten().flatten();
+        let mut names: Vec<_> =
+            entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+
+    pub(crate) fn pci_attribute(&self, address: &str, name: &str) -> Option<String> {
+        self.attribute(format!("/sys/bus/pci/devices/{address}/{name}"))
+    }
+
+    /// The kernel writes -1 on a machine with one node.
+    pub(crate) fn numa_node(&self, address: &str) -> Option<u32> {
+        self.pci_attribute(address, "numa_node")?.parse().ok()
+    }
+
+    /// The `/dev/dri` nodes of the device at `sysfs_path`.
+    pub(crate) fn drm_nodes(&self, sysfs_path: &str) -> impl Iterator<Item = String> {
+        let names = self.names(format!("{sysfs_path}/drm")).into_iter();
+        let nodes = names.filter(|name| name.starts_with("card") || name.starts_with("renderD"));
+        nodes.map(|name| format!("/dev/dri/{name}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_never_lead_out_of_the_root() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("var")).unwrap();
+        for (link, target) in [("var/run", "/run"), ("var/up", "../../../etc"), ("loop", "/loop")] {
+            symlink(target, root.path().join(link)).unwrap();
+        }
+        let host = HostRoot::new(root.path());
+        let cases = [("/var/run/cdi", "run/cdi"), ("/var/up/x", "etc/x"), ("/loop", "loop")];
+        for (path, inside) in cases {
+            assert_eq!(host.locate(path), root.path().join(inside));
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! What the operator's commands work out. The `aliquot` binary only prints it.
+
+pub mod plan;

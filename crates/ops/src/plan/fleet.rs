@@ -1,0 +1,141 @@
+//! The `Fleet` shorthand for nodes that do not exist yet.
+
+use std::collections::BTreeMap;
+
+use aliquot_core::inventory::{
+    DEFAULT_SLOTS, Device, DeviceId, Health, Index, Inventory, Minor, Mode, Vendor,
+};
+use aliquot_core::record::Record;
+use aliquot_core::units::Mib;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde::Deserialize;
+
+use super::MAX_NODES;
+use super::host::{Host, amount};
+use super::yaml::Flaw;
+
+#[derive(Deserialize)]
+pub struct Fleet {
+    nodes: Vec<NodeEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodeEntry {
+    name: String,
+    count: Option<usize>,
+    cpu: Option<Quantity>,
+    memory: Option<Quantity>,
+    labels: Option<BTreeMap<String, String>>,
+    gpus: Option<Vec<GpuEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GpuEntry {
+    product: String,
+    memory: Quantity,
+    count: Option<u32>,
+    vendor: Option<Vendor>,
+    uuid: Option<String>,
+    index: Option<u32>,
+    minor: Option<u32>,
+    numa: Option<u32>,
+    slots: Option<u32>,
+}
+
+impl Fleet {
+    pub fn hosts(&self) -> Result<Vec<(String, Host)>, Flaw> {
+        let mut hosts = Vec::new();
+        for (at, entry) in self.nodes.iter().enumerate() {
+            let path = format!("nodes/{at}");
+            if entry.count.unwrap_or(1) > MAX_NODES - hosts.len() {
+                return Err(super::too_many_nodes().inside(&path));
+            }
+            let names = match entry.count {
+                None => vec![entry.name.clone()],
+                Some(count) => {
+                    (0..count).map(|number| format!("{}-{number}", entry.name)).collect()
+                }
+            };
+            for name in names {
+                hosts.push((path.clone(), entry.host(name).map_err(|flaw| flaw.inside(&path))?));
+            }
+        }
+        Ok(hosts)
+    }
+}
+
+impl NodeEntry {
+    fn host(&self, name: String) -> Result<Host, Flaw> {
+        let mut inventory = Inventory::default();
+        for (at, entry) in self.gpus.iter().flatten().enumerate() {
+            entry
+                .add_to(&mut inventory, &name)
+                .map_err(|flaw| flaw.inside(&format!("gpus/{at}")))?;
+        }
+        if let Some(cause) = inventory.flaw() {
+            return Err(Flaw::new("gpus", cause));
+        }
+        // What is left out is not a constraint.
+        let size = |key, given: &Option<Quantity>| {
+            given.as_ref().map_or(Ok(u128::MAX), |it| amount(key, it))
+        };
+        let free = [("cpu", size("cpu", &self.cpu)?), ("memory", size("memory", &self.memory)?)];
+        let mut labels = self.labels.clone().unwrap_or_default();
+        for (key, value) in
+            [("kubernetes.io/hostname", name.as_str()), ("kubernetes.io/os", "linux")]
+        {
+            labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
+        }
+        let free = free.map(|(resource, size)| (resource.to_owned(), size)).into();
+        Ok(Host { name, labels, taints: Vec::new(), free, inventory: Ok(inventory) })
+    }
+}
+
+impl GpuEntry {
+    fn add_to(&self, inventory: &mut Inventory, node: &str) -> Result<(), Flaw> {
+        let (count, vendor) = (self.count.unwrap_or(1), self.vendor.unwrap_or(Vendor::Nvidia));
+        if count as usize > Inventory::MAX_DEVICES - inventory.devices.len() {
+            return Err(Flaw::new(
+                "count",
+                format!("a node can have at most {} cards", Inventory::MAX_DEVICES),
+            ));
+        }
+        if count > 1 && self.uuid.is_some() {
+            return Err(Flaw::new(
+                "uuid",
+                "it names one card; leave it out, or give each card an entry",
+            ));
+        }
+        let bytes = u64::try_from(amount("memory", &self.memory)? / 1000).unwrap_or(u64::MAX);
+        let memory = Mib::within_bytes(bytes);
+        if memory == Mib(0) {
+            let cause =
+                format!("{} is less than 1Mi; give a unit, as in 24000Mi or 80Gi", self.memory.0);
+            return Err(Flaw::new("memory", cause));
+        }
+        let next = inventory.of(vendor).map(|device| device.index.0.saturating_add(1)).max();
+        for offset in 0..count {
+            let index = Index(self.index.or(next).unwrap_or(0).saturating_add(offset));
+            if inventory.of(vendor).any(|device| device.index == index) {
+                return Err(Flaw::new("index", format!("two cards have the index {}", index.0)));
+            }
+            let made_up = || format!("GPU-{node}-{}", inventory.devices.len());
+            inventory.devices.push(Device {
+                id: DeviceId(self.uuid.clone().unwrap_or_else(made_up)),
+                vendor,
+                index,
+                minor: Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset))),
+                product: self.product.clone(),
+                memory,
+                pci: None,
+                numa: self.numa,
+                slots: self.slots.unwrap_or(DEFAULT_SLOTS),
+                mode: Mode::Shared,
+                health: Health::Healthy,
+            });
+        }
+        Ok(())
+    }
+}

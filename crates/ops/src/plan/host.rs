@@ -1,0 +1,194 @@
+//! Stands in for kube-scheduler's own checks: resources, selectors, node affinity and taints.
+
+use std::collections::BTreeMap;
+
+use aliquot_cluster::{node, spec};
+use aliquot_core::dialect;
+use aliquot_core::inventory::Inventory;
+use aliquot_core::record::RecordError;
+use aliquot_core::request::stages;
+use k8s_openapi::api::core::v1::{
+    Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use super::yaml::Flaw;
+
+/// In thousandths, by resource name.
+type Amounts = BTreeMap<String, u128>;
+
+pub struct Host {
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub free: Amounts,
+    pub inventory: Result<Inventory, RecordError>,
+}
+
+/// What a pod needs of a node, GPUs aside.
+#[derive(Debug, Default, PartialEq)]
+pub struct Needs {
+    amounts: Amounts,
+    selector: BTreeMap<String, String>,
+    affinity: Option<Vec<NodeSelectorTerm>>,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Objection<'a> {
+    #[error("node has the taint {0}, which the pod does not tolerate")]
+    Taint(&'a str),
+    #[error("node does not match the pod's selector or affinity")]
+    Selector,
+    #[error("node has insufficient {0}")]
+    Insufficient(&'a str),
+}
+
+pub fn amount(key: &str, quantity: &Quantity) -> Result<u128, Flaw> {
+    let parsed = quantity.0.parse::<aliquot_core::quantity::Quantity>();
+    parsed.map(|quantity| quantity.thousandths()).map_err(|error| Flaw::at_key(key, error))
+}
+
+fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Result<Amounts, Flaw> {
+    let parse = |(name, it): (&String, _)| Ok((name.clone(), amount(name, it)?));
+    quantities
+        .into_iter()
+        .flatten()
+        .map(parse)
+        .collect::<Result<_, Flaw>>()
+        .map_err(|flaw| flaw.inside(path))
+}
+
+impl Needs {
+    /// A flaw's path starts inside the spec.
+    pub fn of(spec: &PodSpec) -> Result<Self, Flaw> {
+        let mut by_stage = BTreeMap::<(String, usize), u128>::new();
+        for (member, span) in spec::members(spec).zip(stages(spec::members(spec).map(|it| it.role)))
+        {
+            let Some(resources) = &member.container.resources else { continue };
+            let path = format!("{}/resources", member.pointer().trim_start_matches("/spec"));
+            let mut requests = amounts(resources.limits.as_ref(), &format!("{path}/limits"))?;
+            requests.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
+            requests
+                .retain(|name, size| *size > 0 && dialect::resources().all(|ours| ours != name));
+            for ((name, size), stage) in
+                requests.iter().flat_map(|it| span.clone().map(move |stage| (it, stage)))
+            {
+                let sum = by_stage.entry((name.clone(), stage)).or_default();
+                *sum = sum.saturating_add(*size);
+            }
+        }
+        let mut peaks = Amounts::from([("pods".to_owned(), 1000)]);
+        for ((name, _), size) in by_stage {
+            peaks.entry(name).and_modify(|peak| *peak = size.max(*peak)).or_insert(size);
+        }
+        peaks.extend(amounts(
+            spec.resources.as_ref().and_then(|it| it.requests.as_ref()),
+            "resources/requests",
+        )?);
+        for (name, size) in amounts(spec.overhead.as_ref(), "overhead")? {
+            peaks.entry(name).and_modify(|peak| *peak = peak.saturating_add(size)).or_insert(size);
+        }
+        let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+        let required =
+            affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.clone());
+        Ok(Self {
+            amounts: peaks,
+            selector: spec.node_selector.clone().unwrap_or_default(),
+            affinity: required.map(|selector| selector.node_selector_terms),
+            tolerations: spec.tolerations.clone().unwrap_or_default(),
+        })
+    }
+}
+
+impl Host {
+    pub fn from_node(node: Node) -> Result<Self, Flaw> {
+        let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+        let mut free = amounts(allocatable, "status/allocatable")?;
+        if allocatable.is_none() {
+            free.extend(["cpu", "memory"].map(|name| (name.to_owned(), u128::MAX)));
+        }
+        let spec = node.spec.unwrap_or_default();
+        let mut taints = spec.taints.unwrap_or_default();
+        if spec.unschedulable == Some(true) {
+            let (key, effect) = ("node.kubernetes.io/unschedulable".into(), "NoSchedule".into());
+            taints.push(Taint { key, effect, ..Taint::default() });
+        }
+        Ok(Self {
+            inventory: node::inventory(&node.metadata),
+            name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
+            labels: node.metadata.labels.unwrap_or_default(),
+            taints,
+            free,
+        })
+    }
+
+    /// What keeps the pod off this node for good, however empty it is.
+    pub fn mismatch(&self, needs: &Needs) -> Option<Objection<'_>> {
+        let repels = |taint: &&Taint| {
+            taint.effect != "PreferNoSchedule"
+                && !needs.tolerations.iter().any(|it| tolerates(it, taint))
+        };
+        if let Some(taint) = self.taints.iter().find(repels) {
+            return Some(Objection::Taint(&taint.key));
+        }
+        let is_selected =
+            needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+                && needs
+                    .affinity
+                    .as_ref()
+                    .is_none_or(|terms| terms.iter().any(|term| self.satisfies(term)));
+        (!is_selected).then_some(Objection::Selector)
+    }
+
+    pub fn objection<'a>(&'a self, needs: &'a Needs) -> Option<Objection<'a>> {
+        let lacks = |(name, size): &(&String, &u128)| match self.free.get(*name) {
+            Some(free) => free < *size,
+            // Only an extended resource has a domain, and a node that omits one has none of it.
+            None => name.contains('/'),
+        };
+        self.mismatch(needs).or_else(|| {
+            needs.amounts.iter().find(lacks).map(|(name, _)| Objection::Insufficient(name))
+        })
+    }
+
+    pub fn take(&mut self, needs: &Needs) {
+        for (name, size) in &needs.amounts {
+            if let Some(free) = self.free.get_mut(name) {
+                *free = free.saturating_sub(*size);
+            }
+        }
+    }
+
+    fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
+        let labels =
+            term.match_expressions.iter().flatten().map(|it| holds(it, self.labels.get(&it.key)));
+        let fields = term.match_fields.iter().flatten().map(|it| holds(it, Some(&self.name)));
+        // An empty term matches nothing.
+        labels.chain(fields).reduce(|all, next| all && next).unwrap_or(false)
+    }
+}
+
+fn holds(requirement: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let number = |text: Option<&String>| text?.parse::<i64>().ok();
+    let order =
+        number(actual).zip(number(values.first())).map(|(actual, bound)| actual.cmp(&bound));
+    match requirement.operator.as_str() {
+        "In" => actual.is_some_and(|actual| values.contains(actual)),
+        "NotIn" => actual.is_none_or(|actual| !values.contains(actual)),
+        "Exists" => actual.is_some(),
+        "DoesNotExist" => actual.is_none(),
+        "Gt" => order.is_some_and(std::cmp::Ordering::is_gt),
+        "Lt" => order.is_some_and(std::cmp::Ordering::is_lt),
+        _ => false,
+    }
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let text = |field: &'_ Option<String>| field.clone().unwrap_or_default();
+    let (key, effect) = (text(&toleration.key), text(&toleration.effect));
+    (key.is_empty() || key == taint.key)
+        && (effect.is_empty() || effect == taint.effect)
+        && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
+}

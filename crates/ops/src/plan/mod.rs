@@ -1,0 +1,64 @@
+//! Places manifests on a fleet, in order, by the scheduler's own code and with no cluster.
+
+mod fleet;
+mod host;
+mod input;
+mod planner;
+mod yaml;
+
+use std::collections::BTreeMap;
+
+use aliquot_core::inventory::{DeviceId, Index};
+use aliquot_core::units::{Compute, Mib};
+pub use input::Input;
+pub use planner::plan;
+use serde::{Serialize, Serializer};
+pub use yaml::FileError;
+
+pub const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_NODES: usize = 50_000;
+const MAX_PODS: usize = 1_000_000;
+
+fn too_many_nodes() -> yaml::Flaw {
+    yaml::Flaw::new("", format!("plan takes at most {MAX_NODES} nodes; split the fleet"))
+}
+
+/// Its JSON is a contract with users' programs.
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub pods: Vec<PodPlan>,
+    /// What was skipped or looked mistaken.
+    #[serde(skip)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PodPlan {
+    pub namespace: String,
+    pub name: String,
+    pub node: Option<String>,
+    /// Only those with GPUs.
+    pub containers: BTreeMap<String, Vec<CardPlan>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CardPlan {
+    pub uuid: DeviceId,
+    /// `None` for a running pod whose card is not in the input.
+    pub index: Option<Index>,
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    #[serde(rename = "computePercent", serialize_with = "as_percent")]
+    pub compute: Compute,
+}
+
+/// `30`, not `30.0`, which some JSON readers refuse as an integer.
+fn as_percent<S: Serializer>(compute: &Compute, serializer: S) -> Result<S::Ok, S::Error> {
+    if compute.0.is_multiple_of(10) {
+        serializer.serialize_u32(compute.0 / 10)
+    } else {
+        serializer.serialize_f64(compute.as_percent())
+    }
+}

@@ -1,0 +1,202 @@
+//! Takes the pods one by one, as the scheduler would.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use aliquot_core::assignment::{Assignment, Grant};
+use aliquot_core::books::{Books, PodUid};
+use aliquot_core::placement::{Policy, explain, place};
+use aliquot_core::request::Request;
+
+use super::host::{Host, Needs};
+use super::input::{Copies, Input, Standing, Workload};
+use super::{CardPlan, Plan, PodPlan};
+
+/// A reason tells of this many kinds of node, the commonest first.
+const CAUSES_SHOWN: usize = 3;
+
+type Outcome = Result<(String, Assignment), String>;
+
+struct Planner<'a> {
+    hosts: BTreeMap<String, Host>,
+    books: Books,
+    /// Pods with no GPU go round these, as kube-scheduler spreads them.
+    turns: VecDeque<String>,
+    /// Room only shrinks, so a pod like one that was refused is refused too.
+    refused: VecDeque<(&'a Workload, String)>,
+}
+
+pub fn plan(input: Input) -> Plan {
+    let Input { hosts, mut workloads, owners, mut notes, .. } = input;
+    workloads.retain(|workload| workload.uid.as_ref().is_none_or(|uid| !owners.contains(uid)));
+    if hosts.is_empty() {
+        notes.insert(
+            "the input has no nodes; add a Fleet, or the output of `kubectl get nodes -o yaml`"
+                .into(),
+        );
+    }
+    let mut books = Books::default();
+    for host in hosts.values() {
+        books.set_inventory(&host.name, host.inventory.clone());
+    }
+    let turns = hosts.keys().cloned().collect();
+    let mut planner = Planner { hosts, books, turns, refused: VecDeque::new() };
+
+    // Running pods are facts, wherever they stand in the input.
+    for (at, workload) in workloads.iter().enumerate() {
+        if let (Standing::Running { holding, .. }, Some(node)) =
+            (&workload.standing, &workload.node_name)
+        {
+            planner.books.hold(&PodUid(format!("running-{at}")), node, holding.clone());
+            planner.hosts.get_mut(node).into_iter().for_each(|host| host.take(&workload.needs));
+        }
+    }
+    let mut pods = Vec::new();
+    for workload in &workloads {
+        for (name, node) in planner.copies(workload) {
+            let outcome =
+                planner.outcome(workload, node.as_deref(), PodUid(pods.len().to_string()));
+            pods.push(planner.report(workload, name, outcome));
+        }
+    }
+    Plan { pods, notes: notes.into_iter().collect() }
+}
+
+impl<'a> Planner<'a> {
+    /// Each pod's name, and the node to which it is tied.
+    fn copies(&self, workload: &Workload) -> Vec<(String, Option<String>)> {
+        let Workload { name, node_name, needs, .. } = workload;
+        match workload.copies {
+            Copies::Itself => vec![(name.clone(), node_name.clone())],
+            Copies::Numbered(count) => {
+                (0..count).map(|at| (format!("{name}-{at}"), node_name.clone())).collect()
+            }
+            Copies::OnEachNode => {
+                let matching = self.hosts.values().filter(|host| host.mismatch(needs).is_none());
+                matching
+                    .map(|host| (format!("{name}-{}", host.name), Some(host.name.clone())))
+                    .collect()
+            }
+        }
+    }
+
+    fn outcome(&mut self, workload: &'a Workload, only: Option<&str>, uid: PodUid) -> Outcome {
+        match (&workload.standing, only) {
+            (Standing::Ended, _) => return Err("the pod has ended".to_owned()),
+            (Standing::Running { assignment, .. }, Some(node)) => {
+                return Ok((node.to_owned(), assignment.clone()));
+            }
+            _ => {}
+        }
+        let (request, needs) =
+            (workload.request.as_ref().map_err(ToString::to_string)?, &workload.needs);
+        let is_alike =
+            |other: &Workload| other.request == workload.request && other.needs == *needs;
+        if let Some((_, reason)) =
+            self.refused.iter().find(|(other, _)| only.is_none() && is_alike(other))
+        {
+            return Err(reason.clone());
+        }
+        let Some((node, assignment)) = self.place(request, needs, only, &uid) else {
+            let reason = self.reason(request, needs, only);
+            if only.is_none() {
+                self.refused.push_front((workload, reason.clone()));
+                self.refused.truncate(256);
+            }
+            return Err(reason);
+        };
+        self.hosts.get_mut(&node).into_iter().for_each(|host| host.take(needs));
+        Ok((node, assignment))
+    }
+
+    fn place(
+        &mut self,
+        request: &Request,
+        needs: &Needs,
+        only: Option<&str>,
+        uid: &PodUid,
+    ) -> Option<(String, Assignment)> {
+        let allowed =
+            |name: &str| self.hosts.get(name).is_some_and(|host| host.objection(needs).is_none());
+        let placement = match only {
+            Some(node) if request.is_empty() => {
+                return allowed(node).then(|| (node.to_owned(), Assignment::default()));
+            }
+            None if request.is_empty() => {
+                let turn = self.turns.iter().position(|name| allowed(name))?;
+                self.turns.rotate_left(turn + 1);
+                return Some((self.turns.back()?.clone(), Assignment::default()));
+            }
+            Some(node) => place(
+                request,
+                Policy::default(),
+                self.books.node(node).map(|book| (node, book)).into_iter(),
+                allowed,
+            ),
+            None => place(request, Policy::default(), self.books.nodes(), allowed),
+        }?;
+        self.books.hold(uid, &placement.node, placement.holding(request));
+        Some((placement.node, placement.assignment))
+    }
+
+    fn reason(&self, request: &Request, needs: &Needs, only: Option<&str>) -> String {
+        let hosts: Vec<_> = match only {
+            Some(node) => self.hosts.get(node).into_iter().collect(),
+            None => self.hosts.values().collect(),
+        };
+        let mut nodes_by_cause = HashMap::<String, (usize, &str)>::new();
+        for host in &hosts {
+            let misfit = || explain(request, self.books.node(&host.name)).to_string();
+            let cause =
+                host.objection(needs).map_or_else(misfit, |objection| objection.to_string());
+            nodes_by_cause.entry(cause).or_insert((0, &host.name)).0 += 1;
+        }
+        let mut causes: Vec<_> = nodes_by_cause.into_iter().collect();
+        causes.sort_by_key(|(_, (count, first))| (Reverse(*count), *first));
+        let mut parts: Vec<_> = causes
+            .iter()
+            .take(CAUSES_SHOWN)
+            .map(|(cause, (count, first))| match count {
+                1 => format!("{first}: {cause}"),
+                _ => format!("{first} and {} more: {cause}", count - 1),
+            })
+            .collect();
+        let others: usize = causes.iter().skip(CAUSES_SHOWN).map(|(_, (count, _))| count).sum();
+        if others > 0 {
+            parts.push(format!("{others} more for other causes"));
+        }
+        match only {
+            Some(node) if hosts.is_empty() => format!("the input has no node {node:?}"),
+            None if hosts.is_empty() => "the input has no nodes".to_owned(),
+            _ => parts.join("; "),
+        }
+    }
+
+    fn report(&self, workload: &Workload, name: String, outcome: Outcome) -> PodPlan {
+        let namespace = workload.namespace.clone();
+        let (node, assignment) = match outcome {
+            Ok(placed) => placed,
+            Err(reason) => {
+                return PodPlan {
+                    namespace,
+                    name,
+                    node: None,
+                    containers: BTreeMap::new(),
+                    reason: Some(reason),
+                };
+            }
+        };
+        let cards = self.books.node(&node).map_or(&[][..], |book| book.cards());
+        let describe = |Grant { id, share }| CardPlan {
+            index: cards.iter().find(|card| card.device.id == id).map(|card| card.device.index),
+            uuid: id,
+            memory: share.memory,
+            compute: share.compute,
+        };
+        let containers = assignment.containers.into_iter();
+        let containers = containers
+            .map(|(name, grants)| (name, grants.into_iter().map(describe).collect()))
+            .collect();
+        PodPlan { namespace, name, node: Some(node), containers, reason: None }
+    }
+}

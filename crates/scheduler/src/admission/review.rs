@@ -1,0 +1,190 @@
+//! Decides what happens to a GPU pod, or to a workload that makes them, at `kubectl apply`.
+
+use aliquot_cluster::spec::{self, PodReading};
+use aliquot_cluster::{VISIBLE_DEVICES, workload};
+use aliquot_core::assignment::Assignment;
+use aliquot_core::inventory::Vendor;
+use aliquot_core::record::Record;
+use json_patch::jsonptr::PointerBuf;
+use json_patch::{AddOperation, PatchOperation, RemoveOperation};
+use k8s_openapi::api::core::v1::PodSpec;
+use kube::ResourceExt;
+use kube::core::DynamicObject;
+use kube::core::admission::AdmissionRequest;
+use serde::Deserialize;
+
+use crate::Config;
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub patch: Vec<PatchOperation>,
+    pub warnings: Vec<String>,
+}
+
+impl Verdict {
+    fn set(&mut self, parent: &str, key: &str, value: &str) {
+        let (path, value) = (pointer(parent, key), value.into());
+        self.patch.push(PatchOperation::Add(AddOperation { path, value }));
+    }
+
+    fn remove(&mut self, parent: &str, key: &str) {
+        self.patch.push(PatchOperation::Remove(RemoveOperation { path: pointer(parent, key) }));
+    }
+}
+
+fn pointer(parent: &str, key: &str) -> PointerBuf {
+    PointerBuf::from_tokens(parent.split('/').skip(1).chain([key]))
+}
+
+pub fn review(
+    request: &AdmissionRequest<DynamicObject>,
+    config: &Config,
+) -> Result<Verdict, String> {
+    let kind = request.kind.kind.as_str();
+    let spec_of = |object: &DynamicObject| {
+        PodSpec::deserialize(object.data.pointer(workload::pod_spec_pointer(kind)?)?).ok()
+    };
+    let Some(object) = &request.object else { return Ok(Verdict::default()) };
+    let Some(spec) = spec_of(object) else { return Ok(Verdict::default()) };
+    match spec::read(&spec) {
+        Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, config)),
+        Ok(reading) => Ok(Verdict { warnings: reading.warnings, ..Verdict::default() }),
+        Err(refused) => {
+            // A workload from before Aliquot must stay free to be scaled down and deleted.
+            let old = request.old_object.as_ref().and_then(spec_of);
+            if old.is_some_and(|old| spec::read(&old).is_err_and(|earlier| earlier == refused)) {
+                return Ok(Verdict { warnings: vec![refused.to_string()], ..Verdict::default() });
+            }
+            Err(refused.to_string())
+        }
+    }
+}
+
+fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Config) -> Verdict {
+    let PodReading { request, missing_counts, warnings } = reading;
+    let mut verdict = Verdict { patch: Vec::new(), warnings };
+    // It comes along when a running pod's manifest is applied again, or restored from a backup.
+    if pod.annotations().contains_key(Assignment::ANNOTATION) {
+        verdict.remove("/metadata/annotations", Assignment::ANNOTATION);
+    }
+
+    let named = spec.scheduler_name.as_deref().filter(|name| *name != "default-scheduler");
+    let bypass = match (&spec.node_name, named) {
+        (Some(_), _) => Some("nodeName; select the node by its kubernetes.io/hostname label"),
+        (None, Some(name)) if !config.profiles.iter().any(|ours| ours == name) => {
+            Some("another schedulerName; leave it out")
+        }
+        (None, _) => None,
+    };
+    if let Some(bypass) = bypass.filter(|_| !request.is_empty()) {
+        verdict.warnings.push(format!("Aliquot gives no GPU to a pod with {bypass}"));
+    }
+    if let (None, Some(profile)) = (named, config.profiles.first()) {
+        verdict.set("/spec", "schedulerName", profile);
+    }
+
+    for (member, count) in missing_counts {
+        verdict.set(&format!("{}/resources/limits", member.pointer()), count, "1");
+    }
+    let lacks_class = request.wants(Vendor::Nvidia) && spec.runtime_class_name.is_none();
+    if let Some(class) = config.runtime_class.as_ref().filter(|_| lacks_class) {
+        verdict.set("/spec", "runtimeClassName", class);
+    }
+
+    // Where NVIDIA's runtime does the handover, this variable carries it, and the pod's own would win.
+    let has_cards = |name: &str| request.containers().any(|(asker, _)| asker == name);
+    for member in spec::members(spec).filter(|member| has_cards(&member.container.name)) {
+        let variables = member.container.env.as_deref().unwrap_or_default().iter().enumerate();
+        for (at, _) in variables.rev().filter(|(_, variable)| variable.name == VISIBLE_DEVICES) {
+            verdict.remove(&format!("{}/env", member.pointer()), &at.to_string());
+            let name = &member.container.name;
+            verdict.warnings.push(format!(
+                "container {name:?}: {VISIBLE_DEVICES} is removed, as Aliquot chooses the cards"
+            ));
+        }
+    }
+    verdict
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// The object as it is stored, and the warnings.
+    fn admit(mut object: Value, old: Option<&Value>) -> Result<(Value, Vec<String>), String> {
+        let config = Config {
+            name: "aliquot".into(),
+            namespace: "aliquot".into(),
+            profiles: vec!["aliquot".into(), "hami-scheduler".into()],
+            runtime_class: Some("nvidia".into()),
+            extender_port: 0,
+            webhook_address: ([127, 0, 0, 1], 0).into(),
+        };
+        let request = json!({
+            "uid": "1", "name": "", "operation": "CREATE", "userInfo": {}, "dryRun": false,
+            "kind": {"group": "", "version": "v1", "kind": object["kind"]},
+            "resource": {"group": "", "version": "v1", "resource": ""},
+            "object": object, "oldObject": old,
+        });
+        let verdict = review(&serde_json::from_value(request).unwrap(), &config)?;
+        json_patch::patch(&mut object, &verdict.patch).unwrap();
+        Ok((object, verdict.warnings))
+    }
+
+    fn pod(limits: Value) -> Value {
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {}, "spec": {
+            "schedulerName": "default-scheduler",
+            "initContainers": [{"name": "plain"}, {"name": "warm-up", "resources": {"limits": limits}}],
+            "containers": [{"name": "main"}],
+        }})
+    }
+
+    #[test]
+    fn a_gpu_pod_is_routed_and_completed() {
+        let (pod, warnings) = admit(pod(json!({"nvidia.com/gpumem": "3k"})), None).unwrap();
+        assert_eq!(pod["spec"]["schedulerName"], "aliquot");
+        assert_eq!(pod["spec"]["runtimeClassName"], "nvidia");
+        assert_eq!(pod["spec"]["initContainers"][1]["resources"]["limits"]["nvidia.com/gpu"], "1");
+        assert!(warnings.is_empty());
+    }
+
+    #[test]
+    fn an_amd_pod_gets_no_nvidia_runtime() {
+        let (pod, _) = admit(pod(json!({"amd.com/gpu": "1"})), None).unwrap();
+        assert_eq!(pod["spec"].get("runtimeClassName"), None);
+    }
+
+    #[test]
+    fn a_named_scheduler_is_kept_and_only_a_strange_one_is_warned_of() {
+        for (name, warning_count) in [("hami-scheduler", 0), ("volcano", 1)] {
+            let mut pod = pod(json!({"nvidia.com/gpu": "1"}));
+            pod["spec"]["schedulerName"] = name.into();
+            let (pod, warnings) = admit(pod, None).unwrap();
+            assert_eq!(
+                (&pod["spec"]["schedulerName"], warnings.len()),
+                (&json!(name), warning_count)
+            );
+        }
+    }
+
+    #[test]
+    fn a_pod_cannot_bring_its_own_cards() {
+        let mut pod = pod(json!({"nvidia.com/gpu": "1"}));
+        let all = json!({"name": VISIBLE_DEVICES, "value": "all"});
+        pod["spec"]["initContainers"][1]["env"] = json!([all, {"name": "KEPT"}, all]);
+        pod["metadata"]["annotations"] = json!({Assignment::ANNOTATION: "{}", "kept": ""});
+        let (pod, _) = admit(pod, None).unwrap();
+        assert_eq!(pod["spec"]["initContainers"][1]["env"], json!([{"name": "KEPT"}]));
+        assert_eq!(pod["metadata"]["annotations"], json!({"kept": ""}));
+    }
+
+    #[test]
+    fn a_workload_is_refused_unless_it_already_had_the_mistake() {
+        let template = pod(json!({"nvidia.com/gpumem": "16Gi"}));
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {}, "spec": {"template": template}});
+        assert!(admit(job.clone(), None).unwrap_err().ends_with("write 16384"));
+        assert_eq!(admit(job.clone(), Some(&job)).unwrap().0, job);
+    }
+}

@@ -1,0 +1,74 @@
+//! The limits file: the cards of one container, and its share of each.
+//!
+//! It is plain text with no dependency behind it, because a library loaded into every process
+//! of a container has to read it. A reader skips keys that it does not know.
+//!
+//! ```text
+//! aliquot-limits 1
+//! id=GPU-5d1c0b3e-6a52-4c0e-9f43-0d6f1f6f2a10 memoryMiB=8192 computeThousandths=300
+//! ```
+
+use std::fmt;
+use std::str::FromStr;
+
+/// Where a container finds its limits, read-only.
+pub const LIMITS_DIRECTORY: &str = "/etc/aliquot";
+pub const LIMITS_FILE: &str = "limits";
+
+const HEADER: &str = "aliquot-limits 1";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CardLimit {
+    pub id: String,
+    pub memory_mib: u64,
+    /// 0 reserves no compute, and 1000 is the whole card.
+    pub compute_thousandths: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub cards: Vec<CardLimit>,
+}
+
+/// The number of the first line that is not as this version writes it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct BadLine(pub usize);
+
+impl fmt::Display for BadLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {} is not in the format {HEADER:?}; recreate the pod", self.0)
+    }
+}
+
+impl std::error::Error for BadLine {}
+
+impl fmt::Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{HEADER}")?;
+        self.cards.iter().try_for_each(|CardLimit { id, memory_mib, compute_thousandths }| {
+            writeln!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")
+        })
+    }
+}
+
+impl FromStr for Limits {
+    type Err = BadLine;
+
+    fn from_str(text: &str) -> Result<Self, BadLine> {
+        let mut lines = text.lines();
+        if lines.next() != Some(HEADER) {
+            return Err(BadLine(1));
+        }
+        let cards = lines.zip(2..).map(|(line, number)| card(line).ok_or(BadLine(number)));
+        Ok(Self { cards: cards.collect::<Result<_, _>>()? })
+    }
+}
+
+fn card(line: &str) -> Option<CardLimit> {
+    let value = |key| line.split(' ').find_map(|pair| pair.strip_prefix(key));
+    Some(CardLimit {
+        id: value("id=")?.to_owned(),
+        memory_mib: value("memoryMiB=")?.parse().ok()?,
+        compute_thousandths: value("computeThousandths=")?.parse().ok()?,
+    })
+}

@@ -1,0 +1,15 @@
+# Part of an AMD card. Without gpucores it would keep the card to itself.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: rocm
+spec:
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sleep, inf]
+      resources:
+        limits:
+          amd.com/gpu: 1
+          amd.com/gpumem: 16384
+          amd.com/gpucores: 25

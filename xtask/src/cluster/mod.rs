@@ -1,0 +1,216 @@
+//! A real Kubernetes with simulated cards, and Aliquot installed from its chart and its image.
+
+mod no_node;
+mod rig;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use aliquot_sim::Machine;
+use anyhow::{Context, anyhow, bail};
+use rig::Rig;
+use serde_json::Value;
+
+use crate::shell::{Run, say};
+use crate::{image, tools};
+
+pub const NODE: &str = "ash";
+pub const NAMESPACE: &str = "aliquot";
+
+/// Generous, because it only bounds how long a failure takes to show.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+#[derive(Clone)]
+pub struct Setup {
+    /// The `aliquot` binary.
+    pub binary: PathBuf,
+    pub machine: Machine,
+    /// TOML for containerd's CRI plugin.
+    pub containerd: String,
+    /// Each as for `helm --set`.
+    pub values: Vec<String>,
+}
+
+impl Setup {
+    pub fn new(binary: PathBuf, machine: Machine) -> Self {
+        Self { binary, machine, containerd: "enable_cdi = true".to_owned(), values: Vec::new() }
+    }
+}
+
+pub struct Cluster {
+    rig: Rig,
+    /// Why there is no kubelet. Pods are then admitted and placed, but never run.
+    pub no_node: Option<String>,
+}
+
+impl Cluster {
+    /// With a kubelet where one can start, and with the control plane alone elsewhere.
+    pub fn start(setup: &Setup) -> anyhow::Result<Self> {
+        let rig = match node(setup) {
+            Ok(rig) => rig,
+            Err(why) => return Self::start_without_node(setup, format!("{why:#}")),
+        };
+        let cluster = Self { rig, no_node: None };
+        cluster.change_machine(&setup.machine)?;
+        cluster.install(&setup.values)?;
+        cluster.await_scheduler()?;
+        cluster.until("the agent to publish its cards", || {
+            Ok(cluster.get(&["node", NODE])?["metadata"]["annotations"]
+                .get("aliquot.dev/inventory")
+                .cloned())
+        })?;
+        Ok(cluster)
+    }
+
+    pub fn start_without_node(setup: &Setup, why: String) -> anyhow::Result<Self> {
+        let rig = Rig::new()?;
+        let mut path = vec![tools::kubernetes()?];
+        if Command::new("ip").arg("-V").output().is_err() {
+            path.extend(tools::node_packages().map(|root| root.join("spare")));
+        }
+        rig.command("up").arg("control-plane").env("RIG_PATH", env::join_paths(path)?).read()?;
+        let cluster = Self { rig, no_node: Some(why) };
+        cluster.install(&setup.values)?;
+        no_node::stand_in(&cluster, setup)?;
+        cluster.await_scheduler()?;
+        Ok(cluster)
+    }
+
+    /// Installs the chart, or upgrades it.
+    pub fn install(&self, values: &[String]) -> anyhow::Result<()> {
+        let mut helm = self.command("helm");
+        helm.args([
+            "upgrade",
+            "--install",
+            "aliquot",
+            "--namespace",
+            NAMESPACE,
+            "--create-namespace",
+        ]);
+        helm.arg(crate::project().join("charts/aliquot"))
+            .arg("--set=image.repository=localhost/aliquot");
+        helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
+        helm.arg(format!("--set=scheduler.kubeSchedulerImage.tag=v{}", tools::KUBERNETES_VERSION));
+        helm.args(values.iter().map(|value| format!("--set={value}"))).read().map(drop)
+    }
+
+    /// Waits until the webhook routes a GPU pod.
+    pub fn await_scheduler(&self) -> anyhow::Result<()> {
+        let probe = "{apiVersion: v1, kind: Pod, metadata: {name: probe}, spec: {containers: \
+                     [{name: main, image: none, resources: {limits: {amd.com/gpu: 1}}}]}}";
+        self.until("the webhook to answer", || {
+            let create =
+                ["create", "--dry-run=server", "-f", "-", "-o=jsonpath={.spec.schedulerName}"];
+            Ok((self.command("kubectl").args(create).feed(probe)?.read()? == "aliquot")
+                .then_some(()))
+        })
+    }
+
+    /// Adds the machine's files to the node, over any that it has.
+    pub fn change_machine(&self, machine: &Machine) -> anyhow::Result<()> {
+        let root = tempfile::tempdir_in(self.rig.directory())?;
+        machine.write(root.path())?;
+        self.graft(root.path())
+    }
+
+    pub fn graft(&self, root: &Path) -> anyhow::Result<()> {
+        self.rig.command("graft").arg(root).read().map(drop)
+    }
+
+    /// A command that runs on the node, and can reach the API server.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = self.rig.command("run");
+        command.arg(program);
+        command
+    }
+
+    /// Kills a component, such as `kubelet`, and starts it again.
+    pub fn restart(&self, component: &str) -> anyhow::Result<()> {
+        self.rig.command("restart").arg(component).read().map(drop)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> anyhow::Result<String> {
+        self.command("kubectl").args(arguments).read()
+    }
+
+    pub fn get(&self, arguments: &[&str]) -> anyhow::Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&[&["get", "-o=json"], arguments].concat())?)?)
+    }
+
+    pub fn apply(&self, manifest: &str) -> anyhow::Result<()> {
+        self.command("kubectl").args(["apply", "-f", "-"]).feed(manifest)?.read().map(drop)
+    }
+
+    /// Those of the default namespace.
+    pub fn pods(&self) -> anyhow::Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.get(&["pods"])?["items"].take())?)
+    }
+
+    /// Polls until `check` gives a value. An error from it counts as "not yet".
+    pub fn until<T>(
+        &self,
+        what: &str,
+        mut check: impl FnMut() -> anyhow::Result<Option<T>>,
+    ) -> anyhow::Result<T> {
+        let began = Instant::now();
+        loop {
+            match check() {
+                Ok(Some(value)) => return Ok(value),
+                last if began.elapsed() > PATIENCE => {
+                    let last = last.err().map(|error| format!(": {error:#}")).unwrap_or_default();
+                    bail!("gave up waiting for {what}{last}\n{}", self.diagnosis());
+                }
+                _ => thread::sleep(Duration::from_millis(400)),
+            }
+        }
+    }
+
+    fn diagnosis(&self) -> String {
+        let questions = [
+            "get pods --all-namespaces",
+            "get events --all-namespaces --field-selector=type=Warning",
+            "logs --namespace=aliquot --selector=app.kubernetes.io/name=aliquot --all-containers --prefix --tail=30",
+        ];
+        let ask = |question: &str| self.kubectl(&question.split(' ').collect::<Vec<_>>());
+        questions
+            .map(|question| ask(question).unwrap_or_else(|error| format!("{error:#}\n")))
+            .concat()
+    }
+
+    /// Leaves the cluster up, and returns the start of a command line that drives it.
+    pub fn keep(&self) -> String {
+        self.rig.keep();
+        format!("{} {}", rig::script().display(), self.rig.directory().display())
+    }
+}
+
+fn node(setup: &Setup) -> anyhow::Result<Rig> {
+    anyhow::ensure!(Command::new("id").arg("-u").read()?.trim() == "0", "a kubelet needs root");
+    let packages = tools::node_packages()?;
+    let path = [tools::kubernetes()?, packages.join("usr/bin"), packages.join("spare")];
+    let images = images(&setup.binary)?;
+    let rig = Rig::new()?;
+    let mut up = rig.command("up");
+    up.arg("node")
+        .env("RIG_PATH", env::join_paths(path)?)
+        .env("RIG_CNI", packages.join("usr/lib/cni"));
+    up.env("RIG_IMAGES", images).env("RIG_CRI", &setup.containerd).read()?;
+    Ok(rig)
+}
+
+/// Built once in each process, beside the binary.
+fn images(binary: &Path) -> anyhow::Result<&'static Path> {
+    static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+    let build = || {
+        say("Building the images");
+        let directory = binary.with_file_name("test-images");
+        fs::create_dir_all(&directory)?;
+        image::for_tests(binary, &directory).context("building the images")?;
+        anyhow::Ok(directory)
+    };
+    let built = BUILT.get_or_init(|| build().map_err(|error| format!("{error:#}")));
+    built.as_deref().map_err(|error| anyhow!("{error}"))
+}

@@ -1,0 +1,70 @@
+//! Does by hand what a kubelet would do for the chart: it runs the scheduler's two containers as
+//! plain processes, and shows the machine's cards on a Node.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Context;
+use serde_json::{Value, json};
+
+use super::{Cluster, NAMESPACE, NODE, Setup};
+use crate::shell::Run;
+
+/// The address of the cluster's own loopback, from `tests/rig/cluster.sh`.
+const NODE_IP: &str = "10.200.0.1";
+
+pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
+    let directory = cluster.rig.directory();
+    let chart = |kind| cluster.get(&[kind, "aliquot-scheduler", "--namespace", NAMESPACE]);
+
+    // The chart's policy lets only this account write an assignment.
+    let account = format!("user: {{as: 'system:serviceaccount:{NAMESPACE}:aliquot-scheduler', ");
+    let kubeconfig = directory.join("scheduler.kubeconfig");
+    fs::write(
+        &kubeconfig,
+        fs::read_to_string(directory.join("kubeconfig"))?.replace("user: {", &account),
+    )?;
+    let arguments =
+        chart("deployment")?["spec"]["template"]["spec"]["containers"][0]["args"].take();
+    let mut aliquot = cluster.rig.command("start");
+    aliquot.arg("env").arg(format!("KUBECONFIG={}", kubeconfig.display())).arg(&setup.binary);
+    aliquot.args(serde_json::from_value::<Vec<String>>(arguments)?).read()?;
+
+    let config = chart("configmap")?["data"]["config.yaml"].take();
+    let connection = format!("clientConnection:\n  kubeconfig: {}", kubeconfig.display());
+    let file = directory.join("scheduler.yaml");
+    fs::write(
+        &file,
+        config.as_str().context("no scheduler config")?.replace("clientConnection:", &connection),
+    )?;
+    cluster
+        .rig
+        .command("start")
+        .args(["kube-scheduler", "--secure-port=0", "--config"])
+        .arg(file)
+        .read()?;
+
+    let root = directory.join("machine");
+    setup.machine.write(&root)?;
+    let mut discover = Command::new(&setup.binary);
+    aliquot_sim::attach(discover.args(["discover", "-o", "json"]), &root)?;
+    let inventory: Value = serde_json::from_str(&discover.read()?)?;
+    let mut allocatable = json!({"cpu": 64, "memory": "256Gi", "pods": 110});
+    for device in inventory["devices"].as_array().into_iter().flatten() {
+        let slots =
+            &mut allocatable[format!("{}.com/gpu", device["vendor"].as_str().unwrap_or_default())];
+        *slots = (slots.as_u64().unwrap_or(0) + device["slots"].as_u64().unwrap_or(0)).into();
+    }
+    let node = json!({
+        "apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": NODE, "annotations": {"aliquot.dev/inventory": inventory.to_string()}},
+        "status": {"capacity": allocatable},
+    });
+    let endpoints = json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+        "metadata": {"name": "by-hand", "namespace": NAMESPACE, "labels": {"kubernetes.io/service-name": "aliquot"}},
+        "endpoints": [{"addresses": [NODE_IP]}], "ports": [{"name": "webhook", "port": 8443}],
+    });
+    cluster
+        .apply(&json!({"apiVersion": "v1", "kind": "List", "items": [node, endpoints]}).to_string())
+}

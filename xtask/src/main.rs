@@ -1,0 +1,72 @@
+//! Developer commands. Each fetches what it needs, and cleans up after itself.
+
+mod check;
+mod demo;
+
+use std::env;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use clap::Parser;
+use xtask::shell::{Run, say};
+use xtask::{image, project};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run Aliquot and the examples on a local Kubernetes with simulated cards
+    Demo {
+        /// Leave the cluster up, and print how to reach it
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Run formatting, lints, and the unit, property and cluster tests
+    Test,
+    /// Build the OCI image, with no Docker
+    Image,
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(project());
+    // Build scripts watch these, so leaving them set would rebuild what a plain `cargo` built.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    cargo
+}
+
+/// Cargo's target directory, two levels above this program.
+fn target() -> PathBuf {
+    let program = env::current_exe().unwrap_or_default();
+    program.ancestors().nth(2).map_or_else(|| project().join("target"), PathBuf::from)
+}
+
+fn build() -> anyhow::Result<PathBuf> {
+    say("Building Aliquot");
+    cargo().args(["build", "--release", "--workspace", "--locked"]).show()?;
+    Ok(target().join("release/aliquot"))
+}
+
+fn build_image() -> anyhow::Result<()> {
+    let archive = target().join("aliquot-image.tar");
+    image::aliquot(&build()?, &archive)?;
+    say(format_args!("Built {}", image::NAME));
+    println!("{}", archive.display());
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
+        Task::Test => check::run(),
+        Task::Image => build_image(),
+    };
+    if let Err(error) = &outcome {
+        eprintln!("error: {error:#}");
+    }
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

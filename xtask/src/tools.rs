@@ -1,0 +1,153 @@
+//! Programs from conda-forge and Debian, unpacked into the user's cache. No system package changes.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, os};
+
+use anyhow::{Context, ensure};
+
+use crate::shell::{Run, is_installed, say};
+
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+
+/// The `bin` directory of Kubernetes and what it needs.
+pub fn kubernetes() -> anyhow::Result<PathBuf> {
+    let parts =
+        ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
+    let [server, node, client] = parts.each_ref().map(String::as_str);
+    let specs = [server, node, client, "kubernetes-helm", "etcd", "runc", "openssl"];
+    conda(&format!("kubernetes-{KUBERNETES_VERSION}"), &specs)
+}
+
+/// The `bin` directory of the linters for shell and Python.
+pub fn linters() -> anyhow::Result<PathBuf> {
+    conda("linters-1", &["shellcheck=0.11", "ruff=0.16", "mypy=2", "py-rattler"])
+}
+
+/// A root that holds containerd, the CNI plugins and busybox.
+pub fn node_packages() -> anyhow::Result<PathBuf> {
+    debian("node-1", &["containerd", "containernetworking-plugins", "busybox-static"])
+}
+
+/// A root that holds the libraries of Aliquot's image.
+pub fn image_packages() -> anyhow::Result<PathBuf> {
+    debian("image-1", &["libc6", "libgcc-s1", "libdrm2", "libdrm-amdgpu1", "libdrm-common"])
+}
+
+/// Fills a directory of the cache once, also when several processes ask at the same time.
+fn cached(name: &str, fill: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<PathBuf> {
+    let home = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = home
+        .or(env::home_dir().map(|home| home.join(".cache")))
+        .context("set HOME")?
+        .join("aliquot");
+    fs::create_dir_all(&cache).with_context(|| format!("making {}", cache.display()))?;
+    let lock = File::create(cache.join(format!("{name}.lock")))?;
+    lock.lock()?;
+    let directory = cache.join(name);
+    if !directory.join(".done").exists() {
+        say(format_args!("Fetching {name} into {}", cache.display()));
+        if directory.exists() {
+            fs::remove_dir_all(&directory)?;
+        }
+        fill(&directory)?;
+        File::create(directory.join(".done"))?;
+    }
+    Ok(directory)
+}
+
+pub fn conda(name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> {
+    let prefix = cached(name, |prefix| {
+        if is_installed("micromamba") {
+            let mut create = Command::new("micromamba");
+            create.args([
+                "create",
+                "--quiet",
+                "--yes",
+                "--channel",
+                "conda-forge",
+                "--root-prefix",
+            ]);
+            return create
+                .arg(prefix.with_file_name("mamba"))
+                .arg("--prefix")
+                .arg(prefix)
+                .args(specs)
+                .read()
+                .map(drop);
+        }
+        let rattler = cached("py-rattler", |target| {
+            let mut pip = Command::new("python3");
+            pip.args(["-m", "pip", "install", "--quiet", "py-rattler", "--target"]).arg(target);
+            pip.read().map(drop).context("install micromamba, or pip for python3")
+        })?;
+        let mut python = Command::new("python3");
+        python.env("PYTHONPATH", rattler).arg(crate::project().join("xtask/conda.py"));
+        python.arg(prefix).args(specs).stdout(std::io::stderr()).show()
+    })?;
+    Ok(prefix.join("bin"))
+}
+
+fn debian(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+    ensure!(
+        is_installed("apt-get"),
+        "{} come from Debian, and this host has no apt-get",
+        packages.join(", ")
+    );
+    cached(name, |root| {
+        let work = tempfile::tempdir()?;
+        let mut options = vec!["-qq".to_owned(), "-oAPT::Sandbox::User=".to_owned()];
+        let mut set = |key: &str, path: &str| {
+            options.push(format!("-o{key}={}", work.path().join(path).display()))
+        };
+        set("Dir::State::lists", "lists");
+        set("Dir::Cache", "cache");
+        if let Some(sources) = newer_sources()? {
+            fs::write(work.path().join("sources.list"), sources)?;
+            set("Dir::Etc::sourcelist", "sources.list");
+            set("Dir::Etc::sourceparts", "none");
+        }
+        for directory in ["lists/partial", "cache/archives/partial", "none", "debs"] {
+            fs::create_dir_all(work.path().join(directory))?;
+        }
+        let debs = work.path().join("debs");
+        Command::new("apt-get").args(&options).arg("update").read()?;
+        Command::new("apt-get")
+            .args(&options)
+            .arg("download")
+            .args(packages)
+            .current_dir(&debs)
+            .read()?;
+        for deb in fs::read_dir(debs)? {
+            Command::new("dpkg-deb").arg("--extract").arg(deb?.path()).arg(root).read()?;
+        }
+        // A host with no iproute2 can still set up the cluster's network.
+        if let Some(busybox) = busybox(root) {
+            fs::create_dir(root.join("spare"))?;
+            os::unix::fs::symlink(busybox, root.join("spare/ip"))?;
+        }
+        Ok(())
+    })
+}
+
+pub fn busybox(root: &Path) -> Option<PathBuf> {
+    ["usr/bin/busybox", "bin/busybox"]
+        .map(|path| root.join(path))
+        .into_iter()
+        .find(|path| path.exists())
+}
+
+/// Debian 12's containerd predates CDI, so there the next release is used, whose containerd runs
+/// on the older libc. Any other host's own packages will do.
+fn newer_sources() -> anyhow::Result<Option<String>> {
+    if !fs::read_to_string("/etc/os-release")?.contains("VERSION_CODENAME=bookworm") {
+        return Ok(None);
+    }
+    let format = ["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"];
+    let targets = Command::new("apt-get").args(format).read()?;
+    let mirror = targets.lines().find_map(|line| line.strip_suffix(" bookworm"));
+    let mirror = mirror.context("apt's configuration names no Debian mirror")?;
+    let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+    Ok(Some(format!("deb [signed-by={keyring} target=Packages] {mirror} trixie main\n")))
+}
