@@ -1,1 +1,12 @@
+//! The chart and the image on a real API server, kube-scheduler, kubelet and containerd. Only
+//! the hardware is simulated. Each test has a cluster of its own.
+#![cfg(test)]
 
+mod admission;
+mod examples;
+mod faults;
+mod handover;
+mod hosts;
+mod pods;
+mod testbed;
+mod waiting;

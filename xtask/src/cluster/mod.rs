@@ -21,7 +21,7 @@ pub const NODE: &str = "ash";
 pub const NAMESPACE: &str = "aliquot";
 
 /// Generous, because it only bounds how long a failure takes to show.
-const PATIENCE: Duration = Duration::from_secs(240);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
 pub struct Setup {

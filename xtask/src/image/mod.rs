@@ -14,8 +14,8 @@ use crate::tools;
 
 pub const NAME: &str = concat!("localhost/aliquot:", env!("CARGO_PKG_VERSION"));
 
-/// The binary, glibc for loading the host's NVML, and libdrm. It has no shell.
-pub fn aliquot(binary: &Path, archive: &Path) -> anyhow::Result<()> {
+/// glibc, for loading the host's NVML, and libdrm. It has no shell.
+fn base() -> anyhow::Result<Image> {
     let is_needed = |path: &Path| {
         let is_library = path.iter().any(|part| part == "lib" || part == "lib64");
         is_library && path.iter().all(|part| part != "gconv")
@@ -29,6 +29,11 @@ pub fn aliquot(binary: &Path, archive: &Path) -> anyhow::Result<()> {
             image.link(directory, format!("usr/{directory}"));
         }
     }
+    Ok(image)
+}
+
+pub fn aliquot(binary: &Path, archive: &Path) -> anyhow::Result<()> {
+    let mut image = base()?;
     image.file("usr/bin/aliquot", binary);
     image.file("usr/share/doc/aliquot/LICENSE", crate::project().join("LICENSE"));
     image.write(NAME, json!({"Entrypoint": ["/usr/bin/aliquot"]}), archive)
@@ -38,7 +43,7 @@ pub fn for_tests(binary: &Path, directory: &Path) -> anyhow::Result<()> {
     aliquot(binary, &directory.join("aliquot.tar"))?;
 
     let name = format!("localhost/kube-scheduler:v{}", tools::KUBERNETES_VERSION);
-    let mut scheduler = Image::default();
+    let mut scheduler = base()?;
     scheduler.file("usr/local/bin/kube-scheduler", tools::kubernetes()?.join("kube-scheduler"));
     scheduler.write(&name, json!({}), &directory.join("kube-scheduler.tar"))?;
 

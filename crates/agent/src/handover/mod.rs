@@ -10,8 +10,9 @@ mod files;
 pub(crate) mod tests;
 mod token;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use aliquot_cluster::pod;
 use aliquot_core::books::PodUid;
@@ -21,13 +22,17 @@ pub use files::SPEC_PREFIX;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
-use kube::api::ListParams;
 pub use token::{Token, allocation};
+use tokio::time::{sleep, timeout};
 
 use crate::Agent;
 use crate::kubelet::checkpoint::{self, Entry};
 use crate::kubelet::slots;
 use crate::survey::Survey;
+
+const WATCH_POLL: Duration = Duration::from_millis(50);
+/// The kubelet gives PreStart 30 seconds, and tries again after an error.
+const WATCH_PATIENCE: Duration = Duration::from_secs(10);
 
 type Pods = HashMap<PodUid, Arc<Pod>>;
 
@@ -64,16 +69,7 @@ fn step(agent: &Agent) -> anyhow::Result<()> {
         }
     }
     if checkpoint.is_some() {
-        // The watch can be behind the kubelet, so a pod that it lacks may be new, not gone.
-        let ended: HashSet<_> = agent
-            .pods
-            .state()
-            .iter()
-            .filter(|it| pod::has_ended(it))
-            .map(|it| pod::uid(it))
-            .collect();
-        let wanted = entries.iter().filter(|entry| !ended.contains(&entry.pod));
-        files.retain(&wanted.map(|entry| &entry.token).collect())?;
+        files.retain(&held.iter().map(|entry| &entry.token).collect())?;
     }
     Ok(())
 }
@@ -93,26 +89,29 @@ pub async fn before_start(
         "the container's slots were given out by another device plugin; delete the pod, so that it is placed anew",
     )?.pod;
 
-    let mut pods = live(agent.pods.state());
-    if !pods.contains_key(uid) {
-        let here =
-            ListParams::default().fields(&format!("spec.nodeName={}", agent.config.node_name));
-        let listed = Api::<Pod>::all(agent.client.clone()).list(&here).await;
-        pods = live(listed.context("listing the node's pods")?.into_iter().map(Arc::new));
-    }
-    let pod =
-        pods.get(uid).context("the pod has ended, or is a static pod, which cannot have GPUs")?;
+    // The kubelet's watch can be ahead of ours.
+    let seen = async {
+        loop {
+            match live(agent.pods.state()).remove(uid) {
+                Some(pod) => return pod,
+                None => sleep(WATCH_POLL).await,
+            }
+        }
+    };
+    let pod = timeout(WATCH_PATIENCE, seen)
+        .await
+        .context("the API server does not show the pod; a static pod cannot have GPUs")?;
     let runtime = survey
         .runtime
         .as_ref()
         .context("the container runtime is unknown; see the Node's events")?;
     if runtime.depends_on_handler() {
-        let obstacle = runtime.handler_obstacle(handler(agent, pod).await?.as_deref());
+        let obstacle = runtime.handler_obstacle(handler(agent, &pod).await?.as_deref());
         obstacle.map_or(Ok(()), |why| Err(anyhow!(why)))?;
     }
 
     let _alone = agent.handover_lock.lock().await;
-    let files = Files::new(&agent.config.host, runtime);
+    let (files, pods) = (Files::new(&agent.config.host, runtime), live(agent.pods.state()));
     holders.iter().try_for_each(|entry| prepare(&files, entry, &entries, &pods, &survey))
 }
 

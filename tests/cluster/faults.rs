@@ -1,0 +1,66 @@
+//! One part is killed in the middle of a burst. Nothing that runs is disturbed, no card is
+//! overbooked, and every replica that fits runs in the end.
+
+use aliquot_sim::Machine;
+use serde_json::Value;
+use xtask::examples::why_waiting;
+
+use crate::pods::{self, container, deployment, pod, simple, step};
+use crate::testbed::{Testbed, setup};
+
+/// Four cards hold four of these each.
+const QUARTER: &str = "nvidia.com/gpu=1 nvidia.com/gpumem=6000";
+const ROOM: usize = 16;
+
+fn survive(fault: impl Fn(&Testbed)) {
+    let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[2, 3, 1, 0]);
+    let Some(testbed) = Testbed::with_node(&setup(machine)) else { return };
+    let inventory = testbed.inventory();
+    let with_init = pod("settled", &[step("warm-up", QUARTER)], &[container("main", QUARTER)]);
+    testbed
+        .apply(&pods::list(&[deployment(2, &with_init), deployment(2, &simple("plain", QUARTER))]))
+        .unwrap();
+    testbed.await_pods("the first pods to run", |all| pods::running(all) == 4);
+
+    // Two more than fit, so that books that forgot a pod would show.
+    testbed
+        .apply(&pods::list(&["a", "b"].map(|name| deployment(3, &simple(name, QUARTER)))))
+        .unwrap();
+    let before = testbed.await_pods("the burst to begin", |all| all.len() > 4);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            testbed.kubectl(&["scale", "deployments", "a", "b", "--replicas=7"]).unwrap()
+        });
+        fault(&testbed);
+    });
+
+    let after = testbed.await_pods("every replica that fits to run", |all| {
+        pods::assert_no_card_is_overbooked(&inventory, all);
+        let is_out_of_room =
+            |pod: &&Value| why_waiting(pod).is_some_and(|why| why.contains("0 MiB of memory free"));
+        pods::running(all) == ROOM && all.iter().filter(is_out_of_room).count() == 2
+    });
+    for pod in before.iter().filter(|pod| pods::is_running(pod)) {
+        let container = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
+        let is_untouched = |now: &Value| pods::is_running(now) && container(now) == container(pod);
+        assert!(after.iter().any(is_untouched), "{} was disturbed", pods::name(pod));
+    }
+    for pod in after.iter().filter(|pod| pods::is_running(pod)) {
+        pods::assert_holds_its_record(&testbed, &inventory, pod);
+    }
+}
+
+#[test]
+fn the_scheduler_is_killed() {
+    survive(|testbed| testbed.kill("aliquot"));
+}
+
+#[test]
+fn the_agent_is_killed() {
+    survive(|testbed| testbed.kill("agent"));
+}
+
+#[test]
+fn the_kubelet_restarts() {
+    survive(|testbed| testbed.restart("kubelet").unwrap());
+}

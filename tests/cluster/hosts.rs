@@ -1,0 +1,166 @@
+//! The ways in which real hosts keep their driver, and set up their container runtime.
+
+use std::env;
+use std::path::PathBuf;
+
+use aliquot_core::inventory::Health;
+use aliquot_sim::{DriverLayout, Machine};
+use serde_json::{Value, json};
+use xtask::cluster::Setup;
+use xtask::shell::{Run, say};
+
+use crate::pods::{self, Report, simple};
+use crate::testbed::{Testbed, one_card, setup, test_name};
+
+const SHARE: &str = "nvidia.com/gpu=1 nvidia.com/gpumem=3000";
+
+fn machine(driver_layout: DriverLayout) -> Machine {
+    Machine { driver_layout, ..Machine::default().with_nvidia("NVIDIA A10", 24000, &[1, 0]) }
+}
+
+/// Runs a pod, checks its cards, and returns the names of the `libcuda` files that it has.
+fn driver_files(testbed: &Testbed, manifest: &Value) -> Vec<String> {
+    testbed.apply(&manifest.to_string()).unwrap();
+    let name = pods::name(manifest);
+    let pod = testbed.until("the pod to run", || {
+        Ok(Some(testbed.get(&["pod", name])?).filter(pods::is_running))
+    });
+    pods::assert_holds_its_record(testbed, &testbed.inventory(), &pod.unwrap());
+    let mut files: Vec<_> =
+        Report::of(testbed, name, "main").lines("file ").into_iter().map(String::from).collect();
+    files.sort();
+    files
+}
+
+/// The library is a mount, and the link is made by a hook.
+fn mounted(version: &str) -> [String; 2] {
+    ["1", version].map(|suffix| format!("/usr/lib/x86_64-linux-gnu/libcuda.so.{suffix}"))
+}
+
+#[test]
+fn a_host_with_only_the_toolkit_has_its_spec_generated_again_after_an_upgrade() {
+    let old = machine(DriverLayout::Toolkit);
+    let Some(testbed) = Testbed::with_node(&setup(old.clone())) else { return };
+    assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
+
+    testbed.change_machine(&Machine { driver_version: Some("580.65.06".into()), ..old }).unwrap();
+    testbed
+        .command("sh")
+        .args(["-c", "rm /usr/lib/x86_64-linux-gnu/lib*.so.570.86.15"])
+        .read()
+        .unwrap();
+    testbed.kill_container(&testbed.pods().unwrap()[0]["status"]["containerStatuses"][0]);
+    testbed.await_pods("oak to restart", |all| {
+        all[0]["status"]["containerStatuses"][0]["restartCount"] == 1 && pods::is_running(&all[0])
+    });
+    assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("580.65.06"));
+}
+
+#[test]
+fn under_the_gpu_operator_the_agent_finds_the_driver_and_lets_go_when_asked() {
+    let Some(testbed) = Testbed::with_node(&setup(machine(DriverLayout::Operator))) else { return };
+    assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
+    let has_it_open = || {
+        let search = "grep -l libnvidia-ml /proc/[0-9]*/maps || true";
+        !testbed.command("sh").args(["-c", search]).read().unwrap().is_empty()
+    };
+    assert!(has_it_open());
+
+    let label = |value: &str| {
+        let label = format!("nvidia.com/gpu.deploy.device-plugin={value}");
+        testbed.kubectl(&["label", "--overwrite", "node", "ash", &label]).unwrap();
+    };
+    label("paused-for-driver-upgrade");
+    testbed.await_event("ash", "the GPU Operator has paused");
+    assert!(!has_it_open());
+    testbed.await_slots("nvidia.com/gpu", 1);
+
+    label("true");
+    assert_eq!(driver_files(&testbed, &simple("elm", SHARE)), mounted("570.86.15"));
+    assert_eq!(pods::running(&testbed.pods().unwrap()), 2);
+}
+
+#[test]
+fn a_driver_in_a_bare_folder_is_mounted_where_cuda_images_look() {
+    let values = vec![format!("nvidia.driverRoot={}", DriverLayout::Folder.root())];
+    let Some(testbed) =
+        Testbed::with_node(&Setup { values, ..setup(machine(DriverLayout::Folder)) })
+    else {
+        return;
+    };
+    assert_eq!(
+        driver_files(&testbed, &simple("oak", SHARE)),
+        ["/usr/local/nvidia/lib64/libcuda.so.570.86.15"]
+    );
+}
+
+/// NVIDIA's own runtime if it is on `PATH`, and else the stand-in.
+fn nvidia_runtime() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let real = env::split_paths(&path)
+        .map(|it| it.join("nvidia-container-runtime"))
+        .find(|it| it.exists());
+    let which = if real.is_some() {
+        "NVIDIA's own runtime"
+    } else {
+        "a STAND-IN, as nvidia-container-runtime is not on PATH"
+    };
+    say(format_args!("{} runs {which}", test_name()));
+    real.unwrap_or_else(|| env!("CARGO_BIN_EXE_stand-in-nvidia-runtime").into())
+}
+
+#[test]
+fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() {
+    let handler = |name: &str, binary: &str| {
+        format!(
+            "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.{name}]\n\
+             runtime_type = 'io.containerd.runc.v2'\noptions = {{BinaryName = '{binary}'}}\n"
+        )
+    };
+    let containerd = [
+        handler("runc", "runc"),
+        handler("nvidia", "/run/real/nvidia-container-runtime"),
+        // As one that is configured to ignore the variable: it has the name, and applies nothing.
+        handler("deaf", "/run/deaf/nvidia-container-runtime"),
+    ];
+    let values = vec!["nvidia.runtimeClassName=nvidia".to_owned()];
+    let setup =
+        Setup { containerd: containerd.concat(), values, ..setup(machine(DriverLayout::Host)) };
+    let Some(testbed) = Testbed::with_node(&setup) else { return };
+    let install = r#"mkdir /run/real /run/deaf && ln -s "$0" /run/real/nvidia-container-runtime &&
+        ln -s "$(command -v runc)" /run/deaf/nvidia-container-runtime"#;
+    testbed.command("sh").args(["-c", install]).arg(nvidia_runtime()).read().unwrap();
+    let class = |name| json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name});
+    testbed.apply(&pods::list(&["nvidia", "runc", "deaf"].map(class))).unwrap();
+
+    let mut greedy = simple("oak", SHARE);
+    greedy["spec"]["containers"][0]["env"] =
+        json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]);
+    assert_eq!(driver_files(&testbed, &greedy), mounted("570.86.15"));
+
+    for (class, complaint) in [("runc", "is not NVIDIA's"), ("deaf", "did-not-apply-the-cdi-spec")]
+    {
+        let mut pod = simple(class, SHARE);
+        pod["spec"]["runtimeClassName"] = json!(class);
+        testbed.apply(&pod.to_string()).unwrap();
+        testbed.await_event(class, complaint);
+        assert!(
+            !testbed.kubectl(&["logs", class]).unwrap_or_default().contains("end"),
+            "{class} ran"
+        );
+    }
+}
+
+#[test]
+fn a_node_that_could_not_deliver_a_card_offers_no_slots_and_says_why() {
+    let setup = Setup {
+        containerd: String::new(),
+        ..setup(one_card(24000).with_amd("AMD Instinct MI210", 65520, 1))
+    };
+    let Some(testbed) = Testbed::with_node(&setup) else { return };
+    testbed.await_event("ash", "containerd has CDI off; set enable_cdi = true");
+    assert!(testbed.inventory().devices.iter().all(|device| device.health != Health::Healthy));
+    for resource in ["nvidia.com/gpu", "amd.com/gpu"] {
+        testbed.await_slots(resource, 0);
+    }
+}

@@ -1,0 +1,175 @@
+//! Manifests whose containers report what they were given, and the judging of those reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use aliquot_core::assignment::{Assignment, Grant};
+use aliquot_core::inventory::{Inventory, Vendor};
+use aliquot_core::record::Record;
+use aliquot_usage::{CardLimit, Limits};
+use serde_json::{Value, json};
+
+use crate::testbed::Testbed;
+
+/// Prints `node PATH MAJOR:MINOR`, `file PATH` and the limits file, then `end`.
+const REPORT: &str = r#"
+    for it in /dev/nvidia* /dev/kfd /dev/dri/*; do
+      [ -c $it ] && echo node $it $((0x$(stat -c %t $it))):$((0x$(stat -c %T $it)))
+    done
+    find /usr/lib /usr/local/nvidia -name 'libcuda*' -exec echo file {} ';' 2>/dev/null
+    sed 's/^/limit /' /etc/aliquot/limits 2>/dev/null
+    echo >> /etc/aliquot/limits 2>/dev/null && echo writable
+    echo env $NVIDIA_VISIBLE_DEVICES
+    echo end
+"#;
+
+/// An init container. `limits` are written as `nvidia.com/gpu=1 nvidia.com/gpumem=3000`.
+pub fn step(name: &str, limits: &str) -> Value {
+    let limits: BTreeMap<_, _> =
+        limits.split_whitespace().filter_map(|it| it.split_once('=')).collect();
+    let script = format!("exec 2>/dev/null; {REPORT}");
+    json!({"name": name, "image": "busybox:1.37", "command": ["sh", "-c", script], "resources": {"limits": limits}})
+}
+
+/// It reports, and then runs until it is killed.
+pub fn container(name: &str, limits: &str) -> Value {
+    let mut container = step(name, limits);
+    container["command"][2] =
+        format!("{} exec sleep inf", container["command"][2].as_str().unwrap()).into();
+    container
+}
+
+pub fn pod(name: &str, inits: &[Value], containers: &[Value]) -> Value {
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {
+        "initContainers": inits, "containers": containers, "terminationGracePeriodSeconds": 1,
+    }})
+}
+
+pub fn simple(name: &str, limits: &str) -> Value {
+    pod(name, &[], &[container("main", limits)])
+}
+
+pub fn deployment(replicas: u32, pod: &Value) -> Value {
+    let labels = json!({"app": name(pod)});
+    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": pod["metadata"], "spec": {
+        "replicas": replicas, "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod["spec"]},
+    }})
+}
+
+pub fn list(items: &[Value]) -> String {
+    json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()
+}
+
+pub fn name(pod: &Value) -> &str {
+    pod["metadata"]["name"].as_str().unwrap()
+}
+
+/// All its containers are up, sidecars included.
+pub fn is_running(pod: &Value) -> bool {
+    let statuses = pod["status"]["containerStatuses"].as_array();
+    pod["status"]["phase"] == "Running"
+        && statuses.is_some_and(|all| all.iter().all(|it| it["state"]["running"].is_object()))
+}
+
+pub fn running(pods: &[Value]) -> usize {
+    pods.iter().filter(|pod| is_running(pod)).count()
+}
+
+pub fn assignment(pod: &Value) -> Assignment {
+    let record = pod["metadata"]["annotations"][Assignment::ANNOTATION].as_str();
+    record.map(|text| Assignment::decode(text).unwrap()).unwrap_or_default()
+}
+
+pub struct Report(String);
+
+impl Report {
+    pub fn of(testbed: &Testbed, pod: &str, container: &str) -> Self {
+        let log = || {
+            Ok(Some(testbed.kubectl(&["logs", pod, "-c", container])?)
+                .filter(|log| log.ends_with("end\n")))
+        };
+        Self(testbed.until(&format!("the report of {pod}/{container}"), log).unwrap())
+    }
+
+    pub fn lines(&self, kind: &str) -> Vec<&str> {
+        self.0.lines().filter_map(|line| line.strip_prefix(kind)).map(str::trim).collect()
+    }
+
+    pub fn limits(&self) -> Option<Limits> {
+        let lines = self.lines("limit ");
+        (!lines.is_empty()).then(|| lines.join("\n").parse().unwrap())
+    }
+}
+
+/// Each container has exactly the device nodes and the limits of its own record, and no more.
+pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &Value) {
+    let assignment = assignment(pod);
+    for spec in ["initContainers", "containers"]
+        .iter()
+        .filter_map(|list| pod["spec"][list].as_array())
+        .flatten()
+    {
+        let container = spec["name"].as_str().unwrap();
+        let (report, who) =
+            (Report::of(testbed, name(pod), container), format!("{}/{container}", name(pod)));
+        let grants = assignment.containers.get(container).map_or(&[][..], Vec::as_slice);
+
+        let count = |resource| {
+            spec["resources"]["limits"][resource].as_str().map_or(0, |it| it.parse().unwrap())
+        };
+        assert_eq!(grants.len(), count("nvidia.com/gpu") + count("amd.com/gpu"), "{who}");
+        let expected: BTreeSet<_> =
+            grants.iter().flat_map(|grant| nodes(inventory, grant)).collect();
+        assert_eq!(
+            report.lines("node ").into_iter().map(String::from).collect::<BTreeSet<_>>(),
+            expected,
+            "{who}"
+        );
+
+        let limit = |Grant { id, share }: &Grant| CardLimit {
+            id: id.0.clone(),
+            memory_mib: share.memory.0,
+            compute_thousandths: share.compute.0,
+        };
+        let limits =
+            (!grants.is_empty()).then(|| Limits { cards: grants.iter().map(limit).collect() });
+        assert_eq!(report.limits(), limits, "{who}");
+        assert!(report.lines("writable").is_empty(), "{who}");
+        assert_eq!(report.lines("env"), [if grants.is_empty() { "" } else { "void" }], "{who}");
+    }
+}
+
+fn nodes(inventory: &Inventory, grant: &Grant) -> Vec<String> {
+    let device = inventory.device(&grant.id).unwrap();
+    let minor = device.minor.0;
+    match device.vendor {
+        Vendor::Nvidia => vec![
+            format!("/dev/nvidia{minor} 195:{minor}"),
+            "/dev/nvidiactl 195:255".into(),
+            "/dev/nvidia-uvm 510:0".into(),
+            "/dev/nvidia-uvm-tools 510:1".into(),
+        ],
+        Vendor::Amd => vec![
+            format!("/dev/dri/renderD{minor} 226:{minor}"),
+            format!("/dev/dri/card{0} 226:{0}", minor - 127),
+            "/dev/kfd 235:0".into(),
+        ],
+    }
+}
+
+/// Adds up the app containers of the pods that have not ended, without the product's own code.
+pub fn assert_no_card_is_overbooked(inventory: &Inventory, pods: &[Value]) {
+    let mut grants = Vec::new();
+    for pod in pods.iter().filter(|pod| pod["status"]["phase"] != "Failed") {
+        let mut record = assignment(pod).containers;
+        let apps = pod["spec"]["containers"].as_array().unwrap().iter();
+        grants
+            .extend(apps.filter_map(|app| record.remove(app["name"].as_str().unwrap())).flatten());
+    }
+    for device in &inventory.devices {
+        let shares =
+            || grants.iter().filter(|grant| grant.id == device.id).map(|grant| grant.share);
+        assert!(shares().map(|share| share.memory.0).sum::<u64>() <= device.memory.0, "{grants:?}");
+        assert!(shares().map(|share| share.compute.0).sum::<u32>() <= 1000, "{grants:?}");
+    }
+}
