@@ -63,18 +63,13 @@ fn room_that_only_the_books_show_wakes_a_waiting_pod() {
 }
 
 #[test]
-fn slots_that_come_back_wake_a_waiting_pod() {
-    let testbed = Testbed::without_node(&setup(one_card(24000)));
-    let offer = |slots: u32| {
-        let patch =
-            format!("--patch={}", json!({"status": {"allocatable": {"nvidia.com/gpu": slots}}}));
-        testbed
-            .kubectl(&["patch", "node", "ash", "--subresource=status", "--type=merge", &patch])
-            .unwrap();
-    };
-    offer(0);
+fn a_pod_that_waits_for_an_agent_runs_when_it_is_back() {
+    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    testbed.await_slots("nvidia.com/gpu", 10);
+    testbed.install(&["agent.nodeSelector.no=such-node".into()]).unwrap();
+    testbed.await_slots("nvidia.com/gpu", 0);
     testbed.apply(&simple("fir", "nvidia.com/gpumem=3000").to_string()).unwrap();
     testbed.await_event("fir", "Insufficient nvidia.com/gpu");
-    offer(10);
-    testbed.await_pods("fir to be placed", |all| all[0]["spec"]["nodeName"] == "ash");
+    testbed.install(&[]).unwrap();
+    testbed.await_pods("fir to run", |all| pods::running(all) == 1);
 }

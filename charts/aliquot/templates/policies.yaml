@@ -25,7 +25,7 @@ metadata:
 spec:
   matchConstraints:
     resourceRules:
-      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes]}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status]}
   matchConditions:
     - name: an-agent
       expression: request.userInfo.username == "{{ $account }}-agent"
@@ -33,7 +33,7 @@ spec:
     - expression: >-
         object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
         && object.spec == oldObject.spec
-      message: an Aliquot agent may change only the metadata of its own Node
+      message: an Aliquot agent may change only the metadata and status of its own Node
 {{- range list "assignments" "agents" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

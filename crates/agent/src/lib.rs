@@ -24,7 +24,6 @@ use anyhow::{Context, bail};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryFutureExt};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::core::PartialObjectMeta;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
@@ -47,7 +46,7 @@ pub struct Config {
 struct Agent {
     config: Config,
     client: Client,
-    node: Store<PartialObjectMeta<Node>>,
+    node: Store<Node>,
     pods: Store<Pod>,
     surveyor: Arc<Mutex<Surveyor>>,
     survey: watch::Sender<Arc<Survey>>,
@@ -60,7 +59,7 @@ struct Agent {
 }
 
 impl Agent {
-    fn node(&self) -> Option<Arc<PartialObjectMeta<Node>>> {
+    fn node(&self) -> Option<Arc<Node>> {
         self.node.state().pop()
     }
 
@@ -82,7 +81,7 @@ impl Agent {
     async fn keep_surveying(&self) -> anyhow::Result<()> {
         loop {
             let survey = self.resurvey().await?;
-            if let Err(error) = publish::inventory(self, &survey.inventory()).await {
+            if let Err(error) = publish::node(self, &survey.inventory()).await {
                 tracing::warn!("{error:#}; trying again");
             }
             // A change to the Node and the passing of time call for the same look.

@@ -1,6 +1,9 @@
-//! Keeps the Node's inventory record true. It writes only when something has changed.
+//! Keeps the Node true to the survey. It writes only when something has changed.
+
+use std::collections::BTreeMap;
 
 use aliquot_cluster::node;
+use aliquot_core::dialect::{DIALECTS, Dialect};
 use aliquot_core::inventory::{Device, Health, Inventory};
 use aliquot_core::record::Record;
 use anyhow::Context;
@@ -12,8 +15,37 @@ use serde_json::json;
 
 use crate::Agent;
 
-pub async fn inventory(agent: &Agent, inventory: &Inventory) -> anyhow::Result<()> {
+/// Ample, so that only the books ever refuse a pod. A true total could shrink with a lost card,
+/// and a restarting kubelet would then evict pods from the good ones.
+const AMPLE: &str = "1G";
+
+pub async fn node(agent: &Agent, inventory: &Inventory) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
+    record(agent, &node, inventory).await?;
+    amounts(agent, &node, inventory).await
+}
+
+/// kube-scheduler ignores the amount resources when it places a pod, but not when it decides
+/// whether a changed Node is worth a retry. If no Node had them, a pod that waited for CPU or
+/// for slots would sleep through their arrival.
+async fn amounts(agent: &Agent, node: &Node, inventory: &Inventory) -> anyhow::Result<()> {
+    let capacity = node.status.as_ref().and_then(|status| status.capacity.as_ref());
+    let is_listed =
+        |name: &str| capacity.and_then(|all| all.get(name)).is_some_and(|it| it.0 == AMPLE);
+    let spoken = DIALECTS.iter().filter(|dialect| inventory.of(dialect.vendor).next().is_some());
+    let missing = spoken.flat_map(Dialect::amounts).filter(|name| !is_listed(name));
+    let missing: BTreeMap<_, _> = missing.map(|name| (name, AMPLE)).collect();
+    if !missing.is_empty() {
+        let patch = Patch::Merge(json!({"status": {"capacity": missing, "allocatable": missing}}));
+        Api::<Node>::all(agent.client.clone())
+            .patch_status(&agent.config.node_name, &PatchParams::default(), &patch)
+            .await
+            .context("publishing the amount resources")?;
+    }
+    Ok(())
+}
+
+async fn record(agent: &Agent, node: &Node, inventory: &Inventory) -> anyhow::Result<()> {
     let published = node::inventory(&node.metadata);
     if published.as_ref() == Ok(inventory) {
         return Ok(());

@@ -114,7 +114,7 @@ pub fn read<'a>(limit: impl Fn(&str) -> Option<&'a str>) -> Result<Reading, Refu
 }
 
 impl Dialect {
-    /// The resources that no node advertises, and that kube-scheduler must leave to us.
+    /// The resources that only the books can count, and that kube-scheduler must leave to us.
     pub fn amounts(&self) -> impl Iterator<Item = &'static str> {
         [Some(self.memory), self.memory_percent, Some(self.compute)].into_iter().flatten()
     }

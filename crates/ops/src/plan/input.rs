@@ -65,12 +65,10 @@ impl Input {
             object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map_or("", |it| it.0);
         let mut unknown = BTreeSet::new();
         match (group, kind, workload::pod_spec_pointer(kind)) {
-            (_, "Fleet", _) => {
-                if object["apiVersion"] != "aliquot.dev/v1" {
-                    return Err(Flaw::new(
-                        "apiVersion",
-                        "a Fleet needs `apiVersion: aliquot.dev/v1`",
-                    ));
+            ("aliquot.dev", _, _) | ("", "Fleet", _) => {
+                if object["apiVersion"] != "aliquot.dev/v1" || kind != "Fleet" {
+                    let cause = "write `apiVersion: aliquot.dev/v1` and `kind: Fleet`";
+                    return Err(Flaw::new("kind", cause));
                 }
                 for (path, host) in typed::<Fleet>(object, &mut BTreeSet::new())?.hosts()? {
                     self.add_host(host).map_err(|flaw| flaw.inside(&path))?;
