@@ -6,6 +6,17 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# How each card is offered. docs/cards.md has every key. A change needs no restart.
+gpus:
+  # mixed, single or none, as for NVIDIA's device plugin.
+  migStrategy: mixed
+  # single or mixed, as for AMD's.
+  amdStrategy: single
+  # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
+  cards: []
+  # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.
+  nodes: []
+
 nvidia:
   # Given to NVIDIA pods that name none. Needed only where containerd has CDI off and NVIDIA's
   # runtime is not the default one.

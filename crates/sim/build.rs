@@ -6,18 +6,18 @@ use std::path::PathBuf;
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=nvml/src");
+    println!("cargo::rerun-if-changed=drivers/src");
     // It has no dependencies, so rustc alone will do.
     let status = Command::new(env::var("RUSTC")?)
-        .args(["nvml/src/lib.rs", "--crate-type=cdylib", "--crate-name=nvml", "--edition=2024"])
         .args([
-            "-O",
-            "-Cstrip=symbols",
-            "-Cpanic=abort",
-            "-Clink-arg=-Wl,-soname,libnvidia-ml.so.1",
+            "drivers/src/lib.rs",
+            "--crate-type=cdylib",
+            "--crate-name=drivers",
+            "--edition=2024",
         ])
+        .args(["-O", "-Cstrip=symbols", "-Cpanic=abort"])
         .args(["--target", &env::var("TARGET")?, "-o"])
-        .arg(PathBuf::from(env::var("OUT_DIR")?).join("nvml.so"))
+        .arg(PathBuf::from(env::var("OUT_DIR")?).join("drivers.so"))
         .status()?;
-    if status.success() { Ok(()) } else { Err("the stand-in NVML library did not build".into()) }
+    if status.success() { Ok(()) } else { Err("the stand-in library did not build".into()) }
 }

@@ -98,7 +98,7 @@ fn a_pod_that_bypasses_the_scheduler_waits_and_a_wiped_spec_comes_back() {
     assert!(!pods::is_running(&all[1]));
 
     // A reboot takes these files, and leaves the kubelet's checkpoint.
-    testbed.command("sh").args(["-c", "rm -r /run/cdi/aliquot-* /run/aliquot"]).read().unwrap();
+    testbed.shell("rm -r /run/cdi/aliquot-* /run/aliquot");
     testbed.kill_container(&all[0]["status"]["containerStatuses"][0]);
     let has_restarted =
         |all: &[serde_json::Value]| all[0]["status"]["containerStatuses"][0]["restartCount"] == 1;

@@ -20,12 +20,9 @@ fn machine(driver_layout: DriverLayout) -> Machine {
 
 /// Runs a pod, checks its cards, and returns the names of the `libcuda` files that it has.
 fn driver_files(testbed: &Testbed, manifest: &Value) -> Vec<String> {
-    testbed.apply(&manifest.to_string()).unwrap();
     let name = pods::name(manifest);
-    let pod = testbed.until("the pod to run", || {
-        Ok(Some(testbed.get(&["pod", name])?).filter(pods::is_running))
-    });
-    pods::assert_holds_its_record(testbed, &testbed.inventory(), &pod.unwrap());
+    let pod = testbed.run(manifest);
+    pods::assert_holds_its_record(testbed, &testbed.inventory(), &pod);
     let mut files: Vec<_> =
         Report::of(testbed, name, "main").lines("file ").into_iter().map(String::from).collect();
     files.sort();
@@ -44,11 +41,7 @@ fn a_host_with_only_the_toolkit_has_its_spec_generated_again_after_an_upgrade() 
     assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
 
     testbed.change_machine(&Machine { driver_version: Some("580.65.06".into()), ..old }).unwrap();
-    testbed
-        .command("sh")
-        .args(["-c", "rm /usr/lib/x86_64-linux-gnu/lib*.so.570.86.15"])
-        .read()
-        .unwrap();
+    testbed.shell("rm /usr/lib/x86_64-linux-gnu/lib*.so.570.86.15");
     testbed.kill_container(&testbed.pods().unwrap()[0]["status"]["containerStatuses"][0]);
     testbed.await_pods("oak to restart", |all| {
         all[0]["status"]["containerStatuses"][0]["restartCount"] == 1 && pods::is_running(&all[0])
@@ -60,10 +53,8 @@ fn a_host_with_only_the_toolkit_has_its_spec_generated_again_after_an_upgrade() 
 fn under_the_gpu_operator_the_agent_finds_the_driver_and_lets_go_when_asked() {
     let Some(testbed) = Testbed::with_node(&setup(machine(DriverLayout::Operator))) else { return };
     assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
-    let has_it_open = || {
-        let search = "grep -l libnvidia-ml /proc/[0-9]*/maps || true";
-        !testbed.command("sh").args(["-c", search]).read().unwrap().is_empty()
-    };
+    let has_it_open =
+        || !testbed.shell("grep -l libnvidia-ml /proc/[0-9]*/maps || true").is_empty();
     assert!(has_it_open());
 
     let label = |value: &str| {

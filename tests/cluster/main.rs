@@ -3,10 +3,12 @@
 #![cfg(test)]
 
 mod admission;
+mod cards;
 mod examples;
 mod faults;
 mod handover;
 mod hosts;
+mod labels;
 mod pods;
 mod testbed;
 mod waiting;

@@ -12,7 +12,7 @@ use crate::testbed::Testbed;
 
 /// Prints `node PATH MAJOR:MINOR`, `file PATH` and the limits file, then `end`.
 const REPORT: &str = r#"
-    for it in /dev/nvidia* /dev/kfd /dev/dri/*; do
+    for it in /dev/nvidia* /dev/nvidia-caps/* /dev/kfd /dev/dri/*; do
       [ -c $it ] && echo node $it $((0x$(stat -c %t $it))):$((0x$(stat -c %T $it)))
     done
     find /usr/lib /usr/local/nvidia -name 'libcuda*' -exec echo file {} ';' 2>/dev/null
@@ -76,7 +76,7 @@ pub fn running(pods: &[Value]) -> usize {
 }
 
 pub fn assignment(pod: &Value) -> Assignment {
-    let record = pod["metadata"]["annotations"][Assignment::ANNOTATION].as_str();
+    let record = pod["metadata"]["annotations"][Assignment::NAME].as_str();
     record.map(|text| Assignment::decode(text).unwrap()).unwrap_or_default()
 }
 
@@ -114,10 +114,14 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             (Report::of(testbed, name(pod), container), format!("{}/{container}", name(pod)));
         let grants = assignment.containers.get(container).map_or(&[][..], Vec::as_slice);
 
-        let count = |resource| {
-            spec["resources"]["limits"][resource].as_str().map_or(0, |it| it.parse().unwrap())
-        };
-        assert_eq!(grants.len(), count("nvidia.com/gpu") + count("amd.com/gpu"), "{who}");
+        let limits = spec["resources"]["limits"].as_object().into_iter().flatten();
+        let counts =
+            limits.filter(|(name, _)| !name.contains("gpumem") && !name.contains("gpucores"));
+        assert_eq!(
+            grants.len(),
+            counts.map(|(_, it)| it.as_str().unwrap().parse::<usize>().unwrap()).sum::<usize>(),
+            "{who}"
+        );
         let expected: BTreeSet<_> =
             grants.iter().flat_map(|grant| nodes(inventory, grant)).collect();
         assert_eq!(
@@ -142,7 +146,7 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
 fn nodes(inventory: &Inventory, grant: &Grant) -> Vec<String> {
     let device = inventory.device(&grant.id).unwrap();
     let minor = device.minor.0;
-    match device.vendor {
+    let mut nodes = match device.vendor {
         Vendor::Nvidia => vec![
             format!("/dev/nvidia{minor} 195:{minor}"),
             "/dev/nvidiactl 195:255".into(),
@@ -154,7 +158,16 @@ fn nodes(inventory: &Inventory, grant: &Grant) -> Vec<String> {
             format!("/dev/dri/card{0} 226:{0}", minor - 127),
             "/dev/kfd 235:0".into(),
         ],
+    };
+    if device.parent.is_some() {
+        // A made-up instance's id ends in its GPU instance id, and the driver numbers them so.
+        let first =
+            3 + minor * 135 + 9 * grant.id.0.rsplit('-').next().unwrap().parse::<u32>().unwrap();
+        nodes.extend(
+            [first, first + 1].map(|cap| format!("/dev/nvidia-caps/nvidia-cap{cap} 511:{cap}")),
+        );
     }
+    nodes
 }
 
 /// Adds up the app containers of the pods that have not ended, without the product's own code.

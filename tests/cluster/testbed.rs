@@ -11,7 +11,9 @@ use aliquot_core::record::Record;
 use aliquot_sim::Machine;
 use serde_json::Value;
 use xtask::cluster::{Cluster, NODE, Setup};
-use xtask::shell::say;
+use xtask::shell::{Run, say};
+
+use crate::pods;
 
 /// More would run into the kernel's limit on inotify instances.
 const CLUSTERS_AT_ONCE: usize = 2;
@@ -99,8 +101,33 @@ impl Testbed {
 
     pub fn inventory(&self) -> Inventory {
         let node = self.get(&["node", NODE]).unwrap();
-        Inventory::decode(node["metadata"]["annotations"][Inventory::ANNOTATION].as_str().unwrap())
+        Inventory::decode(node["metadata"]["annotations"][Inventory::NAME].as_str().unwrap())
             .unwrap()
+    }
+
+    /// Waits until each label has its value, or is absent for `None`.
+    pub fn await_labels(&self, wanted: &[(&str, Option<&str>)]) {
+        let check = || {
+            let labels = self.get(&["node", NODE])?["metadata"]["labels"].take();
+            let is_met = wanted.iter().all(|(key, value)| labels[key].as_str() == *value);
+            anyhow::ensure!(is_met, "{labels:#}");
+            Ok(Some(()))
+        };
+        self.until(&format!("the labels {wanted:?}"), check).unwrap();
+    }
+
+    /// Applies the pod, and returns it once it runs.
+    pub fn run(&self, manifest: &Value) -> Value {
+        self.apply(&manifest.to_string()).unwrap();
+        let name = pods::name(manifest);
+        self.until(&format!("{name} to run"), || {
+            Ok(Some(self.get(&["pod", name])?).filter(pods::is_running))
+        })
+        .unwrap()
+    }
+
+    pub fn shell(&self, script: &str) -> String {
+        self.command("sh").args(["-c", script]).read().unwrap()
     }
 
     pub fn await_slots(&self, resource: &str, count: u32) {
@@ -141,12 +168,6 @@ impl Testbed {
 
     pub fn kill_container(&self, status: &Value) {
         let id = status["containerID"].as_str().unwrap().trim_start_matches("containerd://");
-        xtask::shell::Run::read(self.command("ctr").args([
-            "tasks",
-            "kill",
-            "--signal=SIGKILL",
-            id,
-        ]))
-        .unwrap();
+        self.shell(&format!("ctr tasks kill --signal=SIGKILL {id}"));
     }
 }

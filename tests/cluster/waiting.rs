@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use xtask::examples::why_waiting;
+use xtask::shell::Run;
 
 use crate::pods::{self, deployment, simple};
 use crate::testbed::{Testbed, one_card, setup};
@@ -38,28 +39,21 @@ fn the_third_replica_runs_when_one_has_really_ended_and_not_before() {
     testbed.await_pods("the third to run", |all| all.len() == 2 && pods::running(all) == 2);
 }
 
-/// The Node's resources do not change here, so nothing but Aliquot tells kube-scheduler to retry.
+/// A reservation expires with no event in the cluster, so only Aliquot can prompt the retry.
 #[test]
 fn room_that_only_the_books_show_wakes_a_waiting_pod() {
     let testbed = Testbed::without_node(&setup(one_card(24000)));
-    testbed.apply(&simple("yew", "nvidia.com/gpumem=30000").to_string()).unwrap();
-    testbed.await_event("yew", "needs 30000 MiB");
+    let call = json!({"Pod": simple("never-bound", "nvidia.com/gpu=1"), "NodeNames": ["ash"]});
+    let post = r#"exec 3<>/dev/tcp/127.0.0.1/8780
+        printf 'POST /filter HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: %s\r\n\r\n%s' ${#0} "$0" >&3
+        cat <&3"#;
+    let reply = testbed.command("bash").args(["-c", post, &call.to_string()]).read().unwrap();
+    assert!(reply.contains(r#""NodeNames":["ash"]"#), "{reply}");
 
-    let larger =
-        aliquot_core::record::Record::encode(&testbed.inventory()).replace("24000", "48000");
-    testbed
-        .kubectl(&[
-            "annotate",
-            "--overwrite",
-            "node",
-            "ash",
-            &format!("aliquot.dev/inventory={larger}"),
-        ])
-        .unwrap();
-    testbed.await_pods("yew to be woken and placed", |all| {
-        all[0]["spec"]["nodeName"] == "ash"
-            && all[0]["metadata"]["annotations"]["aliquot.dev/retry"].is_string()
-    });
+    testbed.apply(&simple("yew", "nvidia.com/gpumem=3000").to_string()).unwrap();
+    testbed.await_event("yew", "has 0 MiB of memory free");
+    let all = testbed.await_pods("yew to be placed", |all| all[0]["spec"]["nodeName"] == "ash");
+    assert!(all[0]["metadata"]["annotations"]["aliquot.dev/retry"].is_string());
 }
 
 #[test]

@@ -53,6 +53,12 @@ start_control_plane() {
   if [[ $1 != node ]]; then # Node objects with no kubelet behind them stay Ready and untainted
     api=(--disable-admission-plugins=TaintNodesByCondition) controllers='*,-nodelifecycle'
   fi
+  cat >"$RIG_DIR/audit.yaml" <<END
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts:aliquot"], verbs: [create, update, patch, delete]}]
+END
   start etcd --data-dir "$RIG_DIR/etcd" --unsafe-no-fsync
   start kube-apiserver "${api[@]}" --etcd-servers=http://127.0.0.1:2379 \
     --secure-port=443 --advertise-address="$NODE_IP" --service-cluster-ip-range=10.96.0.0/16 \
@@ -60,6 +66,7 @@ start_control_plane() {
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \
     --kubelet-client-certificate="$PKI/admin.crt" --kubelet-client-key="$PKI/admin.key" \
     --kubelet-preferred-address-types=InternalIP --enable-aggregator-routing \
+    --audit-policy-file="$RIG_DIR/audit.yaml" --audit-log-path="$RIG_DIR/log/writes.log" \
     --service-account-issuer=https://kubernetes.default.svc \
     --service-account-{key-file,signing-key-file}="$PKI/accounts.key"
   await kube-apiserver run kubectl get --raw /readyz

@@ -109,6 +109,7 @@ isolate_node() {
     mount --bind "$RIG_DIR/root$dir" "$dir"
   done
   replace_sys
+  mount -t tmpfs -o mode=755 tmpfs /proc/driver
   overlay /usr
   overlay /dev pts shm
   # A developer's own GPUs and driver stay out of it.
@@ -129,7 +130,7 @@ isolate_node() {
 # Copies ROOT over the node's root. Only the directories that are private may be in it.
 graft() {
   local stray
-  stray=$(cd "$1" && find . ! -type d | grep -Ev '^\./(dev|sys|usr|run|var/lib)/' || true)
+  stray=$(cd "$1" && find . ! -type d | grep -Ev '^\./(dev|sys|usr|run|var/lib|proc/driver)/' || true)
   [[ -z $stray && $(<"$RIG_DIR/mode") == node ]] || die "this would write to the real machine: $stray"
   tar -C "$1" -c . | run tar -C / -x --no-overwrite-dir --keep-directory-symlink
 }

@@ -1,5 +1,6 @@
 //! Developer commands. Each fetches what it needs, and cleans up after itself.
 
+mod bench;
 mod check;
 mod demo;
 
@@ -24,6 +25,15 @@ enum Task {
     Test,
     /// Build the OCI image, with no Docker
     Image,
+    /// Time one labelling pass beside GPU Feature Discovery's, on a simulated machine
+    Bench {
+        /// A gpu-feature-discovery binary
+        #[arg(long, value_name = "FILE")]
+        gfd: PathBuf,
+        /// The machine's JSON file [default: eight A100s with two 3g.20gb each]
+        #[arg(long, value_name = "FILE")]
+        machine: Option<PathBuf>,
+    },
 }
 
 fn cargo() -> Command {
@@ -64,6 +74,9 @@ fn main() -> ExitCode {
         Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
         Task::Test => check::run(),
         Task::Image => build_image(),
+        Task::Bench { gfd, machine } => {
+            build().and_then(|binary| bench::labelling(&binary, &gfd, machine.as_deref()))
+        }
     };
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");

@@ -1,4 +1,13 @@
 {{- $name := printf "%s-agent" .Release.Name -}}
+# The agents watch it, so a change needs no restart.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+data:
+  gpus.yaml: | {{- toYaml .Values.gpus | nindent 4 }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -27,6 +36,7 @@ spec:
           args:
             - agent
             - --host-root=/host
+            - --settings={{ .Release.Name }}
             {{- with .Values.nvidia.driverRoot }}
             - {{ printf "--nvidia-driver-root=%s" . | quote }}
             {{- end }}
@@ -34,6 +44,7 @@ spec:
             - {{ printf "--runtime-socket=%s" . | quote }}
             {{- end }}
           env:
+            - {{ include "aliquot.noDevices" . }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources: {{ toJson .Values.agent.resources }}

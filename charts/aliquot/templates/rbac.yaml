@@ -34,12 +34,12 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
+kind: Role
 metadata:
-  name: {{ $scheduler }}
+  name: {{ $agent }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $scheduler }}}
-subjects: [{kind: ServiceAccount, name: {{ $scheduler }}, namespace: {{ .Release.Namespace }}}]
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Release.Name }}], verbs: [list, watch]}
 {{- range $account, $roles := dict $agent (list $agent) $scheduler (list $scheduler "system:kube-scheduler" "system:volume-scheduler") }}
 ---
 apiVersion: v1
@@ -47,6 +47,14 @@ kind: ServiceAccount
 metadata:
   name: {{ $account }}
   labels: {{- include "aliquot.labels" $ | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $account }}
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $account }}}
+subjects: [{kind: ServiceAccount, name: {{ $account }}, namespace: {{ $.Release.Namespace }}}]
 {{- range $roles }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -22,20 +22,17 @@ data:
       - schedulerName: {{ . }}
         # It cannot see shares, so it would evict pods without making room.
         plugins: {postFilter: {disabled: [{name: DefaultPreemption}]}}
+        pluginConfig:
+          - name: NodeResourcesFit
+            args: {ignoredResources: {{ include "aliquot.amountResources" $ }}}
       {{- end }}
+    # It is asked about every pod, as no list could name all the MIG profiles.
     extenders:
       - urlPrefix: http://127.0.0.1:8780
         filterVerb: filter
         bindVerb: bind
         nodeCacheCapable: true
         httpTimeout: 30s
-        managedResources:
-          {{- range include "aliquot.countResources" . | fromJsonArray }}
-          - {name: {{ . }}}
-          {{- end }}
-          {{- range include "aliquot.amountResources" . | fromJsonArray }}
-          - {name: {{ . }}, ignoredByScheduler: true}
-          {{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -56,13 +53,7 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-cluster-critical
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.scheduler.nodeSelector | toJson }}
-      tolerations: {{ toJson .Values.scheduler.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "aliquot.controlPod" . | nindent 6 }}
       containers:
         - name: aliquot
           {{- include "aliquot.image" . | nindent 10 }}
@@ -76,6 +67,7 @@ spec:
             {{- with .Values.nvidia.runtimeClassName }}
             - {{ printf "--nvidia-runtime-class=%s" . | quote }}
             {{- end }}
+          env: [{{ include "aliquot.noDevices" . }}]
           ports:
             - {name: webhook, containerPort: 8443}
           readinessProbe:
@@ -87,10 +79,7 @@ spec:
             initialDelaySeconds: 30
             timeoutSeconds: 5
           resources: {{ toJson .Values.scheduler.resources }}
-          securityContext: &confined
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: {{ include "aliquot.confined" . }}
           terminationMessagePolicy: FallbackToLogsOnError
         - name: kube-scheduler
           {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
@@ -101,7 +90,7 @@ spec:
             initialDelaySeconds: 30
             timeoutSeconds: 5
           resources: {{ toJson .Values.scheduler.resources }}
-          securityContext: *confined
+          securityContext: {{ include "aliquot.confined" . }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/aliquot, readOnly: true}

@@ -1,15 +1,16 @@
-//! Publishes a node's GPUs, and hands each container the cards that the scheduler recorded.
+//! Labels a node, publishes its GPUs, and hands each container the cards that the scheduler recorded.
 //!
 //! The agent checks and obeys; it never picks a card. All that it writes follows from the
 //! kubelet's checkpoint, the node's pods and the hardware, so it may be killed at any time.
 
 mod cdi;
-mod chroot;
-mod driver_files;
+
 mod handover;
 mod kubelet;
+pub mod labeller;
 mod publish;
 mod runtime;
+mod state;
 mod survey;
 
 use std::fmt::Debug;
@@ -18,25 +19,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_cluster::node;
-use aliquot_core::dialect::DIALECTS;
+use aliquot_core::settings::Settings;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, bail};
-use futures::future::try_join_all;
-use futures::{StreamExt, TryFutureExt};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use kube::runtime::events::EventType;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Resource};
+use kube::{Api, Client, Resource, ResourceExt};
+pub use publish::withdraw;
 use serde::de::DeserializeOwned;
-use survey::{Survey, Surveyor};
+use survey::{Circumstances, Survey, Surveyor};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
 
+const SETTINGS_KEY: &str = "gpus.yaml";
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub node_name: String,
+    /// The ConfigMap in our own namespace that holds the settings.
+    pub settings_name: String,
     pub host: HostRoot,
     /// This and the next are paths on the host, for what is not in a usual place.
     pub nvidia_driver_root: Option<PathBuf>,
@@ -48,6 +53,7 @@ struct Agent {
     client: Client,
     node: Store<Node>,
     pods: Store<Pod>,
+    settings: Store<ConfigMap>,
     surveyor: Arc<Mutex<Surveyor>>,
     survey: watch::Sender<Arc<Survey>>,
     slots: watch::Sender<kubelet::slots::Offer>,
@@ -63,6 +69,22 @@ impl Agent {
         self.node.state().pop()
     }
 
+    fn settings(&self) -> Result<Settings, String> {
+        let name = &self.config.settings_name;
+        let (map, node) = (self.settings.state().pop(), self.node().unwrap_or_default());
+        let text = map.as_ref().and_then(|map| map.data.as_ref()?.get(SETTINGS_KEY));
+        let text = text.ok_or_else(|| {
+            format!("the ConfigMap {name} has no {SETTINGS_KEY}; install the chart again")
+        })?;
+        let settings: Settings = serde_saphyr::from_str(text).map_err(|error| {
+            format!(
+                "{SETTINGS_KEY} in the ConfigMap {name} is not applied: {}",
+                error.without_snippet()
+            )
+        })?;
+        Ok(settings.for_node(&self.config.node_name, node.labels()))
+    }
+
     /// Looks at the hardware, the driver's files and the container runtime afresh.
     async fn resurvey(&self) -> anyhow::Result<Arc<Survey>> {
         let runtime =
@@ -70,7 +92,8 @@ impl Agent {
         let pause = self.node().and_then(|node| node::operator_pause(&node.metadata));
         let mut surveyor = self.surveyor.clone().lock_owned().await;
         // The guard comes back, so that no older survey is sent after a newer one.
-        let look = move || (Arc::new(surveyor.survey(runtime, pause)), surveyor);
+        let circumstances = Circumstances { runtime, pause, settings: self.settings() };
+        let look = move || (Arc::new(surveyor.survey(circumstances)), surveyor);
         let (survey, _guard) = tokio::task::spawn_blocking(look).await?;
         if self.survey.send_replace(survey.clone()) != survey {
             self.handover_due.notify_one();
@@ -79,9 +102,21 @@ impl Agent {
     }
 
     async fn keep_surveying(&self) -> anyhow::Result<()> {
+        let mut reported = None;
         loop {
             let survey = self.resurvey().await?;
-            if let Err(error) = publish::node(self, &survey.inventory()).await {
+            let publish = async {
+                publish::node(self, &survey).await?;
+                if let Some(complaint) =
+                    survey.complaint.as_ref().filter(|_| survey.complaint != reported)
+                {
+                    publish::event(self, EventType::Warning, "GPUSettingsRefused", complaint)
+                        .await?;
+                }
+                reported.clone_from(&survey.complaint);
+                anyhow::Ok(())
+            };
+            if let Err(error) = publish.await {
                 tracing::warn!("{error:#}; trying again");
             }
             // A change to the Node and the passing of time call for the same look.
@@ -115,6 +150,7 @@ where
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
     let ((node, node_writer), (pods, pods_writer)) = (reflector::store(), reflector::store());
+    let (settings, settings_writer) = reflector::store();
     let agent = Arc::new(Agent {
         surveyor: Arc::new(Mutex::new(Surveyor::new(&config))),
         survey: watch::Sender::default(),
@@ -126,22 +162,25 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         client: client.clone(),
         node,
         pods,
+        settings,
     });
     let name = &agent.config.node_name;
     let serve = async {
-        tokio::try_join!(agent.node.wait_until_ready(), agent.pods.wait_until_ready())?;
+        tokio::try_join!(
+            agent.node.wait_until_ready(),
+            agent.pods.wait_until_ready(),
+            agent.settings.wait_until_ready()
+        )?;
         let node = agent
             .node()
             .with_context(|| format!("the cluster has no node {name:?}; check --node-name"))?;
         agent.surveyor.lock().await.recall(node::inventory(&node.metadata).unwrap_or_default());
         agent.resurvey().await?;
-        let plugins =
-            try_join_all(DIALECTS.iter().map(|it| kubelet::plugin::serve(&agent, it.count)));
         tokio::try_join!(
             agent.keep_surveying(),
             kubelet::checkpoint::watch(&agent.config.host, &agent.handover_due),
             handover::keep_in_step(&agent),
-            plugins.map_ok(drop),
+            kubelet::plugin::serve_all(&agent),
         )
     };
     tokio::try_join!(
@@ -149,6 +188,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             Api::all(client.clone()),
             format!("metadata.name={name}"),
             node_writer,
+            &agent.survey_due
+        ),
+        mirror(
+            Api::default_namespaced(client.clone()),
+            format!("metadata.name={}", agent.config.settings_name),
+            settings_writer,
             &agent.survey_due
         ),
         mirror(Api::all(client), format!("spec.nodeName={name}"), pods_writer, &agent.handover_due),

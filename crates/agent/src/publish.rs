@@ -3,101 +3,149 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::node;
-use aliquot_core::dialect::{DIALECTS, Dialect};
-use aliquot_core::inventory::{Device, Health, Inventory};
+use aliquot_core::dialect::{self, DIALECTS, Dialect};
+use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
+use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
 use aliquot_core::record::Record;
 use anyhow::Context;
-use k8s_openapi::api::core::v1::{Node, ObjectReference};
-use kube::api::{Patch, PatchParams};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
-use kube::{Api, Resource};
-use serde_json::json;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::{Value, json};
 
 use crate::Agent;
+use crate::survey::Survey;
 
 /// Ample, so that only the books ever refuse a pod. A true total could shrink with a lost card,
 /// and a restarting kubelet would then evict pods from the good ones.
 const AMPLE: &str = "1G";
 
-pub async fn node(agent: &Agent, inventory: &Inventory) -> anyhow::Result<()> {
+pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
-    record(agent, &node, inventory).await?;
-    amounts(agent, &node, inventory).await
-}
-
-/// kube-scheduler ignores the amount resources when it places a pod, but not when it decides
-/// whether a changed Node is worth a retry. If no Node had them, a pod that waited for CPU or
-/// for slots would sleep through their arrival.
-async fn amounts(agent: &Agent, node: &Node, inventory: &Inventory) -> anyhow::Result<()> {
-    let capacity = node.status.as_ref().and_then(|status| status.capacity.as_ref());
-    let is_listed =
-        |name: &str| capacity.and_then(|all| all.get(name)).is_some_and(|it| it.0 == AMPLE);
-    let spoken = DIALECTS.iter().filter(|dialect| inventory.of(dialect.vendor).next().is_some());
-    let missing = spoken.flat_map(Dialect::amounts).filter(|name| !is_listed(name));
-    let missing: BTreeMap<_, _> = missing.map(|name| (name, AMPLE)).collect();
-    if !missing.is_empty() {
-        let patch = Patch::Merge(json!({"status": {"capacity": missing, "allocatable": missing}}));
-        Api::<Node>::all(agent.client.clone())
-            .patch_status(&agent.config.node_name, &PatchParams::default(), &patch)
-            .await
-            .context("publishing the amount resources")?;
+    let (inventory, published) = (survey.inventory(), node::inventory(&node.metadata));
+    let owns = |key: &str| {
+        neutral::owns(key)
+            || survey.labelled.contains(&Vendor::Nvidia) && nvidia::owns(key)
+            || survey.labelled.contains(&Vendor::Amd) && amd::owns(key)
+    };
+    let labels = survey.labels.changes(node.labels(), owns);
+    if !labels.is_empty() || published.as_ref() != Ok(&inventory) {
+        let record = (!inventory.devices.is_empty()).then(|| inventory.encode());
+        set_metadata(&agent.client, &node, &labels, record).await?;
+        tracing::info!(devices = inventory.devices.len(), "published the inventory and the labels");
+        for (kind, reason, note) in changes(&published.unwrap_or_default(), &inventory) {
+            event(agent, kind, reason, &note).await?;
+        }
     }
-    Ok(())
+
+    // kube-scheduler ignores the amount resources when it places a pod, but not when it decides
+    // whether a changed Node is worth a retry. If no Node had them, a pod that waited for CPU or
+    // for slots would sleep through their arrival.
+    let spoken = DIALECTS.iter().filter(|dialect| inventory.of(dialect.vendor).next().is_some());
+    let missing = spoken
+        .flat_map(Dialect::amounts)
+        .filter(|name| !capacity(&node).any(|it| it == (name, AMPLE)));
+    set_resources(&agent.client, &node, missing.map(|name| (name, Some(AMPLE))).collect()).await
 }
 
-async fn record(agent: &Agent, node: &Node, inventory: &Inventory) -> anyhow::Result<()> {
-    let published = node::inventory(&node.metadata);
-    if published.as_ref() == Ok(inventory) {
+/// Takes from every Node that has an inventory all that the agents put there.
+pub async fn withdraw() -> anyhow::Result<()> {
+    let client = Client::try_default().await.context("connecting to Kubernetes")?;
+    let mut page = ListParams::default().limit(200);
+    loop {
+        let nodes =
+            Api::<Node>::all(client.clone()).list(&page).await.context("listing the nodes")?;
+        for node in nodes.iter().filter(|node| node.annotations().contains_key(Inventory::NAME)) {
+            // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
+            let ours = capacity(node).filter(|(name, _)| dialect::is_ours(name));
+            set_resources(&client, node, ours.map(|(name, _)| (name, None)).collect()).await?;
+            set_metadata(
+                &client,
+                node,
+                &Labels::default().changes(node.labels(), labels::is_ours),
+                None,
+            )
+            .await?;
+            tracing::info!(node = node.name_any(), "cleaned up");
+        }
+        match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => page = page.continue_token(&token),
+            None => return Ok(()),
+        }
+    }
+}
+
+fn capacity(node: &Node) -> impl Iterator<Item = (&str, &str)> {
+    let listed = node.status.iter().flat_map(|status| status.capacity.iter().flatten());
+    listed.map(|(name, amount)| (name.as_str(), amount.0.as_str()))
+}
+
+/// `None` removes the entry.
+type Changes<'a> = BTreeMap<&'a str, Option<&'a str>>;
+
+async fn set_metadata(
+    client: &Client,
+    node: &Node,
+    labels: &Changes<'_>,
+    record: Option<String>,
+) -> anyhow::Result<()> {
+    let patch = Patch::Merge(
+        json!({"metadata": {"labels": labels, "annotations": {Inventory::NAME: record}}}),
+    );
+    let (nodes, name) = (Api::<Node>::all(client.clone()), node.name_any());
+    let patched = nodes.patch_metadata(&name, &PatchParams::default(), &patch).await;
+    patched.map(drop).with_context(|| format!("writing the labels and the inventory of {name}"))
+}
+
+async fn set_resources(client: &Client, node: &Node, resources: Changes<'_>) -> anyhow::Result<()> {
+    if resources.is_empty() {
         return Ok(());
     }
-    let record = (!inventory.devices.is_empty()).then(|| inventory.encode());
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {Inventory::ANNOTATION: record}}}));
-    Api::<Node>::all(agent.client.clone())
-        .patch_metadata(&agent.config.node_name, &PatchParams::default(), &patch)
-        .await
-        .context("publishing the inventory")?;
-    tracing::info!(devices = inventory.devices.len(), "published the inventory");
-
-    let reporter = Reporter {
-        controller: "aliquot-agent".into(),
-        instance: Some(agent.config.node_name.clone()),
-    };
-    let subject = ObjectReference {
-        kind: Some("Node".into()),
-        api_version: Some("v1".into()),
-        ..node.object_ref(&())
-    };
-    for event in health_events(&published.unwrap_or_default(), inventory) {
-        tracing::info!("{}", event.note.as_deref().unwrap_or_default());
-        // One recorder would fold the events of different cards into one series.
-        let recorder = Recorder::new(agent.client.clone(), reporter.clone());
-        recorder.publish(&event, &subject).await.context("recording an event")?;
-    }
-    Ok(())
+    let patch: Patch<Value> =
+        Patch::Merge(json!({"status": {"capacity": resources, "allocatable": resources}}));
+    let (nodes, name) = (Api::<Node>::all(client.clone()), node.name_any());
+    let patched = nodes.patch_status(&name, &PatchParams::default(), &patch).await;
+    patched.map(drop).with_context(|| format!("writing the resources of {name}"))
 }
 
-fn health_events(before: &Inventory, after: &Inventory) -> impl Iterator<Item = Event> {
+pub async fn event(
+    agent: &Agent,
+    type_: EventType,
+    reason: &str,
+    note: &str,
+) -> anyhow::Result<()> {
+    tracing::info!("{note}");
+    let Some(node) = agent.node() else { return Ok(()) };
+    // The API server refuses a longer note.
+    let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
+    let event =
+        Event { type_, reason: reason.into(), note, action: "Survey".into(), secondary: None };
+    let reporter = Reporter { controller: "aliquot-agent".into(), instance: Some(node.name_any()) };
+    // One recorder for all would fold the events of different cards into one series.
+    let recorder = Recorder::new(agent.client.clone(), reporter);
+    recorder.publish(&event, &node.object_ref(&())).await.context("recording an event")
+}
+
+fn changes(before: &Inventory, after: &Inventory) -> Vec<(EventType, &'static str, String)> {
+    let name =
+        |device: &Device| format!("{} card {} ({})", device.vendor, device.index.0, device.id);
     let has_changed = |device: &&Device| {
         device.health != *before.device(&device.id).map_or(&Health::Healthy, |was| &was.health)
     };
-    after.devices.iter().filter(has_changed).map(|device| {
-        let card = format!("{} card {} ({})", device.vendor, device.index.0, device.id);
-        let (type_, reason, note) = match &device.health {
-            Health::Healthy => {
-                (EventType::Normal, "GPUAvailable", format!("{card} takes pods again"))
-            }
-            Health::Unhealthy { reason } => {
-                (EventType::Warning, "GPUUnavailable", format!("{card} takes no pods: {reason}"))
-            }
-        };
-        // The API server refuses a longer note.
-        let note = note[..note.floor_char_boundary(1024)].to_owned();
-        Event {
-            type_,
-            reason: reason.into(),
-            note: Some(note),
-            action: "Survey".into(),
-            secondary: None,
+    let health = after.devices.iter().filter(has_changed).map(|device| match &device.health {
+        Health::Healthy => {
+            (EventType::Normal, "GPUAvailable", format!("{} takes pods again", name(device)))
         }
-    })
+        Health::Unhealthy { reason } => (
+            EventType::Warning,
+            "GPUUnavailable",
+            format!("{} takes no pods: {reason}", name(device)),
+        ),
+    });
+    let removed = before.devices.iter().filter(|device| after.device(&device.id).is_none());
+    let removed = removed.map(|device| {
+        (EventType::Warning, "GPURemoved", format!("{} is no longer on the node", name(device)))
+    });
+    health.chain(removed).collect()
 }

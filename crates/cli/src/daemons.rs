@@ -1,4 +1,4 @@
-//! `aliquot agent` and `aliquot scheduler`
+//! `aliquot agent` and `aliquot scheduler`, and the runtime that all daemons share.
 
 use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
@@ -16,6 +16,9 @@ pub struct AgentArguments {
     /// The Node that this machine is
     #[arg(long, env = "NODE_NAME")]
     node_name: String,
+    /// The ConfigMap in the agent's namespace that holds the settings
+    #[arg(long, default_value = "aliquot", value_name = "NAME")]
+    settings: String,
     #[command(flatten)]
     hardware: Hardware,
     /// The container runtime's socket on the host [default: the usual places]
@@ -46,10 +49,17 @@ pub struct SchedulerArguments {
 }
 
 pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
-    let AgentArguments { node_name, hardware, runtime_socket } = arguments;
-    let (host, nvidia_driver_root) = (hardware.host()?, hardware.nvidia_driver_root);
-    let config = aliquot_agent::Config { node_name, host, nvidia_driver_root, runtime_socket };
-    until_stopped(Builder::new_current_thread(), aliquot_agent::run(config))
+    let AgentArguments { node_name, settings: settings_name, hardware, runtime_socket } = arguments;
+    let (host, nvidia_driver_root) =
+        (crate::host(&hardware.host_root)?, hardware.nvidia_driver_root);
+    let config = aliquot_agent::Config {
+        node_name,
+        settings_name,
+        host,
+        nvidia_driver_root,
+        runtime_socket,
+    };
+    on_one_thread(until_stopped(aliquot_agent::run(config)))
 }
 
 pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
@@ -61,13 +71,26 @@ pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
         extender_port: arguments.extender_port,
         webhook_address: arguments.webhook_address,
     };
-    until_stopped(Builder::new_multi_thread(), aliquot_scheduler::run(config))
+    block_on(Builder::new_multi_thread(), until_stopped(aliquot_scheduler::run(config)))
 }
 
-/// Neither daemon has anything to save, so a signal ends it at once.
-fn until_stopped(
+/// Neither has anything to save, so a signal ends it at once.
+async fn until_stopped(daemon: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        outcome = daemon => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = tokio::signal::ctrl_c() => Ok(()),
+    }
+}
+
+pub fn on_one_thread(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    block_on(Builder::new_current_thread(), work)
+}
+
+fn block_on(
     mut builder: Builder,
-    daemon: impl Future<Output = anyhow::Result<()>>,
+    work: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
     tracing_subscriber::fmt()
@@ -76,14 +99,7 @@ fn until_stopped(
         .with_ansi(stderr().is_terminal())
         .init();
     let runtime = builder.enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate())?;
-        tokio::select! {
-            outcome = daemon => outcome,
-            _ = terminate.recv() => Ok(()),
-            _ = tokio::signal::ctrl_c() => Ok(()),
-        }
-    });
+    let outcome = runtime.block_on(work);
     // A call into a hung driver must not keep the process alive.
     runtime.shutdown_background();
     outcome

@@ -2,6 +2,7 @@
 
 use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::record::Record;
+use aliquot_core::settings::Settings;
 use aliquot_devices::{amd, nvidia};
 use clap::Args;
 
@@ -18,14 +19,16 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
-    let host = hardware.host()?;
+    let host = crate::host(&hardware.host_root)?;
     let driver = nvidia::Driver::open(&host, hardware.nvidia_driver_root.as_deref());
-    let nvidia = driver.and_then(|driver| driver.scan(&host));
+    let nvidia = driver.and_then(|driver| Ok(driver.scan(&host, &driver.read(&host)?)));
     let is_broken = matches!(nvidia, Err(nvidia::NoDriver::Silent { .. }));
     let scans = [
         (Vendor::Nvidia, nvidia.map_err(|error| error.to_string())),
         (Vendor::Amd, amd::scan(&host).map_err(|error| error.to_string())),
     ];
+    let scans =
+        scans.map(|(vendor, scan)| (vendor, scan.map(|scan| scan.under(&Settings::default()))));
     let gpus = scans.iter().flat_map(|(_, scan)| scan).flat_map(|scan| &scan.gpus);
     let inventory = Inventory { devices: gpus.map(|gpu| gpu.device.clone()).collect() };
 
@@ -51,17 +54,37 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
             let header =
                 ["VENDOR", "INDEX", "MINOR", "PRODUCT", "MEMORY", "NUMA", "MODE", "ID", "HEALTH"];
             output::table(header, inventory.devices.iter().map(row))?;
+            Vendor::ALL.into_iter().try_for_each(|vendor| draw_links(&inventory, vendor))?;
         }
     }
     Ok(())
 }
 
-fn row(device: &Device) -> [String; 9] {
-    [
+/// A matrix like that of `nvidia-smi topo -m`.
+fn draw_links(inventory: &Inventory, vendor: Vendor) -> std::io::Result<()> {
+    let cards: Vec<_> = inventory.of(vendor).filter(|device| !device.links.is_empty()).collect();
+    if cards.is_empty() {
+        return Ok(());
+    }
+    let indexes = cards.iter().map(|card| card.index.0.to_string());
+    let rows = cards.iter().map(|card| {
+        let link_to = |other: &&Device| {
+            or_dash(card.links.iter().find(|link| Some(&link.to) == other.pci.as_ref()))
+        };
+        [card.index.0.to_string()].into_iter().chain(cards.iter().map(link_to)).collect()
+    });
+    output::lines([""])?;
+    output::table([format!("{vendor} LINKS")].into_iter().chain(indexes), rows)
+}
+
+fn row(device: &Device) -> Vec<String> {
+    vec![
         device.vendor.to_string(),
         device.index.0.to_string(),
         device.minor.0.to_string(),
-        device.product.clone(),
+        device
+            .profile
+            .map_or(device.product.clone(), |profile| format!("{} {profile}", device.product)),
         device.memory.to_string(),
         or_dash(device.numa),
         device.mode.to_string(),

@@ -2,17 +2,18 @@
 
 mod daemons;
 mod discover;
+mod label;
 mod output;
 mod plan;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aliquot_devices::HostRoot;
 use clap::{Args, Parser, Subcommand};
 
-/// Places pods on whole or fractional GPUs, and hands the cards to their containers
+/// Labels GPU nodes, places pods on whole or fractional GPUs, and hands the cards to containers
 #[derive(Parser)]
 #[command(name = "aliquot", version)]
 struct Cli {
@@ -24,12 +25,18 @@ struct Cli {
 enum Command {
     /// Show this machine's GPUs
     Discover(discover::Arguments),
+    /// Label this node as NVIDIA's or AMD's labeller would
+    #[command(subcommand)]
+    Label(label::Labeller),
     /// Place manifests on a fleet, with no cluster
     Plan(plan::Arguments),
     /// Publish this node's GPUs and hand them to containers (run by the chart)
     Agent(daemons::AgentArguments),
     /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
     Scheduler(daemons::SchedulerArguments),
+    /// Remove the agents' labels, inventories and resources from every Node (run by the chart)
+    #[command(hide = true)]
+    Withdraw,
 }
 
 #[derive(Args)]
@@ -42,16 +49,17 @@ struct Hardware {
     nvidia_driver_root: Option<PathBuf>,
 }
 
-impl Hardware {
-    fn host(&self) -> anyhow::Result<HostRoot> {
-        let root = &self.host_root;
-        anyhow::ensure!(root.is_dir(), "--host-root: {} is not a directory", root.display());
-        Ok(HostRoot::new(root))
-    }
+fn host(root: &Path) -> anyhow::Result<HostRoot> {
+    anyhow::ensure!(root.is_dir(), "--host-root: {} is not a directory", root.display());
+    Ok(HostRoot::new(root))
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match label::Labeller::from_program_name()
+        .map_or_else(|| Cli::parse().command, Command::Label)
+    {
+        Command::Label(labeller) => labeller.run(),
+        Command::Withdraw => daemons::on_one_thread(aliquot_agent::withdraw()),
         Command::Discover(arguments) => discover::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Agent(arguments) => daemons::agent(arguments),

@@ -38,13 +38,17 @@ pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
 }
 
 /// With no borders, like kubectl's.
-pub fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub fn table(
+    header: impl IntoIterator<Item = impl ToString>,
+    rows: impl IntoIterator<Item = Vec<String>>,
 ) -> io::Result<()> {
     let mut table = Table::new();
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    let rows =
+        rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>());
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.into_iter().map(|name| name.to_string()))
+        .add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     lines(table.lines())
 }

@@ -83,7 +83,7 @@ fn print(plan: &Plan) -> io::Result<()> {
     )
 }
 
-fn rows(pod: &PodPlan) -> Vec<[String; 7]> {
+fn rows(pod: &PodPlan) -> Vec<Vec<String>> {
     let cards = pod
         .containers
         .iter()
@@ -91,7 +91,7 @@ fn rows(pod: &PodPlan) -> Vec<[String; 7]> {
     let cards = cards.chain(pod.containers.is_empty().then_some(None));
     let row = |entry: Option<(&String, &aliquot_ops::plan::CardPlan)>| {
         let card = entry.map(|(_, card)| card);
-        [
+        vec![
             format!("{}/{}", pod.namespace, pod.name),
             or_dash(entry.map(|(container, _)| container)),
             or_dash(pod.node.as_ref()),

@@ -1,13 +1,12 @@
 //! `aliquot discover` on simulated machines, through the real NVML and sysfs code.
 #![cfg(test)]
 
-use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use aliquot_core::inventory::{Inventory, Mode};
+use aliquot_core::inventory::{Health, Inventory, Mode};
 use aliquot_core::record::Record;
-use aliquot_sim::{DriverLayout, Machine};
+use aliquot_sim::{DriverLayout, Machine, Nodes};
 
 fn discover(root: &Path, arguments: &[&str]) -> (Inventory, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_aliquot"));
@@ -22,7 +21,7 @@ fn discover(root: &Path, arguments: &[&str]) -> (Inventory, String) {
 
 fn on(machine: &Machine, arguments: &[&str]) -> (Inventory, String) {
     let root = tempfile::tempdir().unwrap();
-    machine.write(root.path()).unwrap();
+    machine.write(root.path(), Nodes::Plain).unwrap();
     discover(root.path(), arguments)
 }
 
@@ -80,7 +79,7 @@ fn with_no_driver_it_says_what_it_looked_for() {
 #[test]
 fn one_card_that_does_not_answer_hides_no_other() {
     let mut machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1, 2]);
-    machine.gpus[1].facts.insert("lost".into(), true.into());
+    machine.gpus[1].set("lost", true);
     let (inventory, remarks) = on(&machine, &[]);
     assert_eq!(inventory.devices.iter().map(|it| it.index.0).collect::<Vec<_>>(), [0, 2]);
     assert!(remarks.contains("card 1 does not answer"), "{remarks}");
@@ -88,25 +87,78 @@ fn one_card_that_does_not_answer_hides_no_other() {
 
 #[test]
 fn captured_amd_machines_give_one_device_for_each_card_or_partition() {
-    let captures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat/amd");
-    if !captures.exists() {
-        return writeln!(
-            std::io::stderr(),
-            "==> SKIPPED: the captured AMD machines are not beside this checkout"
+    let Some(captures) = aliquot_sim::reference_data("amd") else { return };
+    let cases = [
+        ("vega10-1gpu", 1, 16368, Mode::Shared, 0),
+        ("mi210-8gpu", 8, 65520, Mode::Shared, 3),
+        ("mi308x-8gpu-cpx", 32, 49136, Mode::Whole, 7),
+    ];
+    for (name, count, memory, mode, xgmi_peers) in cases {
+        let root = tempfile::tempdir().unwrap();
+        aliquot_sim::write_root(
+            &captures.join(format!("{name}.tar.gz")),
+            root.path(),
+            Nodes::Plain,
         )
         .unwrap();
-    }
-    let cases = [
-        ("vega10-1gpu", 1, 16368, Mode::Shared),
-        ("mi210-8gpu", 8, 65520, Mode::Shared),
-        ("mi308x-8gpu-cpx", 32, 49136, Mode::Whole),
-    ];
-    for (name, count, memory, mode) in cases {
-        let root = tempfile::tempdir().unwrap();
-        aliquot_sim::write_root(&captures.join(format!("{name}.tar.gz")), root.path()).unwrap();
         let devices = discover(root.path(), &[]).0.devices;
         assert_eq!(devices.len(), count, "{name}");
         assert_eq!(devices.iter().map(|it| it.memory.0).min(), Some(memory), "{name}");
         assert!(devices.iter().all(|it| it.mode == mode), "{name}");
+        let links = devices[0].links.iter().filter(|link| link.to_string() == "XGMI");
+        assert_eq!(links.count(), xgmi_peers, "{name}");
     }
+}
+
+#[test]
+fn links_are_drawn_and_one_that_only_one_end_reports_is_not_trusted() {
+    let mut machine = Machine::default().with_nvidia("NVIDIA A100", 40960, &[0, 1, 2, 3, 4]);
+    let addresses: Vec<_> = machine.gpus.iter().map(|gpu| gpu.pci_bus_id.clone()).collect();
+    let ends = [
+        vec![&*addresses[1]; 4],
+        vec![&*addresses[0]; 4],
+        vec![&*addresses[0]],
+        vec!["switch"; 6],
+        vec!["switch"; 6],
+    ];
+    let parents = [
+        "pci0000:10/a/up/1",
+        "pci0000:10/a/up/2",
+        "pci0000:10/a/up/3",
+        "pci0000:10/b",
+        "pci0000:80/a",
+    ];
+    for (at, gpu) in machine.gpus.iter_mut().enumerate() {
+        gpu.set("nvlinks", ends[at].clone());
+        gpu.set("pci_parent", parents[at]);
+        gpu.set("numa", at / 4);
+    }
+    let root = tempfile::tempdir().unwrap();
+    machine.write(root.path(), Nodes::Plain).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_aliquot"));
+    let table =
+        command.arg("discover").arg("--host-root").arg(root.path()).output().unwrap().stdout;
+    let expected = "\
+NVIDIA LINKS  0    1    2    3     4
+0             -    NV4  PIX  PHB   SYS
+1             NV4  -    PIX  PHB   SYS
+2             PIX  PIX  -    PHB   SYS
+3             PHB  PHB  PHB  -     NVS6
+4             SYS  SYS  SYS  NVS6  -
+";
+    assert_eq!(str::from_utf8(&table).unwrap().split_once("\n\n").unwrap().1, expected);
+}
+
+#[test]
+fn an_uncorrectable_memory_error_costs_only_its_own_card() {
+    let mut machine =
+        Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1]).with_amd("", 65520, 2);
+    machine.gpus[0].set("uncorrected_ecc_errors", 2);
+    machine.amd_gpus[1].uncorrected_ecc_errors = 1;
+    let devices = on(&machine, &[]).0.devices;
+    assert_eq!(
+        devices.iter().map(|it| it.health == Health::Healthy).collect::<Vec<_>>(),
+        [false, true, true, false]
+    );
+    assert_eq!(devices[2].product, "AMD GPU 740f", "a card with no name goes by its PCI id");
 }

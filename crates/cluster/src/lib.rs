@@ -13,5 +13,5 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 /// The record that an object carries, if it carries one.
 fn record<R: Record>(metadata: &ObjectMeta) -> Option<Result<R, RecordError>> {
-    metadata.annotations.as_ref()?.get(R::ANNOTATION).map(|text| R::decode(text))
+    metadata.annotations.as_ref()?.get(R::NAME).map(|text| R::decode(text))
 }

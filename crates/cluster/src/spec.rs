@@ -38,7 +38,7 @@ pub enum Refused {
     #[error(
         "container {container:?}: {resource}: Kubernetes needs it in limits, and any request equal to that; write it in limits only"
     )]
-    Requests { container: String, resource: &'static str },
+    Requests { container: String, resource: String },
 }
 
 #[derive(Debug, Default)]
@@ -54,16 +54,20 @@ pub fn read(spec: &PodSpec) -> Result<PodReading<'_>, Refused> {
     for member in members(spec) {
         let Some(resources) = &member.container.resources else { continue };
         let name = &member.container.name;
-        let limit = |resource: &str| Some(resources.limits.as_ref()?.get(resource)?.0.as_str());
-        let reading = dialect::read(limit)
+        let limits =
+            resources.limits.iter().flatten().map(|(name, it)| (name.as_str(), it.0.as_str()));
+        let reading = dialect::read(limits)
             .map_err(|refusal| Refused::Limits { container: name.clone(), refusal })?;
-        let disagrees = |resource: &&str| {
-            let request = resources.requests.as_ref().and_then(|requests| requests.get(*resource));
-            request
-                .is_some_and(|it| Some(it.0.parse::<Quantity>()) != limit(resource).map(str::parse))
-        };
-        if let Some(resource) = dialect::resources().find(disagrees) {
-            return Err(Refused::Requests { container: name.clone(), resource });
+        for (resource, request) in resources.requests.iter().flatten() {
+            let limit = resources.limits.as_ref().and_then(|limits| limits.get(resource));
+            if dialect::is_ours(resource)
+                && limit.map(|it| it.0.parse()) != Some(request.0.parse::<Quantity>())
+            {
+                return Err(Refused::Requests {
+                    container: name.clone(),
+                    resource: resource.clone(),
+                });
+            }
         }
         let ask =
             reading.ask.map(|ask| ContainerAsk { container: name.clone(), role: member.role, ask });

@@ -38,7 +38,7 @@ pub struct Assignment {
 }
 
 impl Record for Assignment {
-    const ANNOTATION: &'static str = "aliquot.dev/assignment";
+    const NAME: &'static str = "aliquot.dev/assignment";
     const VERSION: u32 = 1;
 
     fn flaw(&self) -> Option<String> {

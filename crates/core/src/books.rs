@@ -80,7 +80,15 @@ impl NodeBook {
         let mut hasher = DefaultHasher::new();
         (&self.unaccounted, self.unreadable.as_ref().map(ToString::to_string)).hash(&mut hasher);
         for Card { device, load } in &self.cards {
-            (device.vendor, device.memory, device.slots, device.mode, &device.health, load)
+            (
+                device.vendor,
+                device.offered_profile(),
+                device.memory,
+                device.slots,
+                device.mode,
+                &device.health,
+                load,
+            )
                 .hash(&mut hasher);
         }
         self.likeness = hasher.finish();

@@ -5,6 +5,7 @@
 use std::ops::RangeInclusive;
 
 use crate::inventory::Vendor;
+use crate::profile::Profile;
 use crate::quantity::{Quantity, QuantityError};
 use crate::request::{Ask, Memory};
 use crate::units::{Compute, Mib};
@@ -50,16 +51,17 @@ pub static DIALECTS: [Dialect; 2] = [
 /// No card has this many MiB, and `1M` is the least that anyone writes as bytes.
 const MEANT_AS_BYTES: u128 = 1_000_000;
 
-/// Every resource name that Aliquot reads.
-pub fn resources() -> impl Iterator<Item = &'static str> {
-    DIALECTS.iter().flat_map(|dialect| dialect.amounts().chain([dialect.count]))
+/// Whether Aliquot reads this resource.
+pub fn is_ours(resource: &str) -> bool {
+    let mut fixed = DIALECTS.iter().flat_map(|dialect| dialect.amounts().chain([dialect.count]));
+    fixed.any(|name| name == resource) || Profile::of_resource(resource).is_some()
 }
 
 /// Why a container's limits cannot be honoured. Users read these at `kubectl apply`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{resource}: {cause}")]
 pub struct Refusal {
-    pub resource: &'static str,
+    pub resource: String,
     pub cause: Cause,
 }
 
@@ -80,7 +82,7 @@ pub enum Cause {
     #[error("it has no effect without {count}; add `{count}: 1`")]
     NoCount { count: &'static str },
     #[error("the container also asks for {other}; use one container for each")]
-    TwoDialects { other: &'static str },
+    TwoDialects { other: String },
 }
 
 /// What one container's limits mean.
@@ -93,18 +95,31 @@ pub struct Reading {
     pub warnings: Vec<String>,
 }
 
-/// Reads the limits that `limit` looks up by resource name.
-pub fn read<'a>(limit: impl Fn(&str) -> Option<&'a str>) -> Result<Reading, Refusal> {
-    let mut merged = Reading::default();
-    let mut spoken = None;
-    for dialect in &DIALECTS {
-        let reading = dialect.read(&limit)?;
+/// Reads a container's limits, given as resource names and quantities.
+pub fn read<'a>(
+    limits: impl Iterator<Item = (&'a str, &'a str)> + Clone,
+) -> Result<Reading, Refusal> {
+    let limit =
+        |wanted: &str| limits.clone().find(|(name, _)| *name == wanted).map(|(_, text)| text);
+    let by_dialect = DIALECTS.iter().map(|dialect| Ok((dialect.count, dialect.read(&limit)?)));
+    let by_profile =
+        limits.clone().filter_map(|(name, _)| Some((name, Profile::of_resource(name)?)));
+    let by_profile = by_profile.map(|(name, (vendor, profile))| {
+        let count = field(&limit, name, |text| Dialect::of(vendor).card_count(text))?;
+        let ask =
+            count.filter(|count| *count > 0).map(|count| Ask::whole(vendor, Some(profile), count));
+        Ok((name, Reading { ask, ..Reading::default() }))
+    });
+
+    let (mut merged, mut spoken) = (Reading::default(), None::<&str>);
+    for read in by_dialect.chain(by_profile) {
+        let (resource, reading) = read?;
         merged.warnings.extend(reading.warnings);
         if reading.ask.is_some() {
-            if let Some(other) = spoken.replace(dialect.count) {
+            if let Some(other) = spoken.replace(resource) {
                 return Err(Refusal {
-                    resource: dialect.count,
-                    cause: Cause::TwoDialects { other },
+                    resource: resource.into(),
+                    cause: Cause::TwoDialects { other: other.into() },
                 });
             }
             (merged.ask, merged.missing_count) = (reading.ask, reading.missing_count);
@@ -114,6 +129,11 @@ pub fn read<'a>(limit: impl Fn(&str) -> Option<&'a str>) -> Result<Reading, Refu
 }
 
 impl Dialect {
+    /// The dialect whose count is the vendor's own resource.
+    pub fn of(vendor: Vendor) -> &'static Self {
+        &DIALECTS[usize::from(vendor == Vendor::Amd)]
+    }
+
     /// The resources that only the books can count, and that kube-scheduler must leave to us.
     pub fn amounts(&self) -> impl Iterator<Item = &'static str> {
         [Some(self.memory), self.memory_percent, Some(self.compute)].into_iter().flatten()
@@ -145,7 +165,10 @@ impl Dialect {
                 1
             }
             (None, Some(resource)) => {
-                return Err(Refusal { resource, cause: Cause::NoCount { count: self.count } });
+                return Err(Refusal {
+                    resource: resource.into(),
+                    cause: Cause::NoCount { count: self.count },
+                });
             }
         };
 
@@ -162,7 +185,7 @@ impl Dialect {
             None if memory == Memory::ALL => Compute::WHOLE,
             None => self.default_compute,
         };
-        reading.ask = Some(Ask { vendor: self.vendor, count, memory, compute });
+        reading.ask = Some(Ask { vendor: self.vendor, profile: None, count, memory, compute });
         Ok(reading)
     }
 
@@ -174,10 +197,13 @@ impl Dialect {
 
 fn field<'a, T>(
     limit: &impl Fn(&str) -> Option<&'a str>,
-    resource: &'static str,
+    resource: &str,
     parse: impl Fn(&str) -> Result<T, Cause>,
 ) -> Result<Option<T>, Refusal> {
-    limit(resource).map(parse).transpose().map_err(|cause| Refusal { resource, cause })
+    limit(resource)
+        .map(parse)
+        .transpose()
+        .map_err(|cause| Refusal { resource: resource.into(), cause })
 }
 
 fn whole(text: &str) -> Result<u128, Cause> {
@@ -209,10 +235,9 @@ mod tests {
 
     /// Reads limits written as `gpu=1 gpumem=3k` under one vendor's prefix.
     fn limits(prefix: &str, written: &'static str) -> Result<Reading, Refusal> {
-        read(|resource| {
-            let name = resource.strip_prefix(prefix)?;
-            written.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-        })
+        let pairs = written.split(' ').filter_map(|pair| pair.split_once('='));
+        let pairs: Vec<_> = pairs.map(|(name, text)| (format!("{prefix}{name}"), text)).collect();
+        read(pairs.iter().map(|(name, text)| (name.as_str(), *text)))
     }
 
     fn meaning(prefix: &str, written: &'static str) -> Option<(u32, Memory, u32)> {
@@ -255,6 +280,19 @@ mod tests {
             meaning("amd.com/", "gpu=1 gpumem=100 gpucores=25"),
             Some((1, amount(100), 250))
         );
+    }
+
+    #[test]
+    fn a_profile_is_asked_for_whole_and_alone() {
+        let ask = limits("nvidia.com/", "mig-3g.20gb=2 mig-1g.5gb=0").unwrap().ask.unwrap();
+        assert_eq!(ask, Ask::whole(Vendor::Nvidia, ask.profile, 2));
+        assert_eq!(ask.profile.unwrap().to_string(), "3g.20gb");
+        for written in ["mig-3g.20gb=1 gpumem=100", "mig-3g.20gb=1 mig-1g.5gb=1"] {
+            assert!(matches!(
+                limits("nvidia.com/", written).unwrap_err().cause,
+                Cause::TwoDialects { .. }
+            ));
+        }
     }
 
     #[test]

@@ -3,9 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::inventory::{
-    DEFAULT_SLOTS, Device, DeviceId, Health, Index, Inventory, Minor, Mode, Vendor,
-};
+use crate::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
 use crate::request::{Ask, ContainerAsk, Memory, Request, Role};
 use crate::units::{Compute, Mib};
 
@@ -16,29 +14,20 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 
 /// Shared NVIDIA cards of these sizes, with the ids `0`, `1` and so on.
 pub fn cards(sizes: &[u64]) -> Inventory {
-    let device = |(index, size): (u32, &u64)| Device {
-        id: DeviceId(index.to_string()),
-        vendor: Vendor::Nvidia,
-        index: Index(index),
-        minor: Minor(index),
-        product: "NVIDIA A10".into(),
-        memory: Mib(*size),
-        pci: None,
-        numa: None,
-        slots: DEFAULT_SLOTS,
-        mode: Mode::Shared,
-        health: Health::Healthy,
+    let device = |(index, size): (u32, &u64)| {
+        let id = DeviceId(index.to_string());
+        Device::new(id, Vendor::Nvidia, Index(index), Minor(index), "NVIDIA A10".into(), Mib(*size))
     };
     Inventory { devices: (0..).zip(sizes).map(device).collect() }
 }
 
 pub fn share(memory: u64, compute_percent: u8) -> Ask {
     let compute = Compute::from_percent(compute_percent);
-    Ask { vendor: Vendor::Nvidia, count: 1, memory: Memory::Amount(Mib(memory)), compute }
+    Ask { memory: Memory::Amount(Mib(memory)), compute, ..whole(1) }
 }
 
 pub fn whole(count: u32) -> Ask {
-    Ask { vendor: Vendor::Nvidia, count, memory: Memory::ALL, compute: Compute::WHOLE }
+    Ask::whole(Vendor::Nvidia, None, count)
 }
 
 /// Its containers are named `c0`, `c1` and so on.

@@ -5,6 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::dialect::Dialect;
+use crate::links::Link;
+use crate::profile::Profile;
 use crate::record::Record;
 use crate::units::Mib;
 
@@ -46,6 +49,8 @@ pub enum Mode {
     Whole,
     /// It is cut into MIG instances, so the card itself runs nothing.
     Mig,
+    /// It is kept for the host, and takes no pods.
+    Host,
     /// A mode from a later release, which this one must not hand out.
     #[serde(other)]
     Unknown,
@@ -75,10 +80,68 @@ pub struct Device {
     pub pci: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub numa: Option<u32>,
+    /// Only the first device of each card has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<Link>,
+    /// The card that a MIG instance is cut from. The instance has that card's index and minor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<DeviceId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+    /// Whether pods ask for it by its profile's resource name, and not by the vendor's.
+    #[serde(rename = "offeredByProfile", default, skip_serializing_if = "std::ops::Not::not")]
+    pub offered_by_profile: bool,
     pub slots: u32,
     pub mode: Mode,
     #[serde(flatten)]
     pub health: Health,
+}
+
+impl Device {
+    /// A healthy, shared card of which nothing else is known.
+    pub fn new(
+        id: DeviceId,
+        vendor: Vendor,
+        index: Index,
+        minor: Minor,
+        product: String,
+        memory: Mib,
+    ) -> Self {
+        let (pci, numa, links, parent, profile, offered_by_profile) = Default::default();
+        let (slots, mode, health) = (DEFAULT_SLOTS, Mode::Shared, Health::Healthy);
+        Self {
+            id,
+            vendor,
+            index,
+            minor,
+            product,
+            memory,
+            pci,
+            numa,
+            links,
+            parent,
+            profile,
+            offered_by_profile,
+            slots,
+            mode,
+            health,
+        }
+    }
+
+    /// The profile that a pod must name to get it.
+    pub fn offered_profile(&self) -> Option<Profile> {
+        self.profile.filter(|_| self.offered_by_profile)
+    }
+
+    /// The resource whose slots it adds to.
+    pub fn resource(&self) -> String {
+        let plain = || Dialect::of(self.vendor).count.to_owned();
+        self.offered_profile().map_or_else(plain, |profile| profile.resource(self.vendor))
+    }
+
+    pub fn fail(&mut self, reason: String) {
+        self.health = Health::Unhealthy { reason };
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,7 +163,7 @@ impl Inventory {
 }
 
 impl Record for Inventory {
-    const ANNOTATION: &'static str = "aliquot.dev/inventory";
+    const NAME: &'static str = "aliquot.dev/inventory";
     const VERSION: u32 = 1;
 
     fn flaw(&self) -> Option<String> {
@@ -134,6 +197,7 @@ impl fmt::Display for Mode {
             Self::Shared => "shared",
             Self::Whole => "whole",
             Self::Mig => "MIG",
+            Self::Host => "host",
             Self::Unknown => "unknown",
         })
     }

@@ -1,4 +1,4 @@
-//! Every rule of Aliquot: units, records, request dialects, the books and placement.
+//! Every rule of Aliquot: units, records, labels, request dialects, the books and placement.
 //!
 //! Nothing here reads a clock, a file or the API server, so the scheduler, the agent and
 //! `aliquot plan` reach the same verdict from the same facts.
@@ -6,13 +6,18 @@
 pub mod assignment;
 pub mod books;
 pub mod dialect;
+pub mod faults;
 pub mod inventory;
+pub mod labels;
 pub mod ledger;
+pub mod links;
 pub mod load;
 pub mod placement;
+pub mod profile;
 pub mod quantity;
 pub mod record;
 pub mod request;
+pub mod settings;
 pub mod units;
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The versioned JSON that Aliquot keeps in annotations.
+//! The versioned JSON that Aliquot keeps in annotations and files.
 //!
 //! A reader ignores fields that it does not know, so adding one needs no new version.
 
@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RecordError {
-    #[error("{annotation} is unreadable: {cause}")]
-    Malformed { annotation: &'static str, cause: String },
-    #[error("{annotation} has version {found}, and this Aliquot reads version {known}; upgrade it")]
-    Version { annotation: &'static str, found: u32, known: u32 },
+    #[error("{name} is unreadable: {cause}")]
+    Malformed { name: &'static str, cause: String },
+    #[error("{name} has version {found}, and this Aliquot reads version {known}; upgrade it")]
+    Version { name: &'static str, found: u32, known: u32 },
 }
 
 #[derive(Serialize)]
@@ -21,7 +21,8 @@ struct Versioned<T> {
 }
 
 pub trait Record: Serialize + DeserializeOwned {
-    const ANNOTATION: &'static str;
+    /// Its annotation or file.
+    const NAME: &'static str;
     const VERSION: u32;
 
     /// Says what is wrong with a record that has the right shape.
@@ -41,12 +42,12 @@ pub trait Record: Serialize + DeserializeOwned {
         struct Header {
             version: u32,
         }
-        let annotation = Self::ANNOTATION;
-        let malformed = |cause: String| RecordError::Malformed { annotation, cause };
+        let name = Self::NAME;
+        let malformed = |cause: String| RecordError::Malformed { name, cause };
         let unparsed = |error: serde_json::Error| malformed(error.to_string());
         let Header { version } = serde_json::from_str(text).map_err(unparsed)?;
         if version != Self::VERSION {
-            return Err(RecordError::Version { annotation, found: version, known: Self::VERSION });
+            return Err(RecordError::Version { name, found: version, known: Self::VERSION });
         }
         let record: Self = serde_json::from_str(text).map_err(unparsed)?;
         record.flaw().map_or(Ok(record), |cause| Err(malformed(cause)))

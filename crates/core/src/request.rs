@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::assignment::Share;
 use crate::inventory::{Device, Vendor};
+use crate::profile::Profile;
 use crate::units::{Compute, Mib};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +22,23 @@ impl Memory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ask {
     pub vendor: Vendor,
+    /// For a MIG instance or a partition that is asked for by name.
+    pub profile: Option<Profile>,
     pub count: u32,
     pub memory: Memory,
     pub compute: Compute,
 }
 
 impl Ask {
+    pub fn whole(vendor: Vendor, profile: Option<Profile>, count: u32) -> Self {
+        Self { vendor, profile, count, memory: Memory::ALL, compute: Compute::WHOLE }
+    }
+
+    /// Whether `device` is of the kind that is asked for.
+    pub fn is_for(&self, device: &Device) -> bool {
+        device.vendor == self.vendor && device.offered_profile() == self.profile
+    }
+
     /// What it comes to on `device`.
     pub fn share_of(&self, device: &Device) -> Share {
         let memory = match self.memory {

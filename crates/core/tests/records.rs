@@ -1,16 +1,19 @@
 //! What a release stored must open whole in every later one. Never edit a sample: add one.
 
 use aliquot_core::assignment::Assignment;
+use aliquot_core::faults::FaultLog;
 use aliquot_core::inventory::{Inventory, Mode};
 use aliquot_core::record::{Record, RecordError};
 
 const INVENTORY_V1: &str = include_str!("samples/inventory-v1.json");
+const FAULTS_V1: &str = include_str!("samples/faults-v1.json");
 const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 
 #[test]
 fn version_1_records_open_whole() {
     assert_eq!(Inventory::decode(INVENTORY_V1).unwrap().encode(), INVENTORY_V1.trim());
     assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
+    assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());
 }
 
 #[test]
@@ -18,7 +21,7 @@ fn fields_and_modes_of_a_later_release_do_not_hide_the_node() {
     let later = INVENTORY_V1.replace(r#""mode":"whole""#, r#""mode":"later","more":[1]"#);
     let modes: Vec<_> =
         Inventory::decode(&later).unwrap().devices.iter().map(|it| it.mode).collect();
-    assert_eq!(modes, [Mode::Shared, Mode::Unknown]);
+    assert_eq!(modes, [Mode::Shared, Mode::Unknown, Mode::Host]);
 }
 
 #[test]

@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use aliquot_core::inventory::Vendor;
+
 /// As many as the kernel follows.
 const MAX_LINKS: u32 = 40;
 
@@ -63,6 +65,20 @@ impl HostRoot {
         names
     }
 
+    /// The addresses of all the vendor's PCI devices.
+    pub(crate) fn pci_devices(&self, vendor: Vendor) -> Vec<String> {
+        let id = if vendor == Vendor::Nvidia { "0x10de" } else { "0x1002" };
+        let mut addresses = self.names("/sys/bus/pci/devices");
+        addresses
+            .retain(|address| self.pci_attribute(address, "vendor").is_some_and(|it| it == id));
+        addresses
+    }
+
+    /// Whether a card of the vendor's is plugged in, with or without a driver.
+    pub fn has_card_of(&self, vendor: Vendor) -> bool {
+        !self.pci_devices(vendor).is_empty()
+    }
+
     pub(crate) fn pci_attribute(&self, address: &str, name: &str) -> Option<String> {
         self.attribute(format!("/sys/bus/pci/devices/{address}/{name}"))
     }
@@ -72,11 +88,11 @@ impl HostRoot {
         self.pci_attribute(address, "numa_node")?.parse().ok()
     }
 
-    /// The `/dev/dri` nodes of the device at `sysfs_path`.
-    pub(crate) fn drm_nodes(&self, sysfs_path: &str) -> impl Iterator<Item = String> {
+    /// The `/dev/dri` nodes of the device at `sysfs_path`, the render node last.
+    pub(crate) fn drm_nodes(&self, sysfs_path: &str) -> Vec<String> {
         let names = self.names(format!("{sysfs_path}/drm")).into_iter();
         let nodes = names.filter(|name| name.starts_with("card") || name.starts_with("renderD"));
-        nodes.map(|name| format!("/dev/dri/{name}"))
+        nodes.map(|name| format!("/dev/dri/{name}")).collect()
     }
 }
 

@@ -2,12 +2,18 @@
 
 pub mod amd;
 mod host;
+mod links;
 pub mod nvidia;
 
 use std::path::PathBuf;
 
+use aliquot_core::faults::InstanceIds;
 use aliquot_core::inventory::Device;
+use aliquot_core::settings::Settings;
 pub use host::HostRoot;
+
+const UNCORRECTABLE: &str =
+    "its memory has had an uncorrectable error; reset the card or reboot the node";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceNode {
@@ -22,6 +28,8 @@ pub struct Gpu {
     pub device: Device,
     /// What opens this device and no other.
     pub nodes: Vec<DeviceNode>,
+    /// For a MIG instance.
+    pub instance: Option<InstanceIds>,
 }
 
 /// What one vendor's driver reports.
@@ -32,4 +40,14 @@ pub struct Scan {
     pub control_nodes: Vec<DeviceNode>,
     /// The devices that could not be read, and why. One never hides the others.
     pub problems: Vec<String>,
+    /// Whether the driver lists a card that does not answer, and so is not in `gpus`.
+    pub has_silent_card: bool,
+}
+
+impl Scan {
+    /// Decides how each device is offered.
+    pub fn under(mut self, settings: &Settings) -> Self {
+        settings.apply(&mut self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect::<Vec<_>>());
+        self
+    }
 }

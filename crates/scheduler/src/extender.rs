@@ -117,7 +117,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let verdict = scheduler.ledger().bind(&pod.uid, node, Instant::now());
     let record = match verdict {
         Ok(assignment) => Some(assignment.encode()),
-        // kube-scheduler also sends us the pods that ask for 0 GPUs.
+        // kube-scheduler also sends us the pods that ask for no GPU.
         Err(Rejection::NotWaiting) if asks_for_nothing(&pods.get(&pod.name).await?) => None,
         Err(rejection) => return Err(rejection.into()),
     };
@@ -125,9 +125,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
         metadata: ObjectMeta {
             name: Some(pod.name.clone()),
             uid: Some(pod.uid.0.clone()),
-            annotations: record
-                .clone()
-                .map(|text| [(Assignment::ANNOTATION.to_owned(), text)].into()),
+            annotations: record.clone().map(|text| [(Assignment::NAME.to_owned(), text)].into()),
             ..ObjectMeta::default()
         },
         target: ObjectReference {

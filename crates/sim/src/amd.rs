@@ -3,63 +3,124 @@
 use std::fs;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
+use crate::DriverLayout;
 use crate::tree::Tree;
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct AmdGpu {
     pub name: String,
     pub memory_total_bytes: u64,
+    /// From 2 up, the card is in `CPX` and `NPS4` mode, and its memory is split evenly.
+    pub partitions: u32,
+    pub uncorrected_ecc_errors: u32,
 }
 
-/// Card N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
+/// Device N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
 pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
     if cards.is_empty() {
         return Ok(());
     }
     tree.file(&format!("{TOPOLOGY}/0/properties"), "cpu_cores_count 64\nsimd_count 0\n")?;
+    tree.file("/sys/module/amdgpu/version", "6.10.5\n")?;
+    let (mut number, mut answers) = (0, Map::new());
     for (index, card) in (0u32..).zip(cards) {
-        let (bus, render_minor) = (0xc0 + index, 128 + index);
-        let address = format!("0000:{bus:02x}:00.0");
-        let device = format!("devices/pci0000:{bus:02x}/{address}");
-        let attributes = [
+        let (bus, partitions) = (0xc0 + index, card.partitions.max(1));
+        let (address, errors) =
+            (format!("0000:{bus:02x}:00.0"), format!("ue: {}\nce: 0", card.uncorrected_ecc_errors));
+        let mut attributes = vec![
             ("vendor", "0x1002"),
             ("device", "0x740f"),
-            ("class", "0x038000"),
             ("numa_node", "0"),
             ("product_name", &card.name),
+            ("ras/umc_err_count", &errors),
         ];
-        for (name, value) in attributes {
-            tree.file(&format!("/sys/{device}/{name}"), format!("{value}\n"))?;
+        if partitions > 1 {
+            attributes.extend([
+                ("current_compute_partition", "CPX"),
+                ("current_memory_partition", "NPS4"),
+            ]);
         }
-        tree.link(&format!("/sys/bus/pci/devices/{address}"), &format!("../../../{device}"))?;
-        for (name, minor) in [
-            (format!("card{}", index + 1), index + 1),
-            (format!("renderD{render_minor}"), render_minor),
-        ] {
-            tree.file(&format!("/sys/{device}/drm/{name}/dev"), format!("226:{minor}\n"))?;
-            tree.link(&format!("/sys/{device}/drm/{name}/device"), "../..")?;
-            tree.link(&format!("/sys/class/drm/{name}"), &format!("../../{device}/drm/{name}"))?;
-        }
-
-        let node = format!("{TOPOLOGY}/{}", index + 1);
-        let (location, unique_id) = (bus << 8, 0x9f2c_41d0_7be3_a500_u64 + u64::from(index));
-        let properties = format!(
-            "simd_count 416\nsimd_per_cu 4\nlocation_id {location}\ndomain 0\n\
-             drm_render_minor {render_minor}\nunique_id {unique_id}\n"
+        let pci_device = tree.pci_device(None, &address, &attributes)?;
+        tree.link(
+            &format!("/sys/module/amdgpu/drivers/pci:amdgpu/{address}"),
+            &format!("../../../../{pci_device}"),
+        )?;
+        let firmware = json!({"ME": {"version": 148, "feature": 35}});
+        answers.insert(
+            format!("card{}", number + 1),
+            json!({"device_id": 0x740f, "family": 141, "firmware": firmware}),
         );
-        tree.file(&format!("{node}/properties"), properties)?;
-        let bank = format!("heap_type 1\nsize_in_bytes {}\n", card.memory_total_bytes);
-        tree.file(&format!("{node}/mem_banks/0/properties"), bank)?;
+
+        for partition in 0..partitions {
+            let device = if partition == 0 {
+                pci_device.clone()
+            } else {
+                format!("devices/platform/amdgpu_xcp_{number}")
+            };
+            let render_minor = 128 + number;
+            number += 1;
+            for (name, minor) in [
+                (format!("card{number}"), number),
+                (format!("renderD{render_minor}"), render_minor),
+            ] {
+                tree.file(&format!("/sys/{device}/drm/{name}/dev"), format!("226:{minor}\n"))?;
+                tree.link(&format!("/sys/{device}/drm/{name}/device"), "../..")?;
+                tree.link(
+                    &format!("/sys/class/drm/{name}"),
+                    &format!("../../{device}/drm/{name}"),
+                )?;
+            }
+            let (location, unique_id) =
+                (bus << 8 | partition, 0x9f2c_41d0_7be3_a500_u64 + u64::from(index));
+            let properties = format!(
+                "simd_count {}\nsimd_per_cu 4\nlocation_id {location}\ndomain 0\n\
+                 drm_render_minor {render_minor}\nunique_id {unique_id}\n",
+                416 / partitions
+            );
+            tree.file(&format!("{TOPOLOGY}/{number}/properties"), properties)?;
+            let bank = format!(
+                "heap_type 1\nsize_in_bytes {}\n",
+                card.memory_total_bytes / u64::from(partitions)
+            );
+            tree.file(&format!("{TOPOLOGY}/{number}/mem_banks/0/properties"), bank)?;
+        }
+    }
+    complete(tree, &answers)
+}
+
+/// Adds to sysfs its device nodes, and a libdrm that gives `answers`, which are by `cardN`.
+pub fn complete(tree: &Tree, answers: &Map<String, Value>) -> anyhow::Result<()> {
+    let mut by_render_minor = Map::new();
+    for (card, answer) in answers {
+        for sibling in fs::read_dir(tree.locate(&format!("/sys/class/drm/{card}/device/drm")))
+            .into_iter()
+            .flatten()
+        {
+            if let Some(minor) = sibling?.file_name().to_string_lossy().strip_prefix("renderD") {
+                by_render_minor.insert(minor.to_owned(), answer.clone());
+            }
+        }
+    }
+    // On a test cluster's node it would hide the real library from the node's own programs.
+    if tree.1 == crate::Nodes::Plain {
+        tree.stand_in(
+            &DriverLayout::Host.library_directory(),
+            "libdrm_amdgpu.so.1",
+            "drm.facts",
+            &by_render_minor.into(),
+        )?;
     }
     write_device_nodes(tree)
 }
 
 /// Does udev's job for the DRM devices that sysfs lists.
-pub fn write_device_nodes(tree: &Tree) -> anyhow::Result<()> {
-    for entry in fs::read_dir(tree.locate("/sys/class/drm"))? {
+fn write_device_nodes(tree: &Tree) -> anyhow::Result<()> {
+    for entry in fs::read_dir(tree.locate("/sys/class/drm")).into_iter().flatten() {
         let entry = entry?;
         let Ok(number) = fs::read_to_string(entry.path().join("dev")) else { continue };
         if let Some((major, minor)) = number.trim().split_once(':') {

@@ -7,13 +7,15 @@ mod nvidia;
 mod tree;
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use amd::AmdGpu;
 use anyhow::Context;
 pub use nvidia::{DriverLayout, NvidiaGpu};
 use serde::{Deserialize, Serialize};
+pub use tree::Nodes;
 use tree::Tree;
 
 /// The JSON of a machine file. Facts that only the stand-in NVML reads pass through in `rest`.
@@ -35,13 +37,26 @@ impl Machine {
     /// Adds a card for each of `minors`, in the order of their indexes.
     pub fn with_nvidia(mut self, product: &str, memory_mib: u64, minors: &[u32]) -> Self {
         self.driver_version.get_or_insert_with(|| "570.86.15".to_owned());
+        self.rest.entry("cuda_driver_version").or_insert(12080.into());
         self.gpus
             .extend(minors.iter().map(|minor| NvidiaGpu::made_up(product, memory_mib, *minor)));
         self
     }
 
+    /// Eight A100s of 40 GB, each cut into two `3g.20gb`.
+    pub fn eight_halved_a100s() -> Self {
+        let mut machine =
+            Self::default().with_nvidia("A100-SXM4-40GB", 40537, &[2, 3, 1, 0, 6, 7, 5, 4]);
+        machine.gpus.iter_mut().for_each(|gpu| gpu.cut_in_halves(2));
+        machine
+    }
+
     pub fn with_amd(mut self, product: &str, memory_mib: u64, count: usize) -> Self {
-        let card = AmdGpu { name: product.to_owned(), memory_total_bytes: memory_mib << 20 };
+        let card = AmdGpu {
+            name: product.to_owned(),
+            memory_total_bytes: memory_mib << 20,
+            ..AmdGpu::default()
+        };
         self.amd_gpus.extend(vec![card; count]);
         self
     }
@@ -51,21 +66,31 @@ impl Machine {
     }
 
     /// Writes the machine's files under `root`. Writing again changes it under a running program.
-    pub fn write(&self, root: &Path) -> anyhow::Result<()> {
-        let tree = Tree(root);
+    pub fn write(&self, root: &Path, nodes: Nodes) -> anyhow::Result<()> {
+        let tree = Tree(root, nodes);
+        if let Some(name) = self.rest.get("machine_type").and_then(|it| it.as_str()) {
+            tree.file("/sys/class/dmi/id/product_name", format!("{name}\n"))?;
+        }
         nvidia::write(self, &tree)?;
         amd::write(&self.amd_gpus, &tree)
     }
 }
 
-/// Writes the machine that a JSON file describes, or that a `.tar.gz` of sysfs captures.
-pub fn write_root(machine: &Path, root: &Path) -> anyhow::Result<()> {
+/// Writes the machine that a JSON file describes, or that a `.tar.gz` of sysfs captures, with
+/// libdrm's answers in a `.drm.json` beside it.
+pub fn write_root(machine: &Path, root: &Path, nodes: Nodes) -> anyhow::Result<()> {
     let write = || {
         if machine.extension().is_some_and(|extension| extension == "gz") {
             tar::Archive::new(flate2::read::GzDecoder::new(File::open(machine)?)).unpack(root)?;
-            amd::write_device_nodes(&Tree(root))
+            let answers = machine.with_extension("").with_extension("drm.json");
+            let answers = if answers.exists() {
+                serde_json::from_slice(&fs::read(answers)?)?
+            } else {
+                Default::default()
+            };
+            amd::complete(&Tree(root, nodes), &answers)
         } else {
-            Machine::from_file(machine)?.write(root)
+            Machine::from_file(machine)?.write(root, nodes)
         }
     };
     write().with_context(|| format!("{} is not a usable machine file", machine.display()))
@@ -78,4 +103,17 @@ pub fn attach(command: &mut Command, root: &Path) -> anyhow::Result<()> {
     let paths = [ours].into_iter().chain(inherited.iter().flat_map(std::env::split_paths));
     command.env("ALIQUOT_HOST_ROOT", root).env("LD_LIBRARY_PATH", std::env::join_paths(paths)?);
     Ok(())
+}
+
+/// Other people's captures and reference output, if they are beside the checkout. If they are
+/// not, it says so where a test harness cannot capture it.
+pub fn reference_data(path: &str) -> Option<PathBuf> {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat").join(path);
+    if !data.exists() {
+        let _ = writeln!(
+            std::io::stderr(),
+            "==> SKIPPED: a test on {path}, as ../shared is not beside this checkout"
+        );
+    }
+    data.exists().then_some(data)
 }

@@ -23,7 +23,7 @@ struct Arguments {
 /// Becomes the command, so that signals and the exit status need no passing on.
 fn run(Arguments { machine, command }: Arguments) -> anyhow::Result<Infallible> {
     let root = tempfile::tempdir().context("making a directory for the machine")?;
-    aliquot_sim::write_root(&machine, root.path())?;
+    aliquot_sim::write_root(&machine, root.path(), aliquot_sim::Nodes::Plain)?;
     let (program, arguments) = command.split_first().context("no command")?;
     let mut command = Command::new(program);
     aliquot_sim::attach(command.args(arguments), root.path())?;

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 use crate::Machine;
 use crate::tree::Tree;
 
-const STAND_IN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/nvml.so"));
 const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,14 +45,19 @@ pub struct NvidiaGpu {
     pub uuid: String,
     pub minor: u32,
     pub pci_bus_id: String,
-    /// `name`, `memory_total_bytes`, `mig_mode`, and `lost` for a card that fell off the bus.
+    /// The other fields, which `docs/testing.md` lists.
     #[serde(flatten)]
     pub facts: serde_json::Map<String, Value>,
 }
 
 impl NvidiaGpu {
     pub(crate) fn made_up(product: &str, memory_mib: u64, minor: u32) -> Self {
-        let facts = [("name", json!(product)), ("memory_total_bytes", json!(memory_mib << 20))];
+        let facts = [
+            ("name", json!(product)),
+            ("compute_capability", json!([8, 0])),
+            ("pci_class", json!("0x030200")),
+            ("memory_total_bytes", json!(memory_mib << 20)),
+        ];
         Self {
             uuid: format!(
                 "GPU-{:08x}-5a1d-4e57-9c3b-51a7ed000000",
@@ -64,6 +68,24 @@ impl NvidiaGpu {
             facts: facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
         }
     }
+
+    pub fn set(&mut self, fact: &str, value: impl Into<Value>) {
+        self.facts.insert(fact.to_owned(), value.into());
+    }
+
+    /// Turns MIG on, with this many `3g.20gb` instances, as on an A100 of 40 GB.
+    pub fn cut_in_halves(&mut self, count: u32) {
+        let half = |id| {
+            json!({
+                "uuid": format!("{}-{id}", self.uuid.replace("GPU", "MIG")), "gi_id": id, "ci_id": 0,
+                "gi_profile": 2, "gi_profile_id": 9, "ci_profile": 2, "gi_slices": 3, "ci_slices": 3,
+                "memory_mib": 20096, "multiprocessors": 42, "copy": 3, "decoder": 2,
+            })
+        };
+        let halves: Value = (1..=count).map(half).collect();
+        self.set("mig_mode", "enabled");
+        self.set("mig_devices", halves);
+    }
 }
 
 pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
@@ -71,10 +93,8 @@ pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     let layout = machine.driver_layout;
     let (libraries, dev) = (layout.library_directory(), format!("{}/dev", layout.dev_root()));
 
-    let mut facts = String::new();
-    flatten("", &serde_json::to_value(machine)?, &mut facts);
-    tree.file(&format!("{libraries}/nvml.facts"), facts)?;
-    tree.file(&format!("{libraries}/libnvidia-ml.so.{version}"), STAND_IN)?;
+    let library = format!("libnvidia-ml.so.{version}");
+    tree.stand_in(&libraries, &library, "nvml.facts", &serde_json::to_value(machine)?)?;
     tree.link(&format!("{libraries}/libnvidia-ml.so.1"), &format!("libnvidia-ml.so.{version}"))?;
     tree.file(&format!("{libraries}/libcuda.so.{version}"), format!("stand-in {version}\n"))?;
 
@@ -82,9 +102,11 @@ pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     for (name, major, minor) in control {
         tree.device(&format!("{dev}/{name}"), major, minor)?;
     }
+    let mut mig_minors = String::new();
     for card in &machine.gpus {
-        tree.device(&format!("{dev}/nvidia{}", card.minor), 195, card.minor)?;
+        write_card(card, machine, tree, &mut mig_minors)?;
     }
+    tree.file("/proc/driver/nvidia-caps/mig-minors", mig_minors)?;
 
     let spec = |kind| cdi_spec(machine, kind, version);
     match layout {
@@ -103,24 +125,57 @@ pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     }
 }
 
-/// One `path=value` line for each scalar, and a `length` for each array.
-fn flatten(path: &str, value: &Value, lines: &mut String) {
-    let mut line =
-        |text: &str| lines.push_str(&format!("{}={text}\n", path.trim_start_matches('/')));
-    match value {
-        Value::Null => {}
-        Value::String(text) => line(text),
-        Value::Bool(_) | Value::Number(_) => line(&value.to_string()),
-        Value::Object(fields) => {
-            fields
-                .iter()
-                .for_each(|(name, field)| flatten(&format!("{path}/{name}"), field, lines));
-        }
-        Value::Array(items) => {
-            flatten(&format!("{path}/length"), &items.len().into(), lines);
-            (0..).zip(items).for_each(|(at, item)| flatten(&format!("{path}/{at}"), item, lines));
+/// The card in sysfs, and the capabilities of its MIG instances, which are added to `mig_minors`.
+fn write_card(
+    card: &NvidiaGpu,
+    machine: &Machine,
+    tree: &Tree,
+    mig_minors: &mut String,
+) -> anyhow::Result<()> {
+    let dev = format!("{}/dev", machine.driver_layout.dev_root());
+    tree.device(&format!("{dev}/nvidia{}", card.minor), 195, card.minor)?;
+    let fact = |name: &str| card.facts.get(name).unwrap_or(&Value::Null);
+
+    let address = card.pci_bus_id.get(4..).unwrap_or_default().to_lowercase();
+    let numa = fact("numa").as_i64().unwrap_or(-1).to_string();
+    let mut attributes = vec![("vendor", "0x10de"), ("numa_node", &numa)];
+    attributes.extend(fact("pci_class").as_str().map(|class| ("class", class)));
+    let device = tree.pci_device(fact("pci_parent").as_str(), &address, &attributes)?;
+    let length = machine.rest.get("pci_config_bytes").and_then(Value::as_u64).unwrap_or(256);
+    tree.file(
+        &format!("/sys/{device}/config"),
+        config_space(fact("vgpu"), length.min(4096).try_into()?),
+    )?;
+
+    for instance in fact("mig_devices").as_array().into_iter().flatten() {
+        let [gpu, compute] = ["gi_id", "ci_id"].map(|name| instance[name].as_u64().unwrap_or(0));
+        // The driver's own numbering: 15 GPU instances a card, and 8 compute instances in each.
+        let (parent, first) =
+            (format!("gpu{}/gi{gpu}", card.minor), 3 + u64::from(card.minor) * 135 + gpu * 9);
+        for (name, minor) in
+            [(format!("{parent}/ci{compute}"), first + 1 + compute), (parent, first)]
+        {
+            mig_minors.push_str(&format!("{name}/access {minor}\n"));
+            tree.device(&format!("{dev}/nvidia-caps/nvidia-cap{minor}"), 511, minor.try_into()?)?;
         }
     }
+    Ok(())
+}
+
+/// All zeroes, but for a virtual GPU: a capability of another kind, and then the vendor's own.
+fn config_space(vgpu: &Value, length: usize) -> Vec<u8> {
+    let mut config = vec![0; 256];
+    if vgpu.is_object() {
+        (config[6], config[0x34]) = (0x10, 0x40);
+        config[0x40..0x42].copy_from_slice(&[0x01, 0x50]);
+        config[0x50..0x5b].copy_from_slice(&[0x09, 0, 31, b'V', b'F', 1, 4, 0, 0, 0, 22]);
+        for (at, name) in [(0x5b, "host_driver_version"), (0x65, "host_driver_branch")] {
+            let text = vgpu[name].as_str().unwrap_or_default().bytes().take(10);
+            config[at..].iter_mut().zip(text).for_each(|(byte, letter)| *byte = letter);
+        }
+    }
+    config.resize(length, 0);
+    config
 }
 
 /// Its one device is `all`, so a container that is given it by mistake holds every card.

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use aliquot_sim::Machine;
+use aliquot_sim::{Machine, Nodes};
 use anyhow::{Context, anyhow, bail};
 use rig::Rig;
 use serde_json::Value;
@@ -112,7 +112,7 @@ impl Cluster {
     /// Adds the machine's files to the node, over any that it has.
     pub fn change_machine(&self, machine: &Machine) -> anyhow::Result<()> {
         let root = tempfile::tempdir_in(self.rig.directory())?;
-        machine.write(root.path())?;
+        machine.write(root.path(), Nodes::Real)?;
         self.graft(root.path())
     }
 
@@ -125,6 +125,11 @@ impl Cluster {
         let mut command = self.rig.command("run");
         command.arg(program);
         command
+    }
+
+    /// The API server's record of each write by Aliquot's accounts, one JSON object a line.
+    pub fn writes(&self) -> anyhow::Result<String> {
+        Ok(fs::read_to_string(self.rig.directory().join("log/writes.log"))?)
     }
 
     /// Kills a component, such as `kubelet`, and starts it again.

@@ -45,7 +45,7 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
         .read()?;
 
     let root = directory.join("machine");
-    setup.machine.write(&root)?;
+    setup.machine.write(&root, aliquot_sim::Nodes::Plain)?;
     let mut discover = Command::new(&setup.binary);
     aliquot_sim::attach(discover.args(["discover", "-o", "json"]), &root)?;
     let inventory: Value = serde_json::from_str(&discover.read()?)?;

@@ -36,7 +36,15 @@ pub fn aliquot(binary: &Path, archive: &Path) -> anyhow::Result<()> {
     let mut image = base()?;
     image.file("usr/bin/aliquot", binary);
     image.file("usr/share/doc/aliquot/LICENSE", crate::project().join("LICENSE"));
-    image.write(NAME, json!({"Entrypoint": ["/usr/bin/aliquot"]}), archive)
+    // Where the two labellers' own manifests look for them.
+    image
+        .link("usr/bin/gpu-feature-discovery", "aliquot")
+        .link("root/k8s-node-labeller", "/usr/bin/aliquot");
+    // GPU Feature Discovery gets the driver from NVIDIA's runtime, which its image asks for it.
+    // That runtime also writes the loader's cache into /etc.
+    image.link("etc/mtab", "/proc/self/mounts");
+    let variables = ["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=utility"];
+    image.write(NAME, json!({"Entrypoint": ["/usr/bin/aliquot"], "Env": variables}), archive)
 }
 
 pub fn for_tests(binary: &Path, directory: &Path) -> anyhow::Result<()> {

@@ -73,7 +73,8 @@ impl Image {
             )
         };
         let layer = blob("layer.v1.tar", &self.layer()?)?;
-        config["Env"] = json!(["PATH=/usr/local/bin:/usr/bin:/bin"]);
+        let variables = config["Env"].as_array().into_iter().flatten().cloned();
+        config["Env"] = variables.chain([json!("PATH=/usr/local/bin:/usr/bin:/bin")]).collect();
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
         let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});

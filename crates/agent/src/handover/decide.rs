@@ -98,7 +98,7 @@ fn has_used_gpus(pod: &Pod) -> bool {
     reading.is_some_and(|reading| pod::has_used_gpus(pod, &reading.request))
 }
 
-fn footprint(pod: &Pod) -> Footprint {
+pub fn footprint(pod: &Pod) -> Footprint {
     match pod::state(pod) {
         PodState::Bound { holding: Holding::Cards(footprint), .. } => footprint,
         _ => Footprint::default(),

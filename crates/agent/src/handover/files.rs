@@ -2,10 +2,8 @@
 //! can be written again from the pod's record.
 
 use std::collections::HashSet;
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use aliquot_devices::HostRoot;
 use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE};
@@ -14,8 +12,8 @@ use super::decide::Delivery;
 use super::token::{KIND, Token};
 use crate::cdi::{self, Mount};
 use crate::runtime::Runtime;
+use crate::state::{STATE_DIRECTORY, replace};
 
-pub const STATE_DIRECTORY: &str = "/run/aliquot";
 pub const SPEC_PREFIX: &str = "aliquot-";
 
 pub struct Files<'a> {
@@ -68,17 +66,4 @@ impl<'a> Files<'a> {
         }
         Ok(())
     }
-}
-
-/// Atomic, and leaves an equal file alone: each write makes containerd read every spec again.
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    if fs::read(path).is_ok_and(|present| present == content) {
-        return Ok(());
-    }
-    let directory = path.parent().unwrap_or(path);
-    fs::create_dir_all(directory)?;
-    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-    draft.write_all(content)?;
-    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-    draft.persist(path).map(drop).map_err(|error| error.error)
 }

@@ -57,7 +57,9 @@ fn step(agent: &Agent) -> anyhow::Result<()> {
     let checkpoint = checkpoint::read(&agent.config.host)?;
     let entries = checkpoint.as_deref().unwrap_or_default();
     let held: Vec<_> = entries.iter().filter(|entry| pods.contains_key(&entry.pod)).collect();
-    let offer = slots::offer(&survey.inventory(), &held);
+    let footprints: Vec<_> = pods.values().map(|pod| decide::footprint(pod)).collect();
+    let booked = |id: &_| footprints.iter().map(|footprint| footprint.on(id).slots).sum();
+    let offer = slots::offer(&survey.inventory(), &held, booked);
     agent.slots.send_if_modified(|current| std::mem::replace(current, offer) != *current);
 
     let Some(runtime) = &survey.runtime else { return Ok(()) };

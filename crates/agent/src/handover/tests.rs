@@ -1,4 +1,4 @@
-use aliquot_core::inventory::{Device, DeviceId, Health, Index, Minor, Mode, Vendor};
+use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
 use aliquot_core::units::Mib;
 use aliquot_devices::{DeviceNode, Gpu};
 use serde_json::json;
@@ -8,20 +8,25 @@ use super::*;
 
 pub fn gpu(id: &str, minor: u32) -> Gpu {
     let path = format!("/dev/nvidia{minor}");
-    let device = Device {
-        id: DeviceId(id.into()),
-        vendor: Vendor::Nvidia,
-        index: Index(0),
-        minor: Minor(minor),
-        product: String::new(),
-        memory: Mib(24000),
-        pci: None,
-        numa: None,
-        slots: 10,
-        mode: Mode::Shared,
-        health: Health::Healthy,
-    };
-    Gpu { device, nodes: vec![DeviceNode { path: path.clone().into(), host_path: path.into() }] }
+    let device = Device::new(
+        DeviceId(id.into()),
+        Vendor::Nvidia,
+        Index(0),
+        Minor(minor),
+        String::new(),
+        Mib(24000),
+    );
+    Gpu {
+        device,
+        nodes: vec![DeviceNode { path: path.clone().into(), host_path: path.into() }],
+        instance: None,
+    }
+}
+
+pub fn entry(uid: &str, container: &str) -> Entry {
+    let (pod, container, resource) =
+        (PodUid(uid.into()), container.into(), "nvidia.com/gpu".into());
+    Entry { pod, container, resource, slots: BTreeSet::new(), token: Token::fresh() }
 }
 
 fn pod(uid: &str, card: &str, memory: u64, has_run: bool) -> Arc<Pod> {
@@ -42,13 +47,7 @@ fn nodes(
     pods: &[Arc<Pod>],
     prepared: &[&str],
 ) -> Result<Vec<String>, Withheld> {
-    let entry = Entry {
-        pod: PodUid(uid.into()),
-        container: container.into(),
-        resource: String::new(),
-        slots: BTreeSet::new(),
-        token: Token::fresh(),
-    };
+    let entry = entry(uid, container);
     let survey = Survey { gpus: vec![gpu("a", 2), gpu("b", 0)], ..Survey::default() };
     let prepared: Vec<_> = prepared.iter().map(|uid| PodUid((*uid).into())).collect();
     let edits = delivery(&entry, &live(pods.to_vec()), &prepared.iter().collect(), &survey)?.edits;

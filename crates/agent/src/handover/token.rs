@@ -3,8 +3,8 @@
 use aliquot_cluster::VISIBLE_DEVICES;
 use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE};
 
-use super::files::STATE_DIRECTORY;
 use crate::kubelet::proto;
+use crate::state::STATE_DIRECTORY;
 use crate::survey::Survey;
 
 pub const KIND: &str = "aliquot.dev/gpu";

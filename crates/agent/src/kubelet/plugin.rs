@@ -1,5 +1,6 @@
-//! The device plugin of one resource: a thin gRPC adapter over the handover.
+//! The device plugins, one for each resource: thin gRPC adapters over the handover.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::{fs, io};
 
 use anyhow::Context;
 use futures::StreamExt;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, FuturesUnordered};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -27,13 +28,25 @@ const KUBELET_POLL: Duration = Duration::from_millis(50);
 const STREAM_DEADLINE: Duration = Duration::from_secs(10);
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
 
-/// Registers once the node has slots of `resource`, and again whenever the kubelet hangs up.
-pub async fn serve(agent: &Arc<Agent>, resource: &'static str) -> anyhow::Result<()> {
-    agent
-        .slots
-        .subscribe()
-        .wait_for(|offer| offer.get(resource).is_some_and(|it| !it.is_empty()))
-        .await?;
+/// Starts a plugin for each resource as soon as the node has slots of it.
+pub async fn serve_all(agent: &Arc<Agent>) -> anyhow::Result<()> {
+    let (mut offers, mut served, mut plugins) =
+        (agent.slots.subscribe(), BTreeSet::new(), FuturesUnordered::new());
+    loop {
+        for (resource, slots) in offers.borrow_and_update().iter() {
+            if !slots.is_empty() && served.insert(resource.clone()) {
+                plugins.push(serve(agent, resource.clone()));
+            }
+        }
+        tokio::select! {
+            changed = offers.changed() => changed?,
+            Some(()) = plugins.next() => {}
+        }
+    }
+}
+
+/// Registers again whenever the kubelet hangs up.
+async fn serve(agent: &Arc<Agent>, resource: String) {
     let directory = agent.config.host.locate(PLUGIN_DIRECTORY);
     loop {
         // A starting kubelet removes every socket here, so ours is made only once it answers.
@@ -41,7 +54,7 @@ pub async fn serve(agent: &Arc<Agent>, resource: &'static str) -> anyhow::Result
             sleep(KUBELET_POLL).await;
             continue;
         };
-        if let Err(error) = serve_once(agent, resource, &directory, kubelet).await {
+        if let Err(error) = serve_once(agent, &resource, &directory, kubelet).await {
             tracing::warn!(resource, "{error:#}; registering again");
             sleep(FAILURE_PAUSE).await;
         }
@@ -50,7 +63,7 @@ pub async fn serve(agent: &Arc<Agent>, resource: &'static str) -> anyhow::Result
 
 async fn serve_once(
     agent: &Arc<Agent>,
-    resource: &'static str,
+    resource: &str,
     directory: &Path,
     kubelet: Channel,
 ) -> anyhow::Result<()> {
@@ -62,7 +75,11 @@ async fn serve_once(
         UnixListener::bind(&socket).with_context(|| format!("listening on {endpoint}"))?;
 
     let (streams, mut opened) = mpsc::unbounded_channel();
-    let service = DevicePluginServer::new(Plugin { agent: agent.clone(), resource, streams });
+    let service = DevicePluginServer::new(Plugin {
+        agent: agent.clone(),
+        resource: resource.to_owned(),
+        streams,
+    });
     let server = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener));
     let registration = async {
         let (version, resource_name) = ("v1beta1".to_owned(), resource.to_owned());
@@ -85,7 +102,7 @@ async fn serve_once(
 
 struct Plugin {
     agent: Arc<Agent>,
-    resource: &'static str,
+    resource: String,
     /// Gets, for each `ListAndWatch`, a channel that closes with it.
     streams: mpsc::UnboundedSender<mpsc::Sender<()>>,
 }
@@ -105,11 +122,11 @@ impl DevicePlugin for Plugin {
         self.streams
             .send(closes)
             .map_err(|_| Status::unavailable("this registration has ended"))?;
-        let resource = self.resource;
+        let resource = self.resource.clone();
         let lists = WatchStream::new(self.agent.slots.subscribe()).map(move |mut offer| {
             let _kept_alive = &with_the_stream;
             let slots =
-                offer.remove(resource).into_iter().flatten().map(|(id, is_healthy)| proto::Slot {
+                offer.remove(&resource).into_iter().flatten().map(|(id, is_healthy)| proto::Slot {
                     id,
                     health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
                 });
@@ -130,7 +147,7 @@ impl DevicePlugin for Plugin {
 
     async fn pre_start_container(&self, request: Request<proto::SlotIds>) -> Reply<proto::Empty> {
         let slots = request.into_inner().ids.into_iter().collect();
-        match handover::before_start(&self.agent, self.resource, &slots).await {
+        match handover::before_start(&self.agent, &self.resource, &slots).await {
             Ok(()) => Ok(Response::new(proto::Empty {})),
             Err(error) => {
                 tracing::warn!("a container is held back: {error:#}");

@@ -2,51 +2,73 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_core::dialect::DIALECTS;
-use aliquot_core::inventory::{Device, Health, Inventory};
+use aliquot_core::inventory::{DeviceId, Health, Inventory};
 
 use super::checkpoint::Entry;
 
 /// Whether each slot is healthy, by resource and slot id.
-pub type Offer = BTreeMap<&'static str, BTreeMap<String, bool>>;
+pub type Offer = BTreeMap<String, BTreeMap<String, bool>>;
 
-/// `held` are the entries of pods that have not ended.
-pub fn offer(inventory: &Inventory, held: &[&Entry]) -> Offer {
-    let offers = DIALECTS.iter().map(|dialect| {
-        let held = held.iter().filter(|entry| entry.resource == dialect.count);
-        let held = held.flat_map(|entry| entry.slots.iter().cloned()).collect();
-        (dialect.count, slots(inventory.of(dialect.vendor).collect(), held))
-    });
-    offers.collect()
+#[derive(Default)]
+struct Pool {
+    listed: u32,
+    healthy: u32,
+    held: BTreeSet<String>,
 }
 
+/// `held` are the entries of pods that have not ended, and `booked` gives how many containers
+/// are assigned to a device.
+///
 /// A held slot stays healthy whatever happens to the cards: a restarting kubelet kills a pod
 /// whose slot is not, and the slot does not say which card that pod has.
-fn slots(devices: Vec<&Device>, held: BTreeSet<String>) -> BTreeMap<String, bool> {
-    let total: u32 = devices.iter().map(|device| device.slots).sum();
-    let healthy = devices.iter().filter(|device| device.health == Health::Healthy);
-    let spare =
-        healthy.map(|device| device.slots as usize).sum::<usize>().saturating_sub(held.len());
-    let free = (0..total).map(|number| format!("slot-{number}")).filter(|id| !held.contains(id));
-    let mut slots: BTreeMap<_, _> = free.enumerate().map(|(rank, id)| (id, rank < spare)).collect();
-    slots.extend(held.into_iter().map(|id| (id, true)));
-    slots
+pub fn offer(inventory: &Inventory, held: &[&Entry], booked: impl Fn(&DeviceId) -> u32) -> Offer {
+    let mut pools = BTreeMap::<String, Pool>::new();
+    for device in &inventory.devices {
+        let (pool, booked) = (pools.entry(device.resource()).or_default(), booked(&device.id));
+        pool.listed += device.slots.max(booked);
+        // The pods of a card that was withdrawn must not use up the slots of the others.
+        pool.healthy +=
+            if device.health == Health::Healthy { device.slots.max(booked) } else { booked };
+    }
+    for entry in held {
+        pools.entry(entry.resource.clone()).or_default().held.extend(entry.slots.iter().cloned());
+    }
+    pools.into_iter().map(|(resource, pool)| (resource, pool.slots())).collect()
+}
+
+impl Pool {
+    fn slots(self) -> BTreeMap<String, bool> {
+        let spare = (self.healthy as usize).saturating_sub(self.held.len());
+        let free = (0..self.listed)
+            .map(|number| format!("slot-{number}"))
+            .filter(|id| !self.held.contains(id));
+        let mut slots: BTreeMap<_, _> =
+            free.enumerate().map(|(rank, id)| (id, rank < spare)).collect();
+        slots.extend(self.held.into_iter().map(|id| (id, true)));
+        slots
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::handover::tests::gpu;
+    use crate::handover::tests::{entry, gpu};
 
     #[test]
-    fn a_failed_card_takes_away_free_slots_and_never_held_ones() {
-        let (good, mut bad) = (gpu("a", 0).device, gpu("b", 1).device);
-        bad.health = Health::Unhealthy { reason: String::new() };
-        let held = || BTreeSet::from(["slot-19".to_owned()]);
-        let healthy = |slots: &BTreeMap<_, bool>| slots.values().filter(|is| **is).count();
-
-        let half = slots(vec![&good, &bad], held());
-        assert_eq!((half.len(), healthy(&half), half["slot-19"]), (20, 10, true));
-        assert_eq!(slots(vec![], held()), [("slot-19".to_owned(), true)].into());
+    fn a_withdrawn_card_takes_away_its_own_free_slots_and_no_others() {
+        let held = Entry { slots: ["slot-19".to_owned()].into(), ..entry("oak", "main") };
+        let (mut failed, mut kept) = (gpu("b", 1).device, gpu("b", 1).device);
+        failed.fail(String::new());
+        kept.slots = 0;
+        for withdrawn in [failed, kept] {
+            let inventory = Inventory { devices: vec![gpu("a", 0).device, withdrawn] };
+            let slots = &offer(&inventory, &[&held], |id| u32::from(id.0 == "b"))["nvidia.com/gpu"];
+            assert_eq!(
+                (slots.values().filter(|is_healthy| **is_healthy).count(), slots["slot-19"]),
+                (11, true)
+            );
+        }
+        let with_no_cards = offer(&Inventory::default(), &[&held], |_| 0);
+        assert_eq!(with_no_cards["nvidia.com/gpu"], [("slot-19".to_owned(), true)].into());
     }
 }

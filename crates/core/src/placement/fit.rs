@@ -27,7 +27,7 @@ pub(super) fn obstacle(device: &Device, load: Load, share: Share) -> Option<Obst
     let offered = match device.mode {
         Mode::Shared => true,
         Mode::Whole => share.is_exclusive(),
-        Mode::Mig | Mode::Unknown => false,
+        Mode::Mig | Mode::Host | Mode::Unknown => false,
     };
     let after = load.plus(share.into());
     Some(if !offered {
@@ -63,10 +63,11 @@ pub(super) fn first_obstacle(request: &Request, book: &NodeBook) -> Option<Misfi
 
 fn misfit_alone(each: &ContainerAsk, cards: &[Card]) -> Option<Misfit> {
     let ContainerAsk { container, ask, .. } = each;
-    let cards = cards.iter().filter(|card| card.device.vendor == ask.vendor);
+    let cards = cards.iter().filter(|card| ask.is_for(&card.device));
     let (have, want) = (cards.clone().count(), ask.count as usize);
     if have == 0 {
-        return Some(Misfit::NoCards { vendor: ask.vendor });
+        let kind = ask.profile.map_or(format!("{} GPU", ask.vendor), |it| it.resource(ask.vendor));
+        return Some(Misfit::NoCards { kind });
     }
     if have < want {
         return Some(Misfit::TooFewCards { container: container.clone(), want: ask.count, have });

@@ -1,6 +1,6 @@
 //! Why a request does not fit. Users read these in pod events, so each gives its numbers.
 
-use crate::inventory::{Mode, Vendor};
+use crate::inventory::Mode;
 use crate::record::RecordError;
 use crate::units::{Compute, Mib};
 
@@ -30,8 +30,8 @@ pub enum Misfit {
         "pod {pod} may be using any GPU of the node, as it has no readable assignment; let it end or delete it"
     )]
     Unaccounted { pod: String },
-    #[error("node has no {vendor} GPU")]
-    NoCards { vendor: Vendor },
+    #[error("node has no {kind}")]
+    NoCards { kind: String },
     #[error("container {container:?} needs {want} distinct cards, node has {have}")]
     TooFewCards { container: String, want: u32, have: usize },
     #[error("container {container:?} needs {need}, but {} {nearest}", if *.fitting == 0 {

@@ -165,8 +165,7 @@ impl<'a> Search<'a> {
 
 fn admits(pick: &Pick, card: &Card, beside: Load) -> bool {
     let (ask, device) = (&pick.owner.ask, &card.device);
-    device.vendor == ask.vendor
-        && obstacle(device, card.load.plus(beside), ask.share_of(device)).is_none()
+    ask.is_for(device) && obstacle(device, card.load.plus(beside), ask.share_of(device)).is_none()
 }
 
 fn peak(loads: &[Load]) -> Load {

@@ -5,6 +5,7 @@ use crate::assignment::Grant;
 use crate::books::{Books, PodUid};
 use crate::fixtures::{any_request, app, cards, pod, seeded, share, whole};
 use crate::inventory::{Health, Inventory, Mode, Vendor};
+use crate::profile::Profile;
 use crate::request::Role::{App, Init, Sidecar};
 use crate::request::{Ask, Memory};
 use crate::units::Mib;
@@ -77,13 +78,30 @@ fn each_rule_of_fit_has_its_own_reason() {
 fn a_card_is_offered_only_as_its_mode_and_health_allow() {
     let mut inventory = cards(&[100, 100, 100, 100]);
     inventory.devices[0].mode = Mode::Mig;
-    inventory.devices[1].mode = Mode::Unknown;
+    inventory.devices[1].mode = Mode::Host;
     inventory.devices[2].health = Health::Unhealthy { reason: "it fell off the bus".into() };
     inventory.devices[3].mode = Mode::Whole;
     let mut books = fleet(&[("ash", inventory)]);
     let refusal = book(&mut books, &app(share(1, 0))).unwrap_err();
     assert!(refusal.ends_with("is unavailable: it fell off the bus"), "{refusal}");
     assert_eq!(book(&mut books, &app(whole(1))).unwrap(), "ash 3");
+}
+
+#[test]
+fn an_instance_goes_only_to_a_pod_that_names_its_profile() {
+    let named = |resource| Profile::of_resource(resource).map(|(_, profile)| profile);
+    let mut inventory = cards(&[20, 40]);
+    let instance = &mut inventory.devices[0];
+    (instance.profile, instance.offered_by_profile) = (named("nvidia.com/mig-3g.20gb"), true);
+    let mut books = fleet(&[("ash", inventory)]);
+    let mut next = |profile| book(&mut books, &app(Ask { profile, ..whole(1) }));
+    assert_eq!(
+        next(named("nvidia.com/mig-1g.5gb")).unwrap_err(),
+        "node has no nvidia.com/mig-1g.5gb"
+    );
+    assert_eq!(next(None).unwrap(), "ash 1");
+    assert!(next(None).is_err());
+    assert_eq!(next(named("nvidia.com/mig-3g.20gb")).unwrap(), "ash 0");
 }
 
 #[test]

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_core::inventory::{
-    DEFAULT_SLOTS, Device, DeviceId, Health, Index, Inventory, Minor, Mode, Vendor,
-};
+use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
 use aliquot_core::record::Record;
 use aliquot_core::units::Mib;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -122,18 +120,13 @@ impl GpuEntry {
                 return Err(Flaw::new("index", format!("two cards have the index {}", index.0)));
             }
             let made_up = || format!("GPU-{node}-{}", inventory.devices.len());
+            let id = DeviceId(self.uuid.clone().unwrap_or_else(made_up));
+            let minor = Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset)));
+            let card = Device::new(id, vendor, index, minor, self.product.clone(), memory);
             inventory.devices.push(Device {
-                id: DeviceId(self.uuid.clone().unwrap_or_else(made_up)),
-                vendor,
-                index,
-                minor: Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset))),
-                product: self.product.clone(),
-                memory,
-                pci: None,
                 numa: self.numa,
-                slots: self.slots.unwrap_or(DEFAULT_SLOTS),
-                mode: Mode::Shared,
-                health: Health::Healthy,
+                slots: self.slots.unwrap_or(card.slots),
+                ..card
             });
         }
         Ok(())

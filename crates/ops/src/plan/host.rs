@@ -69,8 +69,7 @@ impl Needs {
             let path = format!("{}/resources", member.pointer().trim_start_matches("/spec"));
             let mut requests = amounts(resources.limits.as_ref(), &format!("{path}/limits"))?;
             requests.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
-            requests
-                .retain(|name, size| *size > 0 && dialect::resources().all(|ours| ours != name));
+            requests.retain(|name, size| *size > 0 && !dialect::is_ours(name));
             for ((name, size), stage) in
                 requests.iter().flat_map(|it| span.clone().map(move |stage| (it, stage)))
             {

@@ -64,8 +64,8 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
     let PodReading { request, missing_counts, warnings } = reading;
     let mut verdict = Verdict { patch: Vec::new(), warnings };
     // It comes along when a running pod's manifest is applied again, or restored from a backup.
-    if pod.annotations().contains_key(Assignment::ANNOTATION) {
-        verdict.remove("/metadata/annotations", Assignment::ANNOTATION);
+    if pod.annotations().contains_key(Assignment::NAME) {
+        verdict.remove("/metadata/annotations", Assignment::NAME);
     }
 
     let named = spec.scheduler_name.as_deref().filter(|name| *name != "default-scheduler");
@@ -174,7 +174,7 @@ mod tests {
         let mut pod = pod(json!({"nvidia.com/gpu": "1"}));
         let all = json!({"name": VISIBLE_DEVICES, "value": "all"});
         pod["spec"]["initContainers"][1]["env"] = json!([all, {"name": "KEPT"}, all]);
-        pod["metadata"]["annotations"] = json!({Assignment::ANNOTATION: "{}", "kept": ""});
+        pod["metadata"]["annotations"] = json!({Assignment::NAME: "{}", "kept": ""});
         let (pod, _) = admit(pod, None).unwrap();
         assert_eq!(pod["spec"]["initContainers"][1]["env"], json!([{"name": "KEPT"}]));
         assert_eq!(pod["metadata"]["annotations"], json!({"kept": ""}));

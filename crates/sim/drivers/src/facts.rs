@@ -21,18 +21,18 @@ unsafe extern "C" {
     fn dladdr(address: *const c_void, info: *mut DlInfo) -> c_int;
 }
 
-fn file() -> Option<PathBuf> {
+fn file(name: &str) -> Option<PathBuf> {
     let mut info = DlInfo { file: std::ptr::null(), rest: [std::ptr::null(); 3] };
     // SAFETY: `info` is a `Dl_info`, and on success `file` is a string that the loader keeps.
     let library = unsafe {
         (dladdr((&raw const FACTS).cast(), &raw mut info) != 0).then(|| CStr::from_ptr(info.file))
     }?;
-    Some(Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name("nvml.facts"))
+    Some(Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name(name))
 }
 
-/// Returns whether the machine has a driver.
-pub fn reload() -> bool {
-    let text = file().and_then(|file| fs::read_to_string(file).ok());
+/// Returns whether the file is there.
+pub fn reload(name: &str) -> bool {
+    let text = file(name).and_then(|file| fs::read_to_string(file).ok());
     let parse = |text: String| {
         let pairs = text.lines().filter_map(|line| line.split_once('='));
         pairs.map(|(path, value)| (path.to_owned(), value.to_owned())).collect()

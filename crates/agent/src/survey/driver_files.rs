@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use aliquot_devices::HostRoot;
 
+use super::chroot;
 use crate::cdi::{Edits, Mount, Spec};
-use crate::chroot;
 
 const SPEC_DIRECTORIES: [&str; 2] = ["/var/run/cdi", "/etc/cdi"];
 const KINDS: [&str; 2] = ["nvidia.com/gpu", "management.nvidia.com/gpu"];

@@ -1,0 +1,21 @@
+//! The agent's files on the host. A reboot clears them.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+pub const STATE_DIRECTORY: &str = "/run/aliquot";
+
+/// Atomic, and leaves an equal file alone, because each write wakes whoever watches it.
+pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|present| present == content) {
+        return Ok(());
+    }
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory)?;
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+    draft.write_all(content)?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    draft.persist(path).map(drop).map_err(|error| error.error)
+}

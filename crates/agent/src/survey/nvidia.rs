@@ -1,0 +1,108 @@
+//! Keeps the NVIDIA driver open between looks, and remembers the faults that it reports.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aliquot_core::faults::{Fault, FaultLog};
+use aliquot_core::inventory::DeviceId;
+use aliquot_core::labels::nvidia::{Sharing, labels};
+use aliquot_core::record::Record;
+use aliquot_core::settings::Settings;
+use aliquot_devices::nvidia::Driver;
+use aliquot_devices::{HostRoot, Scan};
+
+use super::driver_files::DriverFiles;
+use super::{Findings, chroot};
+use crate::state::{self, STATE_DIRECTORY};
+
+pub struct Nvidia {
+    configured_root: Option<PathBuf>,
+    driver: Option<Driver>,
+    driver_files: DriverFiles,
+    faults: FaultLog,
+    fault_file: PathBuf,
+}
+
+impl Nvidia {
+    pub fn new(host: &HostRoot, configured_root: Option<PathBuf>) -> Self {
+        let fault_file = host.locate(Path::new(STATE_DIRECTORY).join(FaultLog::NAME));
+        let stored = fs::read_to_string(&fault_file).ok().map(|text| FaultLog::decode(&text));
+        let faults = stored.and_then(|log| log.inspect_err(|error| tracing::warn!("{error}")).ok());
+        let (driver, driver_files, faults) =
+            (None, DriverFiles::default(), faults.unwrap_or_default());
+        Self { configured_root, driver, driver_files, faults, fault_file }
+    }
+
+    /// `pause` is the label by which the GPU Operator asks us to let go of the driver, and
+    /// `were_missing` are the devices that the last look did not find.
+    pub fn look(
+        &mut self,
+        host: &HostRoot,
+        settings: &Settings,
+        pause: Option<&str>,
+        were_missing: &BTreeSet<DeviceId>,
+    ) -> Result<Findings, String> {
+        // On every early return the handle is dropped, and the next look loads the driver anew.
+        let open = self.driver.take();
+        if let Some(label) = pause {
+            return Err(format!("the GPU Operator has paused the driver's clients ({label})"));
+        }
+        let mut driver = open.map_or_else(|| self.open(host), Ok)?;
+        let mut reading = driver.read(host).map_err(|error| error.to_string())?;
+        let events = driver.faults(&mut reading);
+        let mut scan = driver.scan(host, &reading).under(settings);
+        self.mark_faults(&mut scan, events, settings, were_missing);
+
+        let files = self.driver_files.find(host, driver.root(), driver.dev_root(host));
+        // It fails only for MPS, which the agent never configures.
+        let labels =
+            labels(&reading.facts, settings.mig_strategy, &Sharing::default()).unwrap_or_default();
+        self.driver = Some(driver);
+        Ok(Findings { scan, files, labels })
+    }
+
+    fn open(&self, host: &HostRoot) -> Result<Driver, String> {
+        let driver = Driver::open(host, self.configured_root.as_deref())
+            .map_err(|error| error.to_string())?;
+        let dev_root = driver.dev_root(host);
+        if !host.has(dev_root.join("dev/nvidia-uvm")) {
+            // CUDA would do this at its first call, but cannot from inside a container.
+            let arguments = ["-u", "-c", "0"].map(OsStr::new);
+            if let Err(error) = chroot::run(host, dev_root, "nvidia-modprobe", &arguments) {
+                tracing::warn!(%error, "nvidia-modprobe did not load the nvidia-uvm module");
+            }
+        }
+        Ok(driver)
+    }
+
+    fn mark_faults(
+        &mut self,
+        scan: &mut Scan,
+        events: Vec<Fault>,
+        settings: &Settings,
+        were_missing: &BTreeSet<DeviceId>,
+    ) {
+        let before = self.faults.clone();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.faults.advance(events, &settings.ignored_xids, now);
+        for gpu in &mut scan.gpus {
+            let device = &mut gpu.device;
+            if were_missing.contains(&device.id) {
+                self.faults.clear(&device.id);
+            }
+            if let Some(reason) =
+                self.faults.verdict(device.parent.as_ref().unwrap_or(&device.id), gpu.instance)
+            {
+                device.fail(reason);
+            }
+        }
+        if self.faults != before
+            && let Err(error) = state::replace(&self.fault_file, self.faults.encode().as_bytes())
+        {
+            tracing::warn!(%error, "the cards' faults were not saved, and a restart would forget them");
+        }
+    }
+}

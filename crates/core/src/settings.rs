@@ -1,0 +1,232 @@
+//! The operator's one config: how each card is offered, with overrides for some nodes.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU8, NonZeroU64};
+
+use serde::Deserialize;
+
+use crate::inventory::{DEFAULT_SLOTS, Device, DeviceId, Health, Index, Mode, Vendor};
+use crate::profile::{MigStrategy, single_flaw};
+use crate::units::Mib;
+
+/// The Xids that a program causes, and that say nothing of the card.
+const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
+
+/// How AMD cards that have partition modes are offered, as in AMD's own plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AmdStrategy {
+    Single,
+    Mixed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Use {
+    Shared,
+    Whole,
+    Host,
+}
+
+/// It applies to the cards that meet all its conditions.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct CardRule {
+    vendor: Option<Vendor>,
+    indexes: Option<Vec<Index>>,
+    ids: Option<Vec<DeviceId>>,
+    mode: Option<Use>,
+    slots: Option<NonZeroU8>,
+    /// For a card whose driver reports no size.
+    #[serde(rename = "memoryMiB")]
+    memory: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct NodeOverride {
+    names: Option<Vec<String>>,
+    #[serde(default)]
+    selector: BTreeMap<String, String>,
+    mig_strategy: Option<MigStrategy>,
+    amd_strategy: Option<AmdStrategy>,
+    #[serde(default)]
+    cards: Vec<CardRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Settings {
+    pub mig_strategy: MigStrategy,
+    amd_strategy: AmdStrategy,
+    /// Whether the agent writes the labels of NVIDIA's and AMD's labellers.
+    pub vendor_labels: bool,
+    pub ignored_xids: Vec<u64>,
+    cards: Vec<CardRule>,
+    nodes: Vec<NodeOverride>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mig_strategy: MigStrategy::Mixed,
+            amd_strategy: AmdStrategy::Single,
+            vendor_labels: true,
+            ignored_xids: APPLICATION_XIDS.into(),
+            cards: Vec::new(),
+            nodes: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// Offers nothing, for when the operator's wishes cannot be read.
+    pub fn closed() -> Self {
+        let (vendor, indexes, ids, slots, memory) = Default::default();
+        let rule = CardRule { vendor, indexes, ids, mode: Some(Use::Host), slots, memory };
+        Self { cards: vec![rule], vendor_labels: false, ..Self::default() }
+    }
+
+    /// With the overrides that match the node folded in. A later one wins.
+    pub fn for_node(&self, name: &str, labels: &BTreeMap<String, String>) -> Self {
+        let mut settings = Self { nodes: Vec::new(), ..self.clone() };
+        for node in &self.nodes {
+            let is_named =
+                node.names.as_ref().is_none_or(|names| names.iter().any(|it| it == name));
+            if is_named && node.selector.iter().all(|(key, value)| labels.get(key) == Some(value)) {
+                settings.mig_strategy = node.mig_strategy.unwrap_or(settings.mig_strategy);
+                settings.amd_strategy = node.amd_strategy.unwrap_or(settings.amd_strategy);
+                settings.cards.extend(node.cards.iter().cloned());
+            }
+        }
+        settings
+    }
+
+    /// Turns one vendor's devices, as their driver reports them, into what the node offers.
+    pub fn apply(&self, devices: &mut [&mut Device]) {
+        let cards = devices.iter().filter(|device| device.parent.is_none()).map(|card| {
+            let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
+            (card.mode == Mode::Mig).then(|| instances.filter_map(|it| it.profile).collect())
+        });
+        let flaw = single_flaw(cards).filter(|_| self.mig_strategy == MigStrategy::Single);
+        for device in devices {
+            self.apply_to(device);
+            if let Some(flaw) = flaw.filter(|_| device.parent.is_some()) {
+                device.fail(format!("migStrategy is single, but {flaw}; set it to mixed"));
+            }
+        }
+    }
+
+    fn apply_to(&self, device: &mut Device) {
+        let (mut wanted, mut slots, mut memory) = (Use::Shared, DEFAULT_SLOTS, device.memory);
+        for rule in self.cards.iter().filter(|rule| rule.matches(device)) {
+            wanted = rule.mode.unwrap_or(wanted);
+            slots = rule.slots.map_or(slots, |slots| slots.get().into());
+            memory =
+                rule.memory.filter(|_| device.memory == Mib(0)).map_or(memory, |it| Mib(it.get()));
+        }
+        let is_instance = device.parent.is_some();
+        device.offered_by_profile = device.profile.is_some()
+            && match device.vendor {
+                Vendor::Nvidia => self.mig_strategy == MigStrategy::Mixed,
+                Vendor::Amd => self.amd_strategy == AmdStrategy::Mixed,
+            };
+        (device.mode, device.slots) = match (device.mode, wanted) {
+            (Mode::Mig, _) => (Mode::Mig, 0),
+            (_, Use::Host) => (Mode::Host, 0),
+            _ if is_instance && self.mig_strategy == MigStrategy::None => (Mode::Host, 0),
+            (Mode::Shared, Use::Shared) if !device.offered_by_profile => (Mode::Shared, slots),
+            _ => (Mode::Whole, 1),
+        };
+        device.memory = memory;
+        if memory == Mib(0) && device.health == Health::Healthy {
+            device.fail(
+                "the driver reports no memory size; give the card a memoryMiB in the settings"
+                    .into(),
+            );
+        }
+    }
+}
+
+impl CardRule {
+    /// A rule for a card covers its MIG instances.
+    fn matches(&self, device: &Device) -> bool {
+        let names_it = |ids: &Vec<DeviceId>| {
+            ids.iter().any(|id| *id == device.id || Some(id) == device.parent.as_ref())
+        };
+        self.vendor.is_none_or(|vendor| vendor == device.vendor)
+            && self.indexes.as_ref().is_none_or(|indexes| indexes.contains(&device.index))
+            && self.ids.as_ref().is_none_or(names_it)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fixtures::cards;
+    use crate::profile::Profile;
+
+    /// Cards 0, 1 and 3, and card 2 cut into one instance. Each as `mode slots resource`.
+    fn offered(settings: Value, node: &str) -> Vec<String> {
+        let mut devices = cards(&[100; 5]).devices;
+        devices[2].mode = Mode::Mig;
+        let profile = Profile::of_resource("nvidia.com/mig-1g.5gb").map(|(_, profile)| profile);
+        devices[4] = Device {
+            index: Index(2),
+            mode: Mode::Whole,
+            parent: Some(devices[2].id.clone()),
+            profile,
+            ..devices[4].clone()
+        };
+        let labels = [("pool".to_owned(), node.to_owned())].into();
+        let settings =
+            serde_json::from_value::<Settings>(settings).unwrap().for_node(node, &labels);
+        settings.apply(&mut devices.iter_mut().collect::<Vec<_>>());
+        let spell = |it: &Device| match &it.health {
+            Health::Healthy => {
+                format!("{} {} {}", it.mode, it.slots, it.resource().replace("nvidia.com/", ""))
+            }
+            Health::Unhealthy { reason } => reason.clone(),
+        };
+        devices.iter().map(spell).collect()
+    }
+
+    #[test]
+    fn each_card_has_its_own_mode_and_a_later_rule_wins() {
+        let settings = json!({"cards": [{"slots": 4}, {"vendor": "amd", "mode": "host"}], "nodes": [
+            {"names": ["ash"], "cards": [{"indexes": [1, 3], "mode": "whole"}]},
+            {"selector": {"pool": "ash"}, "cards": [{"ids": ["3"], "mode": "host"}]},
+            {"names": ["birch"], "cards": [{"ids": ["2"], "mode": "host"}]},
+        ]});
+        let ash = ["shared 4 gpu", "whole 1 gpu", "MIG 0 gpu", "host 0 gpu", "whole 1 mig-1g.5gb"];
+        assert_eq!(offered(settings.clone(), "ash"), ash);
+        assert_eq!(offered(settings, "birch")[3..], ["shared 4 gpu", "host 0 mig-1g.5gb"]);
+    }
+
+    #[test]
+    fn no_strategy_offers_what_cannot_be_used_or_takes_away_the_whole_cards() {
+        assert_eq!(
+            offered(json!({"migStrategy": "none"}), "ash")[2..],
+            ["MIG 0 gpu", "shared 10 gpu", "host 0 gpu"]
+        );
+        let single = offered(json!({"migStrategy": "single"}), "ash");
+        assert_eq!(single[0], "shared 10 gpu");
+        assert!(single[4].contains("only some cards have MIG on"), "{single:?}");
+    }
+
+    #[test]
+    fn a_configured_size_serves_only_a_card_that_reports_none() {
+        let size = |settings: Value, reported| {
+            let mut device = cards(&[reported]).devices.remove(0);
+            serde_json::from_value::<Settings>(settings).unwrap().apply(&mut [&mut device]);
+            (device.memory.0, device.health == Health::Healthy)
+        };
+        let sized = json!({"cards": [{"memoryMiB": 500}]});
+        assert_eq!(
+            [size(sized.clone(), 0), size(sized, 100), size(json!({}), 0)],
+            [(500, true), (100, true), (0, false)]
+        );
+    }
+}

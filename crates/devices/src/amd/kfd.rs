@@ -1,0 +1,91 @@
+//! The topology that the `amdgpu` driver shows in sysfs.
+
+use std::collections::HashMap;
+use std::{fs, io};
+
+use aliquot_core::labels::amd::Unit;
+use aliquot_core::units::Mib;
+
+use crate::HostRoot;
+
+pub const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
+
+const XGMI: u64 = 11;
+
+/// What the driver can run a kernel on: a card, or one partition of it.
+pub struct Node {
+    pub number: u64,
+    pub render_minor: u32,
+    /// The card's, also for a partition.
+    pub pci: String,
+    pub unique_id: Option<u64>,
+    pub partition: u64,
+    pub unit: Unit,
+}
+
+/// The nodes in the driver's order, and why any could not be read.
+pub fn nodes(host: &HostRoot) -> (Vec<Node>, Vec<String>) {
+    let mut numbers: Vec<u64> =
+        host.names(TOPOLOGY).iter().filter_map(|name| name.parse().ok()).collect();
+    numbers.sort_unstable();
+    let (mut nodes, mut problems) = (Vec::new(), Vec::new());
+    for number in numbers {
+        match Node::read(host, number) {
+            Ok(node) => nodes.extend(node),
+            Err(cause) => problems.push(format!("{TOPOLOGY}/{number} is unreadable: {cause}")),
+        }
+    }
+    (nodes, problems)
+}
+
+fn properties(host: &HostRoot, directory: &str) -> io::Result<HashMap<String, u64>> {
+    let text = fs::read_to_string(host.locate(format!("{TOPOLOGY}/{directory}/properties")))?;
+    let pairs = text.lines().filter_map(|line| line.split_once(' '));
+    Ok(pairs
+        .filter_map(|(key, value)| Some((key.to_owned(), value.trim().parse().ok()?)))
+        .collect())
+}
+
+pub fn drm_device(render_minor: u32) -> String {
+    format!("/sys/class/drm/renderD{render_minor}/device")
+}
+
+impl Node {
+    /// `None` for a CPU.
+    fn read(host: &HostRoot, number: u64) -> io::Result<Option<Self>> {
+        let node = properties(host, &number.to_string())?;
+        let get = |key: &str| node.get(key).copied();
+        let need = |key: &str| get(key).ok_or_else(|| io::Error::other(format!("no {key}")));
+        let simds = need("simd_count")?;
+        if simds == 0 {
+            return Ok(None);
+        }
+        let render_minor = u32::try_from(need("drm_render_minor")?).map_err(io::Error::other)?;
+        // A partition is a platform device, and has its number where a PCI function would be.
+        let location = need("location_id")?;
+        let is_pci = host.has(format!("{}/vendor", drm_device(render_minor)));
+        let (function, partition) = if is_pci { (location & 7, 0) } else { (0, location & 7) };
+        let (domain, bus, slot) = (get("domain").unwrap_or(0), location >> 8, (location >> 3) & 31);
+
+        let bank = properties(host, &format!("{number}/mem_banks/0")).unwrap_or_default();
+        let memory = bank.get("size_in_bytes").copied().map(Mib::within_bytes);
+        Ok(Some(Self {
+            number,
+            render_minor,
+            pci: format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"),
+            unique_id: get("unique_id").filter(|id| *id != 0),
+            partition,
+            unit: Unit { memory, simds, simds_per_cu: get("simd_per_cu").unwrap_or(0) },
+        }))
+    }
+
+    /// The numbers of the nodes that it reaches over XGMI.
+    pub fn xgmi_peers(&self, host: &HostRoot) -> Vec<u64> {
+        let links = format!("{}/io_links", self.number);
+        let peer = |name: String| {
+            let link = properties(host, &format!("{links}/{name}")).ok()?;
+            link.get("node_to").copied().filter(|_| link.get("type") == Some(&XGMI))
+        };
+        host.names(format!("{TOPOLOGY}/{links}")).into_iter().filter_map(peer).collect()
+    }
+}

@@ -1,0 +1,180 @@
+//! AMD cards and their partitions, from sysfs.
+
+mod drm;
+mod kfd;
+
+use std::collections::HashMap;
+use std::fs;
+
+use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
+use aliquot_core::labels::amd::{Card, Facts, Firmware};
+use aliquot_core::links::LinkKind;
+use aliquot_core::profile::Profile;
+
+use crate::{DeviceNode, Gpu, HostRoot, Scan, links};
+
+const MODULE: &str = "/sys/module/amdgpu";
+const PRODUCT_TABLE: &str = "/usr/share/libdrm/amdgpu.ids";
+
+#[derive(Debug, thiserror::Error)]
+#[error("no {missing}; load the amdgpu driver")]
+pub struct NoDriver {
+    missing: String,
+}
+
+fn require(host: &HostRoot, path: &str) -> Result<(), NoDriver> {
+    if host.has(path) {
+        Ok(())
+    } else {
+        Err(NoDriver { missing: host.locate(path).display().to_string() })
+    }
+}
+
+pub fn scan(host: &HostRoot) -> Result<Scan, NoDriver> {
+    require(host, kfd::TOPOLOGY)?;
+    let (nodes, problems) = kfd::nodes(host);
+    let mut gpus: Vec<_> =
+        (0..).zip(&nodes).map(|(index, node)| gpu(host, Index(index), node, &nodes)).collect();
+
+    let firsts = nodes.iter().filter(|node| node.partition == 0);
+    let peers: HashMap<_, _> =
+        firsts.map(|node| (node.pci.as_str(), node.xgmi_peers(host))).collect();
+    let reaches = |from: &str, to: &str| {
+        nodes.iter().any(|node| {
+            node.pci == to && peers.get(from).is_some_and(|it| it.contains(&node.number))
+        })
+    };
+    links::connect(host, &mut gpus, |one, other| {
+        (reaches(one, other) && reaches(other, one)).then_some((LinkKind::Xgmi, None))
+    });
+    let (control_nodes, has_silent_card) =
+        (vec![device_node("/dev/kfd".into())], !problems.is_empty());
+    Ok(Scan { gpus, control_nodes, problems, has_silent_card })
+}
+
+fn device_node(path: String) -> DeviceNode {
+    DeviceNode { host_path: path.clone().into(), path: path.into() }
+}
+
+fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gpu {
+    let pci = &node.pci;
+    let profile = profile(host, pci);
+    // By its mode too, so that a partition keeps its id while its siblings are unreadable.
+    let is_partition = all.iter().filter(|other| other.pci == *pci).count() > 1
+        || profile.is_some_and(|it| !it.to_string().starts_with("spx"));
+    // The virtual functions of one card can share its serial number.
+    let is_unique =
+        |id: &u64| all.iter().all(|other| other.pci == *pci || other.unique_id != Some(*id));
+    let card_id =
+        node.unique_id.filter(is_unique).map_or(pci.clone(), |id| format!("GPU-{id:016x}"));
+    let id = DeviceId(if is_partition { format!("{card_id}-{}", node.partition) } else { card_id });
+    let product = product(host, pci)
+        .unwrap_or_else(|| format!("AMD GPU {}", device_id(host, pci).as_ref().unwrap_or(pci)));
+    let mut device = Device {
+        pci: Some(pci.clone()),
+        numa: host.numa_node(pci),
+        profile,
+        // Partitions can report the same memory, so shares of them could not be added up.
+        mode: if is_partition { Mode::Whole } else { Mode::Shared },
+        ..Device::new(
+            id,
+            Vendor::Amd,
+            index,
+            Minor(node.render_minor),
+            product,
+            node.unit.memory.unwrap_or_default(),
+        )
+    };
+
+    let nodes: Vec<_> =
+        host.drm_nodes(&kfd::drm_device(node.render_minor)).into_iter().map(device_node).collect();
+    let memory_errors = host.pci_attribute(pci, "ras/umc_err_count").unwrap_or_default();
+    if nodes.is_empty() {
+        device.fail("the driver no longer shows its DRM device; check the kernel log".into());
+    } else if memory_errors
+        .lines()
+        .any(|line| line.strip_prefix("ue: ").is_some_and(|count| count != "0"))
+    {
+        device.fail(crate::UNCORRECTABLE.to_owned());
+    }
+    Gpu { device, nodes, instance: None }
+}
+
+fn profile(host: &HostRoot, pci: &str) -> Option<Profile> {
+    let mode = |kind| host.pci_attribute(pci, &format!("current_{kind}_partition"));
+    Profile::amd(&mode("compute")?, &mode("memory")?)
+}
+
+fn device_id(host: &HostRoot, pci: &str) -> Option<String> {
+    Some(host.pci_attribute(pci, "device")?.trim_start_matches("0x").to_owned())
+}
+
+/// From the card, or else from libdrm's table, whose lines are `device, revision, name`.
+fn product(host: &HostRoot, pci: &str) -> Option<String> {
+    host.pci_attribute(pci, "product_name").or_else(|| {
+        let hex = |text: &str| u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok();
+        let wanted = (hex(&device_id(host, pci)?)?, hex(&host.pci_attribute(pci, "revision")?)?);
+        let tables = [fs::read_to_string(PRODUCT_TABLE).ok(), host.attribute(PRODUCT_TABLE)];
+        tables.iter().flatten().flat_map(|table| table.lines()).find_map(|line| {
+            let mut cells = line.splitn(3, ',');
+            let key = (hex(cells.next()?)?, hex(cells.next()?)?);
+            cells.next().filter(|_| key == wanted).map(|name| name.trim().to_owned())
+        })
+    })
+}
+
+/// Reads what AMD's labels are made from.
+#[derive(Default)]
+pub struct FactReader {
+    /// Asking wakes a sleeping card, and the answer changes only when the driver is reloaded.
+    asked: HashMap<String, (Option<u32>, Vec<Firmware>)>,
+}
+
+impl FactReader {
+    /// The facts, and what could not be read. Family and firmware are read only if `with_drm`.
+    pub fn read(
+        &mut self,
+        host: &HostRoot,
+        with_drm: bool,
+    ) -> Result<(Facts, Vec<String>), NoDriver> {
+        require(host, &format!("{MODULE}/drivers")).inspect_err(|_| self.asked.clear())?;
+        let mut addresses = host.names(format!("{MODULE}/drivers/pci:amdgpu"));
+        addresses.retain(|name| host.has(format!("{MODULE}/drivers/pci:amdgpu/{name}/numa_node")));
+        let (nodes, mut problems) = kfd::nodes(host);
+        let driver_source_version = host.attribute(format!("{MODULE}/srcversion"));
+
+        let mut cards = Vec::new();
+        for pci in &addresses {
+            let key = format!("{pci} {driver_source_version:?}");
+            let render_node = host.drm_nodes(&format!("/sys/bus/pci/devices/{pci}")).pop();
+            if let Some(node) = render_node.filter(|_| with_drm && !self.asked.contains_key(&key)) {
+                match drm::query(&host.locate(&node)) {
+                    Ok(answer) => _ = self.asked.insert(key.clone(), answer),
+                    Err(cause) => problems.push(format!(
+                        "card {pci} gets no family or firmware label: {node}: {cause}"
+                    )),
+                }
+            }
+            let (family, firmware) = self.asked.get(&key).cloned().unwrap_or_default();
+            let offers =
+                |kind| host.has(format!("/sys/bus/pci/devices/{pci}/available_{kind}_partition"));
+            cards.push(Card {
+                device_id: device_id(host, pci),
+                // It is what libdrm calls a card that its table lacks.
+                product: product(host, pci).or_else(|| Some("AMD Radeon Graphics".to_owned())),
+                profile: profile(host, pci),
+                has_compute_partitioning: offers("compute"),
+                has_memory_partitioning: offers("memory"),
+                family,
+                firmware,
+            });
+        }
+        let units = nodes
+            .into_iter()
+            .filter(|node| addresses.contains(&node.pci))
+            .map(|node| node.unit)
+            .collect();
+        let driver_version = host.attribute(format!("{MODULE}/version"));
+        Ok((Facts { driver_version, driver_source_version, cards, units }, problems))
+    }
+}

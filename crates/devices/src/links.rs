@@ -1,0 +1,33 @@
+//! Gives each card its best path to every other.
+
+use aliquot_core::links::{Link, LinkKind, PciePlace};
+
+use crate::{Gpu, HostRoot};
+
+/// `fabric` answers for two PCI addresses that have something faster than PCIe between them.
+pub fn connect(
+    host: &HostRoot,
+    gpus: &mut [Gpu],
+    fabric: impl Fn(&str, &str) -> Option<(LinkKind, Option<u32>)>,
+) {
+    let mut cards = Vec::<(usize, String, PciePlace)>::new();
+    for (at, gpu) in gpus.iter().enumerate() {
+        let Some(address) = &gpu.device.pci else { continue };
+        if cards.iter().all(|(_, known, _)| known != address) {
+            let path = host.locate(format!("/sys/bus/pci/devices/{address}"));
+            let tree =
+                path.parent().and_then(|it| it.strip_prefix(host.locate("/sys/devices")).ok());
+            let parts = tree.into_iter().flatten().map(|part| part.to_string_lossy().into_owned());
+            let ancestors = parts.skip_while(|part| !part.starts_with("pci")).collect();
+            cards.push((at, address.clone(), PciePlace { ancestors, numa: gpu.device.numa }));
+        }
+    }
+    for (at, address, place) in &cards {
+        let others = cards.iter().filter(|(other, ..)| other != at);
+        let link = |(_, to, there): &(usize, String, PciePlace)| {
+            let (kind, count) = fabric(address, to).unwrap_or((place.link_to(there), None));
+            Link { to: to.clone(), kind, count }
+        };
+        gpus[*at].device.links = others.map(link).collect();
+    }
+}

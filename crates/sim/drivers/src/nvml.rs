@@ -1,0 +1,305 @@
+//! NVML.
+
+use std::ffi::{c_char, c_int, c_uint};
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use crate::facts;
+
+const FACTS: &str = "nvml.facts";
+
+type Code = c_uint;
+const SUCCESS: Code = 0;
+const INVALID_ARGUMENT: Code = 2;
+const NOT_SUPPORTED: Code = 3;
+const NOT_FOUND: Code = 6;
+const TIMEOUT: Code = 10;
+const INSUFFICIENT_SIZE: Code = 7;
+const DRIVER_NOT_LOADED: Code = 9;
+const GPU_IS_LOST: Code = 15;
+
+/// A card, or one of its MIG devices, which also stands for that device's GPU and compute instance.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Handle(usize);
+
+impl Handle {
+    /// Go takes a small number in a pointer for a corrupt one.
+    const BASE: usize = 1 << 24;
+
+    fn new(card: usize, instance: Option<usize>) -> Result<Self, Code> {
+        let handle = Self(Self::BASE | card << 8 | instance.map_or(0, |position| position + 1));
+        handle.fact::<String>("uuid").map(|_| handle)
+    }
+
+    fn card(self) -> usize {
+        self.0 >> 8 & 0xffff
+    }
+
+    fn is_instance(self) -> bool {
+        self.0 & 0xff != 0
+    }
+
+    fn fact<T: FromStr>(self, name: &str) -> Result<T, Code> {
+        let card = format!("gpus/{}", self.card());
+        if facts::get(&format!("{card}/lost")) == Some(true) {
+            return Err(GPU_IS_LOST);
+        }
+        let path = match self.0 & 0xff {
+            0 => format!("{card}/{name}"),
+            position => format!("{card}/mig_devices/{}/{name}", position - 1),
+        };
+        facts::get(&path).ok_or(if name == "uuid" { NOT_FOUND } else { NOT_SUPPORTED })
+    }
+
+    /// The first of the card's MIG devices that has all these facts.
+    fn instance_with(self, wanted: &[(&str, c_uint)]) -> Result<Self, Code> {
+        let mut instances = (0..).map_while(|position| Self::new(self.card(), Some(position)).ok());
+        instances
+            .find(|it| wanted.iter().all(|(name, value)| it.fact(name) == Ok(*value)))
+            .ok_or(NOT_SUPPORTED)
+    }
+}
+
+unsafe fn put<T>(out: *mut T, answer: Result<T, Code>) -> Code {
+    match answer {
+        Ok(_) if out.is_null() => INVALID_ARGUMENT,
+        Ok(value) => {
+            // SAFETY: the caller passes room for one `T`.
+            unsafe { out.write(value) };
+            SUCCESS
+        }
+        Err(code) => code,
+    }
+}
+
+unsafe fn put_text(out: *mut c_char, room: c_uint, answer: Result<String, Code>) -> Code {
+    match answer {
+        Ok(text) if text.len() >= room as usize => INSUFFICIENT_SIZE,
+        Ok(text) => {
+            // SAFETY: the caller passes `room` bytes, and the text and its end fit in them.
+            unsafe {
+                out.copy_from(text.as_ptr().cast(), text.len());
+                out.add(text.len()).write(0);
+            }
+            SUCCESS
+        }
+        Err(code) => code,
+    }
+}
+
+/// Declares functions that write one value through their last argument.
+macro_rules! answers {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $out:ty = $answer:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $kind,)* out: *mut $out) -> Code {
+            let answer = $answer;
+            // SAFETY: the caller's pointer, passed on.
+            unsafe { put(out, answer) }
+        }
+    )*};
+}
+
+/// Declares functions that write a string into a buffer.
+macro_rules! texts {
+    ($($name:ident($($argument:ident: $kind:ty),*) = $answer:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $kind,)* out: *mut c_char, room: c_uint) -> Code {
+            let answer = $answer;
+            // SAFETY: the caller's buffer and its size, passed on.
+            unsafe { put_text(out, room, answer) }
+        }
+    )*};
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlInit_v2() -> Code {
+    if facts::reload(FACTS) { SUCCESS } else { DRIVER_NOT_LOADED }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlShutdown() -> Code {
+    SUCCESS
+}
+
+texts! {
+    nvmlSystemGetDriverVersion() = facts::get("driver_version").ok_or(NOT_SUPPORTED);
+    nvmlDeviceGetName(card: Handle) = card.fact("name");
+    nvmlDeviceGetUUID(card: Handle) = card.fact("uuid");
+}
+
+answers! {
+    nvmlSystemGetCudaDriverVersion() -> c_int = facts::get("cuda_driver_version").ok_or(NOT_SUPPORTED);
+    nvmlSystemGetCudaDriverVersion_v2() -> c_int = facts::get("cuda_driver_version").ok_or(NOT_SUPPORTED);
+    nvmlDeviceGetCount_v2() -> c_uint = count();
+    nvmlDeviceGetHandleByIndex_v2(index: c_uint) -> Handle = Handle::new(index as usize, None);
+    nvmlDeviceGetMinorNumber(card: Handle) -> c_uint = card.fact("minor");
+    nvmlDeviceGetMemoryInfo(card: Handle) -> [u64; 3] = card.fact("memory_total_bytes").map(|total| [total, total, 0]);
+    nvmlDeviceGetPciInfo_v3(card: Handle) -> PciInfo = card.fact("pci_bus_id").map(pci_info);
+    nvmlDeviceGetGpuFabricInfo(card: Handle) -> Fabric = fabric(card);
+    nvmlDeviceGetTotalEccErrors(card: Handle, _kind: c_uint, _counter: c_uint) -> u64 = card.fact("uncorrected_ecc_errors");
+
+    nvmlDeviceGetNvLinkState(card: Handle, link: c_uint) -> c_uint = far_end(card, link).map(|_| 1);
+    nvmlDeviceGetNvLinkRemotePciInfo_v2(card: Handle, link: c_uint) -> PciInfo = far_end(card, link).map(pci_info);
+    nvmlDeviceGetNvLinkRemoteDeviceType(card: Handle, link: c_uint) -> c_uint = far_end(card, link).map(|end| if end == "switch" { 2 } else { 0 });
+
+    nvmlDeviceGetMaxMigDeviceCount(card: Handle) -> c_uint = Ok(card.fact("mig_devices/length").unwrap_or(0).max(7));
+    nvmlDeviceGetMigDeviceHandleByIndex(card: Handle, position: c_uint) -> Handle = Handle::new(card.card(), Some(position as usize));
+    nvmlDeviceIsMigDeviceHandle(device: Handle) -> c_uint = Ok(device.is_instance().into());
+    nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device: Handle) -> Handle = Handle::new(device.card(), None);
+    nvmlDeviceGetAttributes_v2(device: Handle) -> Attributes = attributes(device);
+    nvmlDeviceGetGpuInstanceId(device: Handle) -> c_uint = device.fact("gi_id");
+    nvmlDeviceGetComputeInstanceId(device: Handle) -> c_uint = device.fact("ci_id");
+    nvmlDeviceGetGpuInstanceById(card: Handle, id: c_uint) -> Handle = card.instance_with(&[("gi_id", id)]);
+    nvmlGpuInstanceGetComputeInstanceById(parent: Handle, id: c_uint) -> Handle = parent.fact("gi_id").and_then(|gi| parent.instance_with(&[("gi_id", gi), ("ci_id", id)]));
+    nvmlGpuInstanceGetInfo(it: Handle) -> Info<1> = info(it, "gi_id", "gi_profile_id");
+    nvmlComputeInstanceGetInfo_v2(it: Handle) -> Info<2> = info(it, "ci_id", "ci_profile");
+    // A profile's info starts with its id, and no caller here reads further.
+    nvmlDeviceGetGpuInstanceProfileInfo(card: Handle, index: c_uint) -> c_uint = card.instance_with(&[("gi_profile", index)]).and_then(|it| it.fact("gi_profile_id"));
+    nvmlGpuInstanceGetComputeInstanceProfileInfo(parent: Handle, index: c_uint, _engine: c_uint) -> c_uint = parent.instance_with(&[("ci_profile", index)]).map(|_| index);
+
+    nvmlEventSetCreate() -> usize = Ok(new_event_set());
+    nvmlDeviceGetSupportedEventTypes(_card: Handle) -> u64 = Ok(XID | DOUBLE_BIT_ECC);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetCudaComputeCapability(
+    card: Handle,
+    major: *mut c_int,
+    minor: *mut c_int,
+) -> Code {
+    // SAFETY: the caller's pointers, passed on.
+    unsafe {
+        put(major, card.fact("compute_capability/0"))
+            .max(put(minor, card.fact("compute_capability/1")))
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetMigMode(
+    card: Handle,
+    current: *mut c_uint,
+    pending: *mut c_uint,
+) -> Code {
+    let mode = card.fact::<String>("mig_mode").and_then(|mode| match mode.as_str() {
+        "enabled" => Ok(1),
+        "disabled" => Ok(0),
+        _ => Err(NOT_SUPPORTED),
+    });
+    // SAFETY: the caller's pointers, passed on.
+    unsafe { put(current, mode).max(put(pending, mode)) }
+}
+
+fn count() -> Result<c_uint, Code> {
+    facts::reload(FACTS).then(|| facts::get("gpus/length").unwrap_or(0)).ok_or(DRIVER_NOT_LOADED)
+}
+
+fn far_end(card: Handle, link: c_uint) -> Result<String, Code> {
+    card.fact(&format!("nvlinks/{link}"))
+}
+
+#[repr(C)]
+pub struct Fabric {
+    cluster: [u8; 16],
+    status: Code,
+    clique: c_uint,
+    state: u8,
+}
+
+fn fabric(card: Handle) -> Result<Fabric, Code> {
+    let hex = card.fact::<String>("fabric/cluster_uuid")?.replace('-', "");
+    Ok(Fabric {
+        cluster: u128::from_str_radix(&hex, 16).unwrap_or(0).to_be_bytes(),
+        status: card.fact("fabric/status")?,
+        clique: card.fact("fabric/clique_id")?,
+        state: card.fact("fabric/state")?,
+    })
+}
+
+#[repr(C)]
+pub struct Attributes([c_uint; 8], u64);
+
+fn attributes(device: Handle) -> Result<Attributes, Code> {
+    let names =
+        ["multiprocessors", "copy", "decoder", "encoder", "jpeg", "ofa", "gi_slices", "ci_slices"];
+    Ok(Attributes(names.map(|name| device.fact(name).unwrap_or(0)), device.fact("memory_mib")?))
+}
+
+/// The handles above an instance, its id, its profile's id, and its placement.
+#[repr(C)]
+pub struct Info<const N: usize>([Handle; N], [c_uint; 4]);
+
+fn info<const N: usize>(instance: Handle, id: &str, profile: &str) -> Result<Info<N>, Code> {
+    let card = Handle::new(instance.card(), None)?;
+    let above = std::array::from_fn(|at| if at == 0 { card } else { instance });
+    Ok(Info(above, [instance.fact(id)?, instance.fact(profile)?, 0, 0]))
+}
+
+const DOUBLE_BIT_ECC: u64 = 2;
+const XID: u64 = 8;
+
+/// The position of the next of the machine's `events`, and a bit for each subscribed card.
+static NEXT_EVENT: AtomicUsize = AtomicUsize::new(0);
+static SUBSCRIBED: AtomicU64 = AtomicU64::new(0);
+
+/// Like the real one, it sees only what happens from now on.
+fn new_event_set() -> usize {
+    NEXT_EVENT.store(facts::get("events/length").unwrap_or(0), Ordering::Relaxed);
+    SUBSCRIBED.store(0, Ordering::Relaxed);
+    Handle::BASE
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceRegisterEvents(card: Handle, _kinds: u64, _set: usize) -> Code {
+    SUBSCRIBED.fetch_or(1 << (card.card() % 64), Ordering::Relaxed);
+    SUCCESS
+}
+
+#[repr(C)]
+pub struct Event(Handle, u64, u64, [c_uint; 2]);
+
+fn next_event() -> Result<Event, Code> {
+    loop {
+        let at = NEXT_EVENT.load(Ordering::Relaxed);
+        let field = |name| facts::get::<c_uint>(&format!("events/{at}/{name}"));
+        let card = field("gpu").ok_or(TIMEOUT)? as usize;
+        NEXT_EVENT.store(at + 1, Ordering::Relaxed);
+        if SUBSCRIBED.load(Ordering::Relaxed) & 1 << (card % 64) != 0 {
+            let (kind, xid) = field("xid").map_or((DOUBLE_BIT_ECC, 0), |xid| (XID, xid.into()));
+            let instance = ["gi_id", "ci_id"].map(|name| field(name).unwrap_or(c_uint::MAX));
+            return Ok(Event(Handle(Handle::BASE | card << 8), kind, xid, instance));
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlEventSetWait_v2(
+    _set: usize,
+    out: *mut Event,
+    _timeout: c_uint,
+) -> Code {
+    // SAFETY: the caller's pointer, passed on.
+    unsafe { put(out, next_event()) }
+}
+
+#[repr(C)]
+pub struct PciInfo {
+    legacy_bus_id: [u8; 16],
+    domain: c_uint,
+    bus: c_uint,
+    device: c_uint,
+    device_id: c_uint,
+    subsystem_id: c_uint,
+    bus_id: [u8; 32],
+}
+
+fn pci_info(id: String) -> PciInfo {
+    let mut numbers = id.split([':', '.']).map(|hex| c_uint::from_str_radix(hex, 16).unwrap_or(0));
+    let [domain, bus, device] = [(); 3].map(|()| numbers.next().unwrap_or(0));
+    let (legacy_bus_id, bus_id) = (c_string(id.get(4..).unwrap_or("")), c_string(&id));
+    PciInfo { legacy_bus_id, domain, bus, device, device_id: 0x10de, subsystem_id: 0, bus_id }
+}
+
+fn c_string<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).copied().filter(|_| at + 1 < N).unwrap_or(0))
+}
