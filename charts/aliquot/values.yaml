@@ -12,6 +12,8 @@ gpus:
   migStrategy: mixed
   # single or mixed, as for AMD's.
   amdStrategy: single
+  # false leaves the NVIDIA and AMD labels to another program.
+  vendorLabels: true
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
   cards: []
   # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.

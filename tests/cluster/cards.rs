@@ -55,7 +55,7 @@ fn instances_and_partitions_are_offered_under_the_names_that_label_them() {
         [1],
         "both instances of card 0 are still taken"
     );
-    assert_eq!(indexes(&testbed, "named-partitions", "amd.com/cpx_nps4=2"), [1, 2]);
+    assert_eq!(indexes(&testbed, "named-partitions", "amd.com/cpx_nps4=2"), [0, 0]);
     pods::assert_no_card_is_overbooked(&testbed.inventory(), &testbed.pods().unwrap());
 }
 

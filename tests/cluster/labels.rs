@@ -12,8 +12,10 @@ const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 
 #[test]
 fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
-    let machine =
-        Machine::default().with_nvidia("Big", 32000, &[0, 1]).with_nvidia("Small", 16000, &[2]);
+    let machine = Machine::default()
+        .with_nvidia("Big", 32000, &[0, 1])
+        .with_nvidia("Small", 16000, &[2])
+        .with_amd("Other", 20000, 1);
     let Some(testbed) = Testbed::with_node(&setup(machine.clone())) else { return };
     testbed.await_labels(&[
         ("nvidia.com/gpu.product", Some("Big")),
@@ -67,7 +69,10 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
     say(format_args!("the idle agent's resident memory is {resident_kib} KiB"));
     assert!(resident_kib < 20 << 10 || cfg!(debug_assertions));
 
-    // An agent that starts before the driver keeps the labels, and finds the driver later.
+    // An agent that starts before the driver keeps the labels, and finds the driver later. The
+    // AMD card is pulled meanwhile, and its driver never loads.
+    testbed.await_labels(&[("amd.com/gpu.vram", Some("20G"))]);
+    testbed.shell("rm -r /sys/class/kfd /sys/module/amdgpu /sys/bus/pci/devices/0000:c0:00.0");
     testbed.shell(&format!("rm {LIBRARIES}/nvml.facts"));
     testbed
         .kubectl(&["delete", "pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"])
@@ -76,8 +81,15 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
     testbed.await_labels(&[
         ("nvidia.com/gpu.product", Some("Big")),
         ("aliquot.dev/gpu.count", Some("3")),
+        ("amd.com/gpu.vram", None),
     ]);
-    testbed.change_machine(&Machine { gpus: machine.gpus[..2].to_vec(), ..machine }).unwrap();
+    testbed
+        .change_machine(&Machine {
+            gpus: machine.gpus[..2].to_vec(),
+            amd_gpus: Vec::new(),
+            ..machine
+        })
+        .unwrap();
     testbed.await_labels(&[
         ("aliquot.dev/count.Small", None),
         ("aliquot.dev/gpu.product", Some("Big")),
@@ -199,6 +211,11 @@ fn the_image_stands_in_for_both_labellers_under_their_own_roles() {
     testbed.await_labels(&[
         ("nvidia.com/gpu.product", Some("NVIDIA-A10")),
         ("amd.com/gpu.vram", Some("16G")),
+    ]);
+    testbed.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read().unwrap();
+    testbed.await_labels(&[
+        ("nvidia.com/gpu.product", Some("NVIDIA-A10")),
+        ("aliquot.dev/gpu.count", None),
     ]);
 }
 

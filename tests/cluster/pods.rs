@@ -139,7 +139,11 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             (!grants.is_empty()).then(|| Limits { cards: grants.iter().map(limit).collect() });
         assert_eq!(report.limits(), limits, "{who}");
         assert!(report.lines("writable").is_empty(), "{who}");
-        assert_eq!(report.lines("env"), [if grants.is_empty() { "" } else { "void" }], "{who}");
+        assert_eq!(
+            report.lines("env"),
+            [if assignment.containers.is_empty() { "" } else { "void" }],
+            "{who}"
+        );
     }
 }
 

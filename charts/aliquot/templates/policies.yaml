@@ -16,6 +16,14 @@ spec:
         object.metadata.?annotations[?"aliquot.dev/assignment"] ==
         (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?"aliquot.dev/assignment"])
       message: only Aliquot's scheduler may write the annotation aliquot.dev/assignment; leave it as it is
+    # The webhook adds the count. A pod that is out of its reach would run with no card.
+    - expression: >-
+        request.operation != "CREATE" || request.kind.kind != "Pod" ||
+        [object.spec.containers, object.spec.?initContainers.orValue([])].all(list, list.all(container,
+          [container.?resources.?limits.orValue({})].all(limits, limits.all(name,
+            !(name in {{ include "aliquot.amountResources" . }})
+            || limits[name] == "0" || name.split("/")[0] + "/gpu" in limits))))
+      message: a container has a GPU amount and no count; add nvidia.com/gpu or amd.com/gpu to its limits
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

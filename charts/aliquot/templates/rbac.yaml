@@ -32,6 +32,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $scheduler }}], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -12,7 +12,8 @@ data:
     clientConnection:
       qps: 200
       burst: 400
-    leaderElection: {leaderElect: false}
+    # A pod that is cut off from its kubelet runs on beside its replacement.
+    leaderElection: {leaderElect: true, resourceNamespace: {{ .Release.Namespace }}, resourceName: {{ $name }}}
     # The extender sees only the nodes that are sampled, and the one with room may be any of them.
     percentageOfNodesToScore: 100
     # A waiting pod should run within seconds of room appearing.
@@ -40,7 +41,6 @@ metadata:
   name: {{ $name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
-  # Two at once would each give out the same room.
   replicas: 1
   strategy: {type: Recreate}
   selector:
@@ -97,3 +97,9 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ $name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}

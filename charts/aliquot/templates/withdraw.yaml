@@ -36,6 +36,6 @@ spec:
       containers:
         - name: withdraw
           {{- include "aliquot.image" . | nindent 10 }}
-          args: [withdraw]
+          args: [withdraw{{ if not .Values.gpus.vendorLabels }}, --keep-vendor-labels{{ end }}]
           env: [{{ include "aliquot.noDevices" . }}]
           securityContext: {{ include "aliquot.confined" . }}

@@ -24,10 +24,16 @@ const AMPLE: &str = "1G";
 pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
     let (inventory, published) = (survey.inventory(), node::inventory(&node.metadata));
+    // While a driver is down its labels stay. They go in the same write as the vendor's last card.
+    let is_kept_current = |vendor| {
+        let has = |inventory: &Inventory| inventory.of(vendor).next().is_some();
+        let has_left = published.as_ref().is_ok_and(has) && !has(&inventory);
+        survey.labelled.as_ref().is_some_and(|answered| answered.contains(&vendor) || has_left)
+    };
     let owns = |key: &str| {
         neutral::owns(key)
-            || survey.labelled.contains(&Vendor::Nvidia) && nvidia::owns(key)
-            || survey.labelled.contains(&Vendor::Amd) && amd::owns(key)
+            || is_kept_current(Vendor::Nvidia) && nvidia::owns(key)
+            || is_kept_current(Vendor::Amd) && amd::owns(key)
     };
     let labels = survey.labels.changes(node.labels(), owns);
     if !labels.is_empty() || published.as_ref() != Ok(&inventory) {
@@ -50,7 +56,8 @@ pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
 }
 
 /// Takes from every Node that has an inventory all that the agents put there.
-pub async fn withdraw() -> anyhow::Result<()> {
+pub async fn withdraw(keep_vendor_labels: bool) -> anyhow::Result<()> {
+    let owns = if keep_vendor_labels { neutral::owns } else { labels::is_ours };
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
     let mut page = ListParams::default().limit(200);
     loop {
@@ -60,13 +67,8 @@ pub async fn withdraw() -> anyhow::Result<()> {
             // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
             let ours = capacity(node).filter(|(name, _)| dialect::is_ours(name));
             set_resources(&client, node, ours.map(|(name, _)| (name, None)).collect()).await?;
-            set_metadata(
-                &client,
-                node,
-                &Labels::default().changes(node.labels(), labels::is_ours),
-                None,
-            )
-            .await?;
+            set_metadata(&client, node, &Labels::default().changes(node.labels(), owns), None)
+                .await?;
             tracing::info!(node = node.name_any(), "cleaned up");
         }
         match nodes.metadata.continue_.filter(|token| !token.is_empty()) {

@@ -41,7 +41,7 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
             Ok(scan) if found_none && scan.problems.is_empty() => {
                 vec!["the driver lists no card".to_owned()]
             }
-            Ok(scan) => scan.problems,
+            Ok(scan) => scan.problems.into_iter().chain(scan.unoffered).collect(),
             Err(why) if found_none || vendor == Vendor::Nvidia && is_broken => vec![why],
             Err(_) => Vec::new(),
         };

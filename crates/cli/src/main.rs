@@ -36,7 +36,10 @@ enum Command {
     Scheduler(daemons::SchedulerArguments),
     /// Remove the agents' labels, inventories and resources from every Node (run by the chart)
     #[command(hide = true)]
-    Withdraw,
+    Withdraw {
+        #[arg(long)]
+        keep_vendor_labels: bool,
+    },
 }
 
 #[derive(Args)]
@@ -59,7 +62,9 @@ fn main() -> ExitCode {
         .map_or_else(|| Cli::parse().command, Command::Label)
     {
         Command::Label(labeller) => labeller.run(),
-        Command::Withdraw => daemons::on_one_thread(aliquot_agent::withdraw()),
+        Command::Withdraw { keep_vendor_labels } => {
+            daemons::on_one_thread(aliquot_agent::withdraw(keep_vendor_labels))
+        }
         Command::Discover(arguments) => discover::run(&arguments),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Agent(arguments) => daemons::agent(arguments),

@@ -162,3 +162,17 @@ fn an_uncorrectable_memory_error_costs_only_its_own_card() {
     );
     assert_eq!(devices[2].product, "AMD GPU 740f", "a card with no name goes by its PCI id");
 }
+
+#[test]
+fn an_amd_card_that_fails_renumbers_no_other() {
+    let mut machine = Machine::default().with_amd("AMD Instinct MI210", 65520, 3);
+    machine.amd_gpus[1].lost = true;
+    let root = tempfile::tempdir().unwrap();
+    machine.write(root.path(), Nodes::Plain).unwrap();
+    std::fs::remove_file(root.path().join("sys/class/kfd/kfd/topology/nodes/1/properties"))
+        .unwrap();
+    let devices = discover(root.path(), &[]).0.devices;
+    let states: Vec<_> =
+        devices.iter().map(|it| (it.index.0, it.health == Health::Healthy)).collect();
+    assert_eq!(states, [(1, false), (2, true)]);
+}

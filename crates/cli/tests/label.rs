@@ -280,8 +280,12 @@ fn the_daemon_reloads_on_sighup_outlives_the_driver_and_removes_its_file_at_exit
     signal(Signal::HUP);
     eventually("the new config", || shows("gpu.product", "Tesla-T4-SHARED"));
 
+    let mut silent = t4s();
+    silent.gpus.iter_mut().for_each(|gpu| gpu.set("lost", true));
+    silent.write(host.0.path(), Nodes::Plain).unwrap();
+    eventually("a pass with no card", || host.read("log").contains("no card answers"));
     fs::remove_file(host.0.path().join("usr/lib/x86_64-linux-gnu/nvml.facts")).unwrap();
-    eventually("a failed pass", || host.read("log").contains("trying again"));
+    eventually("a failed pass", || host.read("log").contains("nvidia-smi"));
     assert!(shows("gpu.count", "2"));
     t4s().with_nvidia("Tesla T4", 15360, &[2]).write(host.0.path(), Nodes::Plain).unwrap();
     eventually("the third card", || shows("gpu.count", "3"));

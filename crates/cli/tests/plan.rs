@@ -208,3 +208,17 @@ fn thousands_of_documents_fit_in_one_file() {
     let lines = outcomes(&[&fleet, &[POD; 3001].join("---\n")]);
     assert_eq!(lines.iter().filter(|line| line.contains("compute free")).count(), 1);
 }
+
+#[test]
+fn what_runs_in_a_dump_of_a_cluster_is_booked_first_and_once() {
+    let template = "template: {spec: {containers: [{name: main}]}}";
+    let pods = "{kind: PodList, items: [{metadata: {name: db-5f-x, labels: {pod-template-hash: 5f}, \
+        ownerReferences: [{kind: ReplicaSet, name: db-5f, uid: '2'}]}, status: {phase: Running}, \
+        spec: {nodeName: ash, containers: [{name: main, resources: {requests: {cpu: 3}}}]}}]}";
+    let deployment =
+        format!("{{kind: Deployment, metadata: {{name: db, uid: '1'}}, spec: {{{template}}}}}");
+    let done = "status: {conditions: [{type: Complete, status: 'True'}]}";
+    let job = format!("{{kind: Job, metadata: {{name: old}}, spec: {{{template}}}, {done}}}");
+    let lines = outcomes(&[FLEET, &pod_with("new", "", "cpu: 2"), &deployment, &job, pods]);
+    assert_eq!(lines, ["new ash: node has insufficient cpu", "db-5f-x ash"]);
+}

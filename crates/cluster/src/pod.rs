@@ -61,7 +61,7 @@ pub fn unbound(pod: &Pod, request: Request) -> Unbound {
 
 pub fn state(pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
-    let request = spec::read(spec).map(|reading| reading.request);
+    let request = spec::read(spec).map(spec::PodReading::as_the_kubelet_sees_it);
     let Some(node) = spec.node_name.clone().filter(|name| !name.is_empty()) else {
         return match request {
             Ok(request) if !request.is_empty() && pod.metadata.deletion_timestamp.is_none() => {
@@ -118,6 +118,15 @@ mod tests {
             PodState::Bound { holding: Holding::Unknown { .. }, .. } => "any card",
             PodState::Absent | PodState::Unbound(_) => "nothing",
         }
+    }
+
+    #[test]
+    fn a_pod_with_an_amount_and_no_count_was_given_nothing() {
+        let pod = json!({
+            "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpumem": 9}}}]},
+            "status": {"containerStatuses": [{"name": "main", "state": {"running": {}}}]},
+        });
+        assert_eq!(state(&serde_json::from_value(pod).unwrap()), PodState::Absent);
     }
 
     #[test]

@@ -49,6 +49,16 @@ pub struct PodReading<'a> {
     pub warnings: Vec<String>,
 }
 
+impl PodReading<'_> {
+    /// Without the containers that lack a count: the kubelet calls no plugin for those.
+    pub fn as_the_kubelet_sees_it(mut self) -> Request {
+        let lacks_count =
+            |name: &str| self.missing_counts.iter().any(|(it, _)| it.container.name == name);
+        self.request.asks.retain(|each| !lacks_count(&each.container));
+        self.request
+    }
+}
+
 pub fn read(spec: &PodSpec) -> Result<PodReading<'_>, Refused> {
     let mut pod = PodReading::default();
     for member in members(spec) {

@@ -8,9 +8,11 @@ use crate::record::Record;
 /// How long a card must stay quiet after a passing fault.
 pub const QUIET_SECONDS: u64 = 60;
 
+const OFF_THE_BUS: u64 = 79;
+
 /// After these the card needs a reset: memory errors that were not contained, a halted or
 /// unresponsive controller, a broken NVLink, and falling off the bus.
-const LASTING_XIDS: [u64; 10] = [48, 62, 64, 74, 79, 95, 119, 120, 140, 143];
+const LASTING_XIDS: [u64; 10] = [48, 62, 64, 74, OFF_THE_BUS, 95, 119, 120, 140, 143];
 
 /// The GPU instance and the compute instance of a MIG device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +73,10 @@ impl FaultLog {
         });
     }
 
-    /// For a card that was out of the driver's sight and is back, as it is after a reset.
-    pub fn clear(&mut self, card: &DeviceId) {
-        self.faults.retain(|entry| entry.fault.card != *card);
+    /// A card that answers again is back on the bus. That says nothing of its other faults.
+    pub fn note_return(&mut self, card: &DeviceId) {
+        self.faults
+            .retain(|Entry { fault, .. }| fault.card != *card || fault.xid != Some(OFF_THE_BUS));
     }
 
     /// Why the card, or this instance of it, is unhealthy.
@@ -127,6 +130,7 @@ mod tests {
             (Some(31), false, false),
             (Some(94), true, false),
             (Some(79), true, true),
+            (Some(119), true, true),
             (None, true, true),
         ] {
             let mut log = after(xid, None, None);
@@ -139,8 +143,8 @@ mod tests {
                 [at_once, later],
                 "{xid:?}"
             );
-            log.clear(&card());
-            assert_eq!(log, FaultLog::default());
+            log.note_return(&card());
+            assert_eq!(log.verdict(&card(), None).is_some(), later && xid != Some(79), "{xid:?}");
         }
     }
 

@@ -5,7 +5,7 @@ use std::num::{NonZeroU8, NonZeroU64};
 
 use serde::Deserialize;
 
-use crate::inventory::{DEFAULT_SLOTS, Device, DeviceId, Health, Index, Mode, Vendor};
+use crate::inventory::{DEFAULT_SLOTS, Device, DeviceId, Index, Mode, Vendor};
 use crate::profile::{MigStrategy, single_flaw};
 use crate::units::Mib;
 
@@ -103,21 +103,40 @@ impl Settings {
     }
 
     /// Turns one vendor's devices, as their driver reports them, into what the node offers.
-    pub fn apply(&self, devices: &mut [&mut Device]) {
-        let cards = devices.iter().filter(|device| device.parent.is_none()).map(|card| {
-            let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
-            (card.mode == Mode::Mig).then(|| instances.filter_map(|it| it.profile).collect())
-        });
+    /// Returns why, if some cannot be offered as the settings ask.
+    ///
+    /// It never makes a device unhealthy, which would keep the pods that have it from restarting.
+    pub fn apply(&self, devices: &mut [&mut Device]) -> Option<String> {
+        let is_for_pods = |card: &Device| self.wishes(card).0 != Use::Host;
+        let cards =
+            devices.iter().filter(|it| it.parent.is_none() && is_for_pods(it)).map(|card| {
+                let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
+                (card.mode == Mode::Mig).then(|| instances.filter_map(|it| it.profile).collect())
+            });
         let flaw = single_flaw(cards).filter(|_| self.mig_strategy == MigStrategy::Single);
+        let mut complaint = flaw.map(|flaw| {
+            format!(
+                "no MIG instance is offered, as migStrategy is single but {flaw}; set it to mixed"
+            )
+        });
         for device in devices {
             self.apply_to(device);
-            if let Some(flaw) = flaw.filter(|_| device.parent.is_some()) {
-                device.fail(format!("migStrategy is single, but {flaw}; set it to mixed"));
+            let has_no_size = device.memory == Mib(0) && device.slots > 0;
+            if has_no_size {
+                let card = format!("{} card {}", device.vendor, device.index.0);
+                complaint.get_or_insert(format!(
+                    "{card} is not offered, as it reports no memory size; give it a memoryMiB"
+                ));
+            }
+            if has_no_size || flaw.is_some() && device.parent.is_some() {
+                (device.mode, device.slots) = (Mode::Host, 0);
             }
         }
+        complaint
     }
 
-    fn apply_to(&self, device: &mut Device) {
+    /// The use, the slots and the size that the rules give `device`.
+    fn wishes(&self, device: &Device) -> (Use, u32, Mib) {
         let (mut wanted, mut slots, mut memory) = (Use::Shared, DEFAULT_SLOTS, device.memory);
         for rule in self.cards.iter().filter(|rule| rule.matches(device)) {
             wanted = rule.mode.unwrap_or(wanted);
@@ -125,6 +144,11 @@ impl Settings {
             memory =
                 rule.memory.filter(|_| device.memory == Mib(0)).map_or(memory, |it| Mib(it.get()));
         }
+        (wanted, slots, memory)
+    }
+
+    fn apply_to(&self, device: &mut Device) {
+        let (wanted, slots, memory) = self.wishes(device);
         let is_instance = device.parent.is_some();
         device.offered_by_profile = device.profile.is_some()
             && match device.vendor {
@@ -139,12 +163,6 @@ impl Settings {
             _ => (Mode::Whole, 1),
         };
         device.memory = memory;
-        if memory == Mib(0) && device.health == Health::Healthy {
-            device.fail(
-                "the driver reports no memory size; give the card a memoryMiB in the settings"
-                    .into(),
-            );
-        }
     }
 }
 
@@ -168,7 +186,7 @@ mod tests {
     use crate::fixtures::cards;
     use crate::profile::Profile;
 
-    /// Cards 0, 1 and 3, and card 2 cut into one instance. Each as `mode slots resource`.
+    /// Cards 0, 1 and 3, and card 2 cut into one instance. Each as `mode slots resource`, then any complaint.
     fn offered(settings: Value, node: &str) -> Vec<String> {
         let mut devices = cards(&[100; 5]).devices;
         devices[2].mode = Mode::Mig;
@@ -183,14 +201,11 @@ mod tests {
         let labels = [("pool".to_owned(), node.to_owned())].into();
         let settings =
             serde_json::from_value::<Settings>(settings).unwrap().for_node(node, &labels);
-        settings.apply(&mut devices.iter_mut().collect::<Vec<_>>());
-        let spell = |it: &Device| match &it.health {
-            Health::Healthy => {
-                format!("{} {} {}", it.mode, it.slots, it.resource().replace("nvidia.com/", ""))
-            }
-            Health::Unhealthy { reason } => reason.clone(),
+        let complaint = settings.apply(&mut devices.iter_mut().collect::<Vec<_>>());
+        let spell = |it: &Device| {
+            format!("{} {} {}", it.mode, it.slots, it.resource().replace("nvidia.com/", ""))
         };
-        devices.iter().map(spell).collect()
+        devices.iter().map(spell).chain(complaint).collect()
     }
 
     #[test]
@@ -213,7 +228,11 @@ mod tests {
         );
         let single = offered(json!({"migStrategy": "single"}), "ash");
         assert_eq!(single[0], "shared 10 gpu");
-        assert!(single[4].contains("only some cards have MIG on"), "{single:?}");
+        assert_eq!(single[4], "host 0 gpu");
+        assert!(single[5].contains("only some cards have MIG on"), "{single:?}");
+        let others_kept =
+            json!({"migStrategy": "single", "cards": [{"indexes": [0, 1, 3], "mode": "host"}]});
+        assert_eq!(offered(others_kept, "ash")[4..], ["whole 1 gpu"]);
     }
 
     #[test]
@@ -221,7 +240,7 @@ mod tests {
         let size = |settings: Value, reported| {
             let mut device = cards(&[reported]).devices.remove(0);
             serde_json::from_value::<Settings>(settings).unwrap().apply(&mut [&mut device]);
-            (device.memory.0, device.health == Health::Healthy)
+            (device.memory.0, device.slots > 0)
         };
         let sized = json!({"cards": [{"memoryMiB": 500}]});
         assert_eq!(

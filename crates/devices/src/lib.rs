@@ -12,6 +12,7 @@ use aliquot_core::inventory::Device;
 use aliquot_core::settings::Settings;
 pub use host::HostRoot;
 
+pub const LOST: &str = "it does not answer, and may have fallen off the bus; check the kernel log";
 const UNCORRECTABLE: &str =
     "its memory has had an uncorrectable error; reset the card or reboot the node";
 
@@ -42,12 +43,15 @@ pub struct Scan {
     pub problems: Vec<String>,
     /// Whether the driver lists a card that does not answer, and so is not in `gpus`.
     pub has_silent_card: bool,
+    /// Why the settings leave a device unoffered that they were meant to offer.
+    pub unoffered: Option<String>,
 }
 
 impl Scan {
     /// Decides how each device is offered.
     pub fn under(mut self, settings: &Settings) -> Self {
-        settings.apply(&mut self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect::<Vec<_>>());
+        self.unoffered = settings
+            .apply(&mut self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect::<Vec<_>>());
         self
     }
 }

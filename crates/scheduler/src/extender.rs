@@ -25,6 +25,9 @@ use crate::{Scheduler, upkeep};
 
 const NOT_READY: &str = "Aliquot is still reading the cluster's pods and nodes";
 
+const NO_COUNT: &str =
+    "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
+
 /// The largest pod that the API server takes, and the names of a very large fleet.
 const MAX_BODY_BYTES: usize = 16 << 20;
 
@@ -53,6 +56,10 @@ struct FilterReply {
     error: String,
 }
 
+fn everywhere(nodes: &[String], reason: &str) -> BTreeMap<String, String> {
+    nodes.iter().map(|node| (node.clone(), reason.to_owned())).collect()
+}
+
 async fn filter(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<FilterCall>,
@@ -61,9 +68,9 @@ async fn filter(
     let mut reply = FilterReply::default();
     match pod.spec.as_ref().map(spec::read).transpose().map(Option::unwrap_or_default) {
         _ if !scheduler.is_ready() => NOT_READY.clone_into(&mut reply.error),
-        Err(refused) => {
-            reply.failed_nodes =
-                node_names.into_iter().map(|node| (node, refused.to_string())).collect();
+        Err(refused) => reply.failed_nodes = everywhere(&node_names, &refused.to_string()),
+        Ok(reading) if !reading.missing_counts.is_empty() => {
+            reply.failed_nodes = everywhere(&node_names, NO_COUNT)
         }
         Ok(reading) if reading.request.is_empty() => reply.node_names = node_names,
         Ok(reading) => {

@@ -18,6 +18,7 @@ pub struct AmdGpu {
     /// From 2 up, the card is in `CPX` and `NPS4` mode, and its memory is split evenly.
     pub partitions: u32,
     pub uncorrected_ecc_errors: u32,
+    pub lost: bool,
 }
 
 /// Device N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
@@ -49,6 +50,10 @@ pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
         tree.link(
             &format!("/sys/module/amdgpu/drivers/pci:amdgpu/{address}"),
             &format!("../../../../{pci_device}"),
+        )?;
+        tree.file(
+            &format!("/sys/{pci_device}/config"),
+            if card.lost { [0xff; 2] } else { [0x02, 0x10] },
         )?;
         let firmware = json!({"ME": {"version": 148, "feature": 35}});
         answers.insert(

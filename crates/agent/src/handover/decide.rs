@@ -27,7 +27,7 @@ pub struct Delivery {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Withheld {
     #[error(
-        "no GPU is assigned to container {container:?}, as Aliquot did not place the pod; create it without nodeName or schedulerName"
+        "no GPU is assigned to container {container:?}, as Aliquot did not place the pod; create it again, with no nodeName or schedulerName, in a namespace that Aliquot's webhook selects"
     )]
     Unassigned { container: String },
     #[error("the pod's {0}; delete the pod, so that it is placed anew")]

@@ -243,6 +243,9 @@ pub fn job(host: &HostRoot, flags: &BTreeMap<&'static str, String>) -> anyhow::R
                 Reading { problems: vec![error.to_string()], ..Reading::without_driver(&host) }
             }
         };
+        if reading.has_silent_card && reading.facts.cards.is_empty() && needs_driver {
+            bail!("no card answers: {}", reading.problems.join("; "));
+        }
         needs_driver |= !reading.facts.cards.is_empty();
         reading.facts.machine = fs::read_to_string(&machine_file).ok();
         let mut labels = nvidia::labels(&reading.facts, strategy, &sharing)?;

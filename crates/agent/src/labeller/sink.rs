@@ -4,7 +4,9 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use aliquot_core::labels::Labels;
+use aliquot_core::inventory::Inventory;
+use aliquot_core::labels::{Labels, neutral};
+use aliquot_core::record::Record;
 use anyhow::{Context, ensure};
 use futures::StreamExt;
 use futures::stream::{self, LocalBoxStream};
@@ -142,8 +144,13 @@ impl Outlet {
             let mut wanted = stored.clone().unwrap_or_else(|| template.clone());
             if let Sink::Node { owns, .. } = self.sink {
                 ensure!(stored.is_some(), "the cluster has no such node");
-                wanted.labels_mut().retain(|key, _| !owns(key));
-                wanted.labels_mut().extend(labels.map.clone());
+                // Where an agent runs, Aliquot's own labels are its to write.
+                let has_agent = wanted.annotations().contains_key(Inventory::NAME);
+                let is_ours = |key: &str| owns(key) && !(has_agent && neutral::owns(key));
+                wanted.labels_mut().retain(|key, _| !is_ours(key));
+                wanted
+                    .labels_mut()
+                    .extend(labels.map.clone().into_iter().filter(|(key, _)| is_ours(key)));
             } else {
                 wanted.metadata.labels.clone_from(&template.metadata.labels);
                 wanted.metadata.owner_references.clone_from(&template.metadata.owner_references);

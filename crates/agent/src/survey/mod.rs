@@ -9,13 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use aliquot_core::inventory::{Device, DeviceId, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, neutral};
 use aliquot_core::settings::Settings;
-use aliquot_devices::{Gpu, HostRoot, Scan, amd};
+use aliquot_devices::{Gpu, HostRoot, LOST, Scan, amd};
 
 use crate::Config;
 use crate::cdi::Edits;
 use crate::runtime::{ProbeError, Runtime};
-
-const LOST: &str = "it does not answer, and may have fallen off the bus; check the kernel log";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Survey {
@@ -25,8 +23,8 @@ pub struct Survey {
     pub common: BTreeMap<Vendor, Edits>,
     pub runtime: Option<Runtime>,
     pub labels: Labels,
-    /// The vendors whose own labels are in `labels`. Any other's are left as they are.
-    pub labelled: BTreeSet<Vendor>,
+    /// The vendors whose drivers answered. `None` if the vendors' labels are another program's.
+    pub labelled: Option<BTreeSet<Vendor>>,
     /// What is wrong with the settings.
     pub complaint: Option<String>,
 }
@@ -93,7 +91,12 @@ impl Surveyor {
         self.runtime = runtime.clone().ok();
         let complaint = settings.map(|settings| self.settings = settings).err();
 
-        let mut survey = Survey { runtime: self.runtime.clone(), complaint, ..Survey::default() };
+        let mut survey = Survey {
+            runtime: self.runtime.clone(),
+            complaint,
+            labelled: self.settings.vendor_labels.then(BTreeSet::new),
+            ..Survey::default()
+        };
         let (were_missing, mut lost, mut remarks) =
             (std::mem::take(&mut self.missing), Vec::new(), Vec::new());
         for vendor in Vendor::ALL {
@@ -119,9 +122,6 @@ impl Surveyor {
                 Err(why) if self.host.has_card_of(vendor) => {
                     survey.gpus.extend(self.unseen(vendor, &[], &why));
                     remarks.push(format!("{vendor}: {why}"));
-                }
-                Err(_) if self.settings.vendor_labels && self.known.of(vendor).next().is_some() => {
-                    survey.labelled.insert(vendor);
                 }
                 Err(_) => {}
             }
@@ -159,6 +159,7 @@ impl Surveyor {
         blocked: Option<String>,
     ) {
         let Findings { scan, files, labels } = findings;
+        survey.complaint = survey.complaint.take().or(scan.unoffered);
         let blocked = files.as_ref().err().cloned().or(blocked);
         for mut gpu in scan.gpus {
             let mut nodes = scan.control_nodes.iter().chain(&gpu.nodes);
@@ -170,9 +171,9 @@ impl Surveyor {
         }
         let device_nodes = scan.control_nodes.iter().map(Into::into).collect();
         survey.common.extend(files.map(|files| (vendor, Edits { device_nodes, ..files })));
-        if self.settings.vendor_labels {
+        if let Some(labelled) = &mut survey.labelled {
             survey.labels.merge(labels);
-            survey.labelled.insert(vendor);
+            labelled.insert(vendor);
         }
     }
 

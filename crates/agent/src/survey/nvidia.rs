@@ -24,6 +24,8 @@ pub struct Nvidia {
     driver_files: DriverFiles,
     faults: FaultLog,
     fault_file: PathBuf,
+    /// Whether the driver has been away, or we from it, for the cards to be reset.
+    was_reset: bool,
 }
 
 impl Nvidia {
@@ -33,7 +35,7 @@ impl Nvidia {
         let faults = stored.and_then(|log| log.inspect_err(|error| tracing::warn!("{error}")).ok());
         let (driver, driver_files, faults) =
             (None, DriverFiles::default(), faults.unwrap_or_default());
-        Self { configured_root, driver, driver_files, faults, fault_file }
+        Self { configured_root, driver, driver_files, faults, fault_file, was_reset: false }
     }
 
     /// `pause` is the label by which the GPU Operator asks us to let go of the driver, and
@@ -48,9 +50,12 @@ impl Nvidia {
         // On every early return the handle is dropped, and the next look loads the driver anew.
         let open = self.driver.take();
         if let Some(label) = pause {
+            // Cutting a card anew resets nothing.
+            self.was_reset |= !label.contains("mig");
             return Err(format!("the GPU Operator has paused the driver's clients ({label})"));
         }
-        let mut driver = open.map_or_else(|| self.open(host), Ok)?;
+        let mut driver =
+            open.map_or_else(|| self.open(host), Ok).inspect_err(|_| self.was_reset = true)?;
         let mut reading = driver.read(host).map_err(|error| error.to_string())?;
         let events = driver.faults(&mut reading);
         let mut scan = driver.scan(host, &reading).under(settings);
@@ -86,13 +91,17 @@ impl Nvidia {
         were_missing: &BTreeSet<DeviceId>,
     ) {
         let before = self.faults.clone();
+        if std::mem::take(&mut self.was_reset) {
+            self.faults = FaultLog::default();
+        }
+        let back =
+            scan.gpus.iter().map(|gpu| &gpu.device.id).filter(|id| were_missing.contains(id));
+        back.for_each(|id| self.faults.note_return(id));
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         self.faults.advance(events, &settings.ignored_xids, now);
         for gpu in &mut scan.gpus {
             let device = &mut gpu.device;
-            if were_missing.contains(&device.id) {
-                self.faults.clear(&device.id);
-            }
+
             if let Some(reason) =
                 self.faults.verdict(device.parent.as_ref().unwrap_or(&device.id), gpu.instance)
             {

@@ -172,7 +172,7 @@ pub fn labels(
 /// What the labels above cannot say of a node with several products.
 pub fn other_products(facts: &Facts) -> Labels {
     let cards = facts.cards.iter().map(|card| (Vendor::Nvidia, card.name.as_str(), card.memory));
-    let is_mixed = tally(facts.cards.iter().map(|card| &card.name)).len() > 1;
+    let is_mixed = tally(facts.cards.iter().map(|card| (&card.name, card.memory))).len() > 1;
     if is_mixed { neutral::by_product(cards) } else { Labels::default() }
 }
 
@@ -205,8 +205,9 @@ fn whole_cards(labels: &mut Labels, cards: &[Card], sharing: &Sharing) {
     let Some(card) = cards.iter().max_by_key(rank) else { return };
     let sharing = card.instances.is_none().then_some(sharing);
     resource(labels, GPU, &hyphenated(&card.name), counts[&card.name], sharing);
-    if card.memory > Mib(0) {
-        labels.set("nvidia.com/gpu.memory", card.memory.0);
+    let sizes = cards.iter().filter(|other| other.name == card.name).map(|other| other.memory.0);
+    if let Some(least) = sizes.filter(|size| *size > 0).min() {
+        labels.set("nvidia.com/gpu.memory", least);
     }
     if let Some((major, minor)) = card.compute_capability.filter(|(major, _)| *major != 0) {
         labels.set("nvidia.com/gpu.compute.major", major);

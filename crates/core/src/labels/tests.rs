@@ -204,3 +204,9 @@ fn the_reference_page_lists_exactly_the_labels_that_are_written() {
     };
     assert_eq!(documented, everything("Z9", false).map.keys().map(general).collect());
 }
+
+#[test]
+fn a_product_that_comes_in_two_sizes_is_labelled_with_the_smaller() {
+    let labels = gfd(vec![card("A", 16000), card("A", 32000)], MigStrategy::None);
+    assert_eq!(labels.map["nvidia.com/gpu.memory"], "16000");
+}

@@ -3,8 +3,9 @@
 mod drm;
 mod kfd;
 
-use std::collections::HashMap;
-use std::fs;
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io::Read;
 
 use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
 use aliquot_core::labels::amd::{Card, Facts, Firmware};
@@ -33,8 +34,15 @@ fn require(host: &HostRoot, path: &str) -> Result<(), NoDriver> {
 pub fn scan(host: &HostRoot) -> Result<Scan, NoDriver> {
     require(host, kfd::TOPOLOGY)?;
     let (nodes, problems) = kfd::nodes(host);
+    // By address, and counting the unreadable, so that one card's fault does not renumber the others.
+    let cards: BTreeSet<_> =
+        addresses(host).into_iter().chain(nodes.iter().map(|node| node.pci.clone())).collect();
+    let index = |node: &kfd::Node| {
+        (0..).zip(&cards).find(|(_, pci)| **pci == node.pci).map_or(0, |(at, _)| at)
+    };
     let mut gpus: Vec<_> =
-        (0..).zip(&nodes).map(|(index, node)| gpu(host, Index(index), node, &nodes)).collect();
+        nodes.iter().map(|node| gpu(host, Index(index(node)), node, &nodes)).collect();
+    gpus.sort_by_key(|gpu| gpu.device.index);
 
     let firsts = nodes.iter().filter(|node| node.partition == 0);
     let peers: HashMap<_, _> =
@@ -49,7 +57,26 @@ pub fn scan(host: &HostRoot) -> Result<Scan, NoDriver> {
     });
     let (control_nodes, has_silent_card) =
         (vec![device_node("/dev/kfd".into())], !problems.is_empty());
-    Ok(Scan { gpus, control_nodes, problems, has_silent_card })
+    Ok(Scan { gpus, control_nodes, problems, has_silent_card, unoffered: None })
+}
+
+/// Of the cards that the driver has taken, in order.
+fn addresses(host: &HostRoot) -> Vec<String> {
+    let directory = format!("{MODULE}/drivers/pci:amdgpu");
+    let mut names = host.names(&directory);
+    names.retain(|name| host.has(format!("{directory}/{name}/numa_node")));
+    names
+}
+
+/// A card that is gone keeps its sysfs entries, but reads as all ones. A sleeping one is not woken.
+fn is_off_the_bus(host: &HostRoot, pci: &str) -> bool {
+    let mut vendor = [0; 2];
+    let config = host.locate(format!("/sys/bus/pci/devices/{pci}/config"));
+    host.pci_attribute(pci, "power/runtime_status").is_none_or(|status| status != "suspended")
+        && File::open(config).and_then(|mut file| file.read_exact(&mut vendor)).is_ok()
+        && vendor == [0xff; 2]
+        // So does a healthy virtual function.
+        && !host.has(format!("/sys/bus/pci/devices/{pci}/physfn"))
 }
 
 fn device_node(path: String) -> DeviceNode {
@@ -89,8 +116,8 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
     let nodes: Vec<_> =
         host.drm_nodes(&kfd::drm_device(node.render_minor)).into_iter().map(device_node).collect();
     let memory_errors = host.pci_attribute(pci, "ras/umc_err_count").unwrap_or_default();
-    if nodes.is_empty() {
-        device.fail("the driver no longer shows its DRM device; check the kernel log".into());
+    if nodes.is_empty() || is_off_the_bus(host, pci) {
+        device.fail(crate::LOST.to_owned());
     } else if memory_errors
         .lines()
         .any(|line| line.strip_prefix("ue: ").is_some_and(|count| count != "0"))
@@ -138,8 +165,7 @@ impl FactReader {
         with_drm: bool,
     ) -> Result<(Facts, Vec<String>), NoDriver> {
         require(host, &format!("{MODULE}/drivers")).inspect_err(|_| self.asked.clear())?;
-        let mut addresses = host.names(format!("{MODULE}/drivers/pci:amdgpu"));
-        addresses.retain(|name| host.has(format!("{MODULE}/drivers/pci:amdgpu/{name}/numa_node")));
+        let addresses = addresses(host);
         let (nodes, mut problems) = kfd::nodes(host);
         let driver_source_version = host.attribute(format!("{MODULE}/srcversion"));
 

@@ -17,7 +17,7 @@ const IGNORED: [&str; 2] = ["DGX Display", "NVIDIA DGX Display"];
 pub struct Reading {
     pub facts: Facts,
     pub problems: Vec<String>,
-    /// Whether the driver lists a card that does not answer.
+    /// Whether the driver lists a card or an instance that does not answer.
     pub has_silent_card: bool,
 }
 
@@ -36,7 +36,7 @@ impl Reading {
         for index in 0..nvml.device_count()? {
             match nvml
                 .device_by_index(index)
-                .and_then(|device| card(host, index, &device, &mut reading.problems))
+                .and_then(|device| card(host, index, &device, &mut reading))
             {
                 Ok(card) if IGNORED.contains(&card.name.as_str()) => {}
                 Ok(card) => reading.facts.cards.push(card),
@@ -56,11 +56,11 @@ fn card(
     host: &HostRoot,
     index: u32,
     device: &Device,
-    problems: &mut Vec<String>,
+    reading: &mut Reading,
 ) -> Result<Card, NvmlError> {
     let pci = supported(device.pci_info())?.and_then(|info| sysfs_address(&info.bus_id));
     let class = pci.as_ref().and_then(|address| host.pci_attribute(address, "class"));
-    let bytes = supported(ffi::total_bytes(device))?.unwrap_or(0);
+    let bytes = ffi::total_bytes(device).unwrap_or(0);
     let mig_mode = supported(device.mig_mode())?;
     let mut instances = mig_mode.as_ref().filter(|mode| mode.current != 0).map(|_| Vec::new());
     if let Some(instances) = &mut instances {
@@ -73,11 +73,15 @@ fn card(
                 |why: String| format!("MIG instance {position} of card {index} is skipped: {why}");
             match found.and_then(|found| instance(device, &found, bytes)) {
                 Ok(Some(instance)) => instances.push(instance),
-                Ok(None) => {
-                    problems.push(skipped("its profile has no known name; upgrade Aliquot".into()))
+                Ok(None) => reading
+                    .problems
+                    .push(skipped("its profile has no known name; upgrade Aliquot".into())),
+                Err(cause) => {
+                    reading
+                        .problems
+                        .push(skipped(format!("{cause}; reading it needs a privileged container")));
+                    reading.has_silent_card = true;
                 }
-                Err(cause) => problems
-                    .push(skipped(format!("{cause}; reading it needs a privileged container"))),
             }
         }
     }
@@ -87,7 +91,7 @@ fn card(
         minor: Minor(device.minor_number()?),
         pci,
         pci_class: class.and_then(|hex| u32::from_str_radix(hex.trim_start_matches("0x"), 16).ok()),
-        name: device.name()?,
+        name: supported(device.name())?.unwrap_or_else(|| "NVIDIA GPU".to_owned()),
         memory: Mib::within_bytes(bytes),
         compute_capability: device.cuda_compute_capability().ok().map(|it| (it.major, it.minor)),
         clique: ffi::clique(device),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use aliquot_core::faults::InstanceIds;
-use aliquot_core::inventory::{Device, Mode, Vendor};
+use aliquot_core::inventory::{Device, Health, Mode, Vendor};
 use aliquot_core::labels::nvidia::Card;
 use aliquot_core::links::LinkKind;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
@@ -58,6 +58,8 @@ impl Driver {
                     profile,
                     parent: Some(card.id.clone()),
                     mode: Mode::Whole,
+                    // The count of ECC errors does not say whose they were. The events do.
+                    health: Health::Healthy,
                     ..whole.clone()
                 };
                 let (InstanceIds { gpu, compute }, mut nodes) = (instance.ids, vec![own.clone()]);
@@ -101,6 +103,7 @@ impl Driver {
             control_nodes,
             problems: reading.problems.clone(),
             has_silent_card: reading.has_silent_card,
+            unoffered: None,
         }
     }
 

@@ -28,13 +28,14 @@ pub enum Copies {
 pub enum Standing {
     New,
     Ended,
-    Running { holding: Holding, assignment: Assignment },
+    Running { holding: Option<Holding>, assignment: Assignment },
 }
 
 pub struct Workload {
     pub namespace: String,
     pub name: String,
-    pub uid: Option<String>,
+    /// The names by which its own pods can refer to it, if it is from a live cluster.
+    pub aliases: Vec<String>,
     pub copies: Copies,
     pub request: Result<Request, Refused>,
     pub needs: Needs,
@@ -54,12 +55,14 @@ pub struct Input {
 
 impl Input {
     pub fn read(&mut self, file: &str, bytes: &[u8]) -> Result<(), FileError> {
-        Source::new(file, bytes).for_each(|document| self.take(&document))
+        Source::new(file, bytes).for_each(|document| self.take(&document, None))
     }
 
-    fn take(&mut self, object: &Value) -> Result<(), Flaw> {
+    /// The items of a `PodList` and the like state no kind of their own.
+    fn take(&mut self, object: &Value, implied_kind: Option<&str>) -> Result<(), Flaw> {
         let kind = object["kind"]
             .as_str()
+            .or(implied_kind)
             .ok_or_else(|| Flaw::new("", "this is not a Kubernetes object, as it has no `kind`"))?;
         let group =
             object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map_or("", |it| it.0);
@@ -82,7 +85,8 @@ impl Input {
             }
             (_, list, _) if list.ends_with("List") && object["items"].is_array() => {
                 for (at, item) in object["items"].as_array().into_iter().flatten().enumerate() {
-                    self.take(item).map_err(|flaw| flaw.inside(&format!("items/{at}")))?;
+                    self.take(item, list.strip_suffix("List").filter(|kind| !kind.is_empty()))
+                        .map_err(|flaw| flaw.inside(&format!("items/{at}")))?;
                 }
             }
             _ => {
@@ -159,7 +163,8 @@ impl Input {
             .extend(metadata.owner_references.iter().flatten().map(|owner| owner.uid.clone()));
         let (uid, node_name) =
             (metadata.uid.clone(), spec.node_name.clone().filter(|it| !it.is_empty()));
-        let status = object.get("status").filter(|_| kind == "Pod");
+        let status =
+            object.get("status").filter(|status| kind == "Pod" && status["phase"].is_string());
         let status = status.map_or(Ok(None), |it| typed(it, &mut BTreeSet::new()));
         let pod = Pod {
             metadata,
@@ -168,17 +173,30 @@ impl Input {
         };
         let standing = match pod::state(&pod) {
             _ if pod::has_ended(&pod) => Standing::Ended,
-            PodState::Bound { holding, .. } if kind == "Pod" => Standing::Running {
-                holding,
-                assignment: pod::assignment(&pod).and_then(Result::ok).unwrap_or_default(),
-            },
+            state
+                if node_name.is_some() && pod.status.is_some()
+                    || matches!(state, PodState::Bound { .. }) && kind == "Pod" =>
+            {
+                Standing::Running {
+                    holding: if let PodState::Bound { holding, .. } = state {
+                        Some(holding)
+                    } else {
+                        None
+                    },
+                    assignment: pod::assignment(&pod).and_then(Result::ok).unwrap_or_default(),
+                }
+            }
             _ => Standing::New,
         };
         let namespace = pod::reference(&pod).namespace;
+        self.owners.extend(deployment_of(&pod.metadata).map(|name| format!("{namespace}/{name}")));
+        let by_name =
+            uid.as_ref().filter(|_| kind == "Deployment").map(|_| format!("{namespace}/{name}"));
+        let aliases = uid.into_iter().chain(by_name).collect();
         self.workloads.push(Workload {
             namespace,
             name,
-            uid,
+            aliases,
             copies,
             request,
             needs,
@@ -206,6 +224,18 @@ fn check_containers(spec: &PodSpec) -> Result<(), Flaw> {
     }
 }
 
+fn has_finished(job: &Value) -> bool {
+    let mut conditions = job["status"]["conditions"].as_array().into_iter().flatten();
+    conditions
+        .any(|it| (it["type"] == "Complete" || it["type"] == "Failed") && it["status"] == "True")
+}
+
+/// A Deployment's pods name only their ReplicaSet, whose name is the Deployment's and a hash.
+fn deployment_of(pod: &ObjectMeta) -> Option<&str> {
+    let owner = pod.owner_references.as_ref()?.iter().find(|owner| owner.kind == "ReplicaSet")?;
+    owner.name.strip_suffix(pod.labels.as_ref()?.get("pod-template-hash")?)?.strip_suffix('-')
+}
+
 /// How many pods an object has at once.
 fn copies(kind: &str, object: &Value) -> Result<Copies, Flaw> {
     let number = |pointer: &str| {
@@ -225,6 +255,7 @@ fn copies(kind: &str, object: &Value) -> Result<Copies, Flaw> {
         "Pod" => return Ok(Copies::Itself),
         "DaemonSet" => return Ok(Copies::OnEachNode),
         "Job" | "CronJob" if object["spec"]["suspend"] == true => 0,
+        "Job" if has_finished(object) => 0,
         "Job" => job("/spec")?,
         "CronJob" => job("/spec/jobTemplate/spec")?,
         _ => number("/spec/replicas")?.unwrap_or(1),

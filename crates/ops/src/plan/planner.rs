@@ -28,7 +28,7 @@ struct Planner<'a> {
 
 pub fn plan(input: Input) -> Plan {
     let Input { hosts, mut workloads, owners, mut notes, .. } = input;
-    workloads.retain(|workload| workload.uid.as_ref().is_none_or(|uid| !owners.contains(uid)));
+    workloads.retain(|workload| !workload.aliases.iter().any(|alias| owners.contains(alias)));
     if hosts.is_empty() {
         notes.insert(
             "the input has no nodes; add a Fleet, or the output of `kubectl get nodes -o yaml`"
@@ -47,7 +47,9 @@ pub fn plan(input: Input) -> Plan {
         if let (Standing::Running { holding, .. }, Some(node)) =
             (&workload.standing, &workload.node_name)
         {
-            planner.books.hold(&PodUid(format!("running-{at}")), node, holding.clone());
+            if let Some(holding) = holding {
+                planner.books.hold(&PodUid(format!("running-{at}")), node, holding.clone());
+            }
             planner.hosts.get_mut(node).into_iter().for_each(|host| host.take(&workload.needs));
         }
     }

@@ -1,17 +1,19 @@
 //! Decides what happens to a GPU pod, or to a workload that makes them, at `kubectl apply`.
 
-use aliquot_cluster::spec::{self, PodReading};
+use aliquot_cluster::spec::{self, Member, PodReading};
 use aliquot_cluster::{VISIBLE_DEVICES, workload};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::inventory::Vendor;
 use aliquot_core::record::Record;
+use aliquot_core::request::Request;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, PatchOperation, RemoveOperation};
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 use kube::ResourceExt;
 use kube::core::DynamicObject;
 use kube::core::admission::AdmissionRequest;
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::Config;
 
@@ -22,7 +24,7 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    fn set(&mut self, parent: &str, key: &str, value: &str) {
+    fn set(&mut self, parent: &str, key: &str, value: impl Into<Value>) {
         let (path, value) = (pointer(parent, key), value.into());
         self.patch.push(PatchOperation::Add(AddOperation { path, value }));
     }
@@ -80,7 +82,7 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
         verdict.warnings.push(format!("Aliquot gives no GPU to a pod with {bypass}"));
     }
     if let (None, Some(profile)) = (named, config.profiles.first()) {
-        verdict.set("/spec", "schedulerName", profile);
+        verdict.set("/spec", "schedulerName", profile.as_str());
     }
 
     for (member, count) in missing_counts {
@@ -88,28 +90,42 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
     }
     let lacks_class = request.wants(Vendor::Nvidia) && spec.runtime_class_name.is_none();
     if let Some(class) = config.runtime_class.as_ref().filter(|_| lacks_class) {
-        verdict.set("/spec", "runtimeClassName", class);
+        verdict.set("/spec", "runtimeClassName", class.as_str());
     }
 
-    // Where NVIDIA's runtime does the handover, this variable carries it, and the pod's own would win.
-    let has_cards = |name: &str| request.containers().any(|(asker, _)| asker == name);
-    for member in spec::members(spec).filter(|member| has_cards(&member.container.name)) {
-        let variables = member.container.env.as_deref().unwrap_or_default().iter().enumerate();
-        for (at, _) in variables.rev().filter(|(_, variable)| variable.name == VISIBLE_DEVICES) {
-            verdict.remove(&format!("{}/env", member.pointer()), &at.to_string());
-            let name = &member.container.name;
-            verdict.warnings.push(format!(
-                "container {name:?}: {VISIBLE_DEVICES} is removed, as Aliquot chooses the cards"
-            ));
-        }
+    if request.wants(Vendor::Nvidia) {
+        spec::members(spec).for_each(|member| confine(member, &request, &mut verdict));
     }
     verdict
 }
 
+/// NVIDIA's runtime gives a container whatever cards this variable names, and CUDA images name
+/// all. So a container with a request gets the agent's value, and any other gets `void`.
+fn confine(member: Member, request: &Request, verdict: &mut Verdict) {
+    let Container { name, env, .. } = member.container;
+    let has_cards = request.containers().any(|(asker, _)| asker == name);
+    let (list, mut needs_void) = (format!("{}/env", member.pointer()), !has_cards);
+    let variables = env.as_deref().unwrap_or_default().iter().enumerate().rev();
+    for (at, variable) in variables.filter(|(_, variable)| variable.name == VISIBLE_DEVICES) {
+        if needs_void && variable.value.as_deref() == Some("void") {
+            needs_void = false;
+        } else {
+            verdict.remove(&list, &at.to_string());
+            verdict.warnings.push(format!(
+                "container {name:?}: its {VISIBLE_DEVICES} is removed, as Aliquot chooses the cards"
+            ));
+        }
+    }
+    let void = json!({"name": VISIBLE_DEVICES, "value": "void"});
+    match env {
+        _ if !needs_void => {}
+        Some(_) => verdict.set(&list, "-", void),
+        None => verdict.set(&member.pointer(), "env", [void]),
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
 
     /// The object as it is stored, and the warnings.
@@ -175,7 +191,18 @@ mod tests {
         let all = json!({"name": VISIBLE_DEVICES, "value": "all"});
         pod["spec"]["initContainers"][1]["env"] = json!([all, {"name": "KEPT"}, all]);
         pod["metadata"]["annotations"] = json!({Assignment::NAME: "{}", "kept": ""});
+        pod["spec"]["containers"][0]["env"] = json!([all]);
         let (pod, _) = admit(pod, None).unwrap();
+        let void = json!([{"name": VISIBLE_DEVICES, "value": "void"}]);
+        assert_eq!(
+            [&pod["spec"]["initContainers"][0]["env"], &pod["spec"]["containers"][0]["env"]],
+            [&void; 2]
+        );
+        assert_eq!(
+            admit(pod.clone(), None).unwrap(),
+            (pod.clone(), Vec::new()),
+            "a second call changes nothing"
+        );
         assert_eq!(pod["spec"]["initContainers"][1]["env"], json!([{"name": "KEPT"}]));
         assert_eq!(pod["metadata"]["annotations"], json!({"kept": ""}));
     }
