@@ -19,6 +19,21 @@ gpus:
   # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.
   nodes: []
 
+# How pods ask. docs/requests.md has every resource.
+requests:
+  # false leaves that peer's resources to another program.
+  volcano: true
+  tkestack: true
+  # Other names for resources, such as {nvidia.com/gpumem: example.com/gpumem}.
+  rename: {}
+  # The MiB in one unit of a memory resource, such as {volcano.sh/vgpu-memory: 10}.
+  memoryFactors: {}
+
+# binpack or spread, for pods that name no policy. Empty is best fit, which packs tighter.
+placement:
+  nodePolicy: ""
+  cardPolicy: ""
+
 nvidia:
   # Given to NVIDIA pods that name none. Needed only where containerd has CDI off and NVIDIA's
   # runtime is not the default one.

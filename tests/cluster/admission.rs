@@ -1,8 +1,5 @@
 //! What happens at `kubectl apply`, and who may write what.
 
-use std::collections::BTreeSet;
-
-use aliquot_core::dialect;
 use aliquot_core::units::Mib;
 use serde_json::json;
 use xtask::shell::Run;
@@ -114,23 +111,4 @@ fn the_certificate_is_renewed_with_no_pod_refused_and_survives_an_upgrade() {
     out_of_reach["metadata"]["namespace"] = json!("aliquot");
     let error = testbed.apply(&out_of_reach.to_string()).unwrap_err();
     assert!(error.to_string().contains("amount and no count"), "{error}");
-}
-
-#[test]
-fn the_chart_lists_the_resources_that_the_code_reads() {
-    let helpers =
-        std::fs::read_to_string(xtask::project().join("charts/aliquot/templates/_helpers.tpl"))
-            .unwrap();
-    let listed = |name: &str| {
-        let line = helpers
-            .lines()
-            .skip_while(|line| !line.contains(&format!("define \"aliquot.{name}\"")))
-            .nth(1);
-        serde_json::from_str::<BTreeSet<&str>>(line.unwrap()).unwrap()
-    };
-    assert_eq!(listed("countResources"), dialect::DIALECTS.iter().map(|it| it.count).collect());
-    assert_eq!(
-        listed("amountResources"),
-        dialect::DIALECTS.iter().flat_map(|it| it.amounts()).collect()
-    );
 }

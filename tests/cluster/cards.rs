@@ -62,7 +62,7 @@ fn instances_and_partitions_are_offered_under_the_names_that_label_them() {
 #[test]
 fn each_card_has_its_own_mode_and_a_change_disturbs_no_pod() {
     let mut machine = Machine::default().with_nvidia("A100-SXM4-40GB", 40537, &[0, 1, 2, 3]);
-    machine.gpus[2].cut_in_halves(0);
+    machine.gpus[2].cut(&[]);
     let Some(testbed) = Testbed::with_node(&setup(machine)) else { return };
     assert_eq!(indexes(&testbed, "early", SHARE), [0]);
     let own_pods =

@@ -4,11 +4,14 @@
 
 mod admission;
 mod cards;
+mod chart;
+mod dialects;
 mod examples;
 mod faults;
 mod handover;
 mod hosts;
 mod labels;
 mod pods;
+mod rules;
 mod testbed;
 mod waiting;

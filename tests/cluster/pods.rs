@@ -115,13 +115,7 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
         let grants = assignment.containers.get(container).map_or(&[][..], Vec::as_slice);
 
         let limits = spec["resources"]["limits"].as_object().into_iter().flatten();
-        let counts =
-            limits.filter(|(name, _)| !name.contains("gpumem") && !name.contains("gpucores"));
-        assert_eq!(
-            grants.len(),
-            counts.map(|(_, it)| it.as_str().unwrap().parse::<usize>().unwrap()).sum::<usize>(),
-            "{who}"
-        );
+        assert_eq!(grants.len(), limits.map(|(name, it)| cards(name, it)).sum::<usize>(), "{who}");
         let expected: BTreeSet<_> =
             grants.iter().flat_map(|grant| nodes(inventory, grant)).collect();
         assert_eq!(
@@ -134,6 +128,7 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             id: id.0.clone(),
             memory_mib: share.memory.0,
             compute_thousandths: share.compute.0,
+            ceiling_thousandths: share.ceiling.map(|it| it.0),
         };
         let limits =
             (!grants.is_empty()).then(|| Limits { cards: grants.iter().map(limit).collect() });
@@ -144,6 +139,18 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             [if assignment.containers.is_empty() { "" } else { "void" }],
             "{who}"
         );
+    }
+}
+
+/// How many cards one limit asks for, worked out without the product's own code.
+fn cards(resource: &str, limit: &Value) -> usize {
+    let count = || limit.as_str().unwrap().parse::<usize>().unwrap();
+    let is_count = ["/gpu", "-number"].iter().any(|end| resource.ends_with(end))
+        || ["/mig-", "px_nps"].iter().any(|part| resource.contains(part));
+    match resource {
+        "tencent.com/vcuda-core" => count().div_ceil(100),
+        _ if is_count => count(),
+        _ => 0,
     }
 }
 

@@ -24,23 +24,6 @@ securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: R
 {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 {{- end }}
 
-{{/* A test keeps these two lists equal to the dialects in the code. */}}
-{{- define "aliquot.countResources" -}}
-["nvidia.com/gpu", "amd.com/gpu"]
-{{- end }}
-{{- define "aliquot.amountResources" -}}
-["nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "amd.com/gpumem", "amd.com/gpucores"]
-{{- end }}
-
 {{- define "aliquot.profiles" -}}
 ["aliquot"{{ if .Values.scheduler.serveHamiSchedulerName }}, "hami-scheduler"{{ end }}]
-{{- end }}
-
-{{/* CEL: whether the pod spec that is given asks for anything of ours. */}}
-{{- define "aliquot.asksForGpus" -}}
-[{{ . }}.?containers.orValue([]), {{ . }}.?initContainers.orValue([])].exists(list, list.exists(container,
-  container.?resources.?limits.orValue({}).exists(name,
-    (name in {{ include "aliquot.countResources" . }} || name in {{ include "aliquot.amountResources" . }}
-      || name.startsWith("nvidia.com/mig-") || name.startsWith("amd.com/") && name.contains("px_nps"))
-    && container.resources.limits[name] != "0")))
 {{- end }}

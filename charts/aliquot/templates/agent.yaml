@@ -27,6 +27,8 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-node-critical
+      # The driver names the processes on a card by their ids on the host.
+      hostPID: true
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
       tolerations: {{ toJson .Values.agent.tolerations }}
@@ -43,6 +45,7 @@ spec:
             {{- with .Values.agent.runtimeSocket }}
             - {{ printf "--runtime-socket=%s" . | quote }}
             {{- end }}
+            {{- include "aliquot.requestFlags" . | nindent 12 }}
           env:
             - {{ include "aliquot.noDevices" . }}
             - name: NODE_NAME

@@ -1,4 +1,5 @@
 {{- $account := printf "system:serviceaccount:%s:%s" .Release.Namespace .Release.Name -}}
+{{- $countOf := (include "aliquot.resources" . | fromJson).countOf -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -11,6 +12,9 @@ spec:
   matchConditions:
     - name: not-the-scheduler
       expression: request.userInfo.username != "{{ $account }}-scheduler"
+  variables:
+    - name: countOf
+      expression: {{ toJson $countOf | quote }}
   validations:
     - expression: >-
         object.metadata.?annotations[?"aliquot.dev/assignment"] ==
@@ -21,9 +25,8 @@ spec:
         request.operation != "CREATE" || request.kind.kind != "Pod" ||
         [object.spec.containers, object.spec.?initContainers.orValue([])].all(list, list.all(container,
           [container.?resources.?limits.orValue({})].all(limits, limits.all(name,
-            !(name in {{ include "aliquot.amountResources" . }})
-            || limits[name] == "0" || name.split("/")[0] + "/gpu" in limits))))
-      message: a container has a GPU amount and no count; add nvidia.com/gpu or amd.com/gpu to its limits
+            !(name in variables.countOf) || limits[name] == "0" || variables.countOf[name] in limits))))
+      message: a container has a GPU amount and no count; add the number of cards to its limits
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

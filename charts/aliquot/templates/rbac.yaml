@@ -20,6 +20,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ .Release.Name }}]

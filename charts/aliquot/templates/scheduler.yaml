@@ -21,16 +21,30 @@ data:
     profiles:
       {{- range $profiles }}
       - schedulerName: {{ . }}
-        # It cannot see shares, so it would evict pods without making room.
-        plugins: {postFilter: {disabled: [{name: DefaultPreemption}]}}
+        plugins:
+          # It cannot see shares, so it would evict pods without making room.
+          postFilter: {disabled: [{name: DefaultPreemption}]}
+          # One point of a pod's own preferences outweighs the extender's whole range, and one
+          # step of that outweighs all the other scores.
+          score:
+            enabled:
+              - {name: NodeAffinity, weight: 10000}
+              - {name: InterPodAffinity, weight: 10000}
+              - {name: PodTopologySpread, weight: 10000}
+              - {name: TaintToleration, weight: 15000}
         pluginConfig:
           - name: NodeResourcesFit
-            args: {ignoredResources: {{ include "aliquot.amountResources" $ }}}
+            args: {ignoredResources: {{ (include "aliquot.resources" $ | fromJson).amounts | toJson }}}
+          # Replicas are spread only if they ask to be.
+          - name: PodTopologySpread
+            args: {defaultingType: List}
       {{- end }}
     # It is asked about every pod, as no list could name all the MIG profiles.
     extenders:
       - urlPrefix: http://127.0.0.1:8780
         filterVerb: filter
+        prioritizeVerb: prioritize
+        weight: 40
         bindVerb: bind
         nodeCacheCapable: true
         httpTimeout: 30s
@@ -67,6 +81,14 @@ spec:
             {{- with .Values.nvidia.runtimeClassName }}
             - {{ printf "--nvidia-runtime-class=%s" . | quote }}
             {{- end }}
+            {{- range $flag, $policy := dict "node" .Values.placement.nodePolicy "card" .Values.placement.cardPolicy }}
+            {{- if has $policy (list "binpack" "spread") }}
+            - --{{ $flag }}-policy={{ $policy }}
+            {{- else if $policy }}
+            {{- fail (printf "placement.%sPolicy: %q is not a policy; write binpack or spread, or leave it empty" $flag $policy) }}
+            {{- end }}
+            {{- end }}
+            {{- include "aliquot.requestFlags" . | nindent 12 }}
           env: [{{ include "aliquot.noDevices" . }}]
           ports:
             - {name: webhook, containerPort: 8443}

@@ -22,10 +22,14 @@ metadata:
   name: {{ .Release.Name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 webhooks:
+  {{- $optedIn := dict "key" "hami.io/webhook" "operator" "NotIn" "values" (list "ignore") }}
+  {{- $namespaces := deepCopy (.Values.webhook.namespaceSelector | default dict) }}
+  {{- $_ := set $namespaces "matchExpressions" (append ($namespaces.matchExpressions | default list) $optedIn) }}
   {{- $common := dict
     "admissionReviewVersions" (list "v1")
     "sideEffects" "None"
-    "namespaceSelector" .Values.webhook.namespaceSelector
+    "namespaceSelector" $namespaces
+    "objectSelector" (dict "matchExpressions" (list $optedIn))
     "clientConfig" (dict "service" (dict "name" .Release.Name "namespace" .Release.Namespace "path" "/admit")) }}
   - name: pods.aliquot.dev
     {{- toYaml $common | nindent 4 }}
@@ -37,7 +41,7 @@ webhooks:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     matchConditions:
       - name: asks-for-gpus
-        expression: {{ include "aliquot.asksForGpus" "object.spec" | quote }}
+        expression: {{ include "aliquot.asksForGpus" (list . "object.spec") | quote }}
   # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
   - name: workloads.aliquot.dev
     {{- toYaml $common | nindent 4 }}
@@ -48,4 +52,14 @@ webhooks:
       - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs]}
     matchConditions:
       - name: asks-for-gpus
-        expression: {{ include "aliquot.asksForGpus" "(has(object.spec.jobTemplate) ? object.spec.jobTemplate : object).spec.template.spec" | quote }}
+        expression: {{ include "aliquot.asksForGpus" (list . "(has(object.spec.jobTemplate) ? object.spec.jobTemplate : object).spec.template.spec") | quote }}
+  # It only warns, of a cap that is written in bytes.
+  - name: quotas.aliquot.dev
+    {{- toYaml $common | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [resourcequotas]}
+    matchConditions:
+      - name: caps-gpus
+        expression: {{ printf "object.?spec.?hard.orValue({}).exists(key, %s.exists(name, key.endsWith(name)))" ((include "aliquot.resources" . | fromJson).amounts | toJson) | quote }}

@@ -36,6 +36,11 @@ spec:
       containers:
         - name: withdraw
           {{- include "aliquot.image" . | nindent 10 }}
-          args: [withdraw{{ if not .Values.gpus.vendorLabels }}, --keep-vendor-labels{{ end }}]
+          args:
+            - withdraw
+            {{- if not .Values.gpus.vendorLabels }}
+            - --keep-vendor-labels
+            {{- end }}
+            {{- include "aliquot.requestFlags" . | nindent 12 }}
           env: [{{ include "aliquot.noDevices" . }}]
           securityContext: {{ include "aliquot.confined" . }}

@@ -18,7 +18,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_cluster::node;
+use aliquot_cluster::{node, pod};
+use aliquot_core::dialect::Dialects;
 use aliquot_core::settings::Settings;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, bail};
@@ -42,6 +43,7 @@ pub struct Config {
     pub node_name: String,
     /// The ConfigMap in our own namespace that holds the settings.
     pub settings_name: String,
+    pub dialects: Dialects,
     pub host: HostRoot,
     /// This and the next are paths on the host, for what is not in a usual place.
     pub nvidia_driver_root: Option<PathBuf>,
@@ -91,8 +93,10 @@ impl Agent {
             runtime::probe(&self.config.host, self.config.runtime_socket.as_deref()).await;
         let pause = self.node().and_then(|node| node::operator_pause(&node.metadata));
         let mut surveyor = self.surveyor.clone().lock_owned().await;
+        let pods = handover::live(self.pods.state()).into_iter();
+        let pods = pods.map(|(uid, pod)| (uid, pod::footprint(&pod))).collect();
+        let circumstances = Circumstances { runtime, pause, settings: self.settings(), pods };
         // The guard comes back, so that no older survey is sent after a newer one.
-        let circumstances = Circumstances { runtime, pause, settings: self.settings() };
         let look = move || (Arc::new(surveyor.survey(circumstances)), surveyor);
         let (survey, _guard) = tokio::task::spawn_blocking(look).await?;
         if self.survey.send_replace(survey.clone()) != survey {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::node;
-use aliquot_core::dialect::{self, DIALECTS, Dialect};
+use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
 use aliquot_core::record::Record;
@@ -48,15 +48,15 @@ pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     // kube-scheduler ignores the amount resources when it places a pod, but not when it decides
     // whether a changed Node is worth a retry. If no Node had them, a pod that waited for CPU or
     // for slots would sleep through their arrival.
-    let spoken = DIALECTS.iter().filter(|dialect| inventory.of(dialect.vendor).next().is_some());
+    let spoken = Vendor::ALL.into_iter().filter(|vendor| inventory.of(*vendor).next().is_some());
     let missing = spoken
-        .flat_map(Dialect::amounts)
+        .flat_map(|vendor| agent.config.dialects.amounts(vendor))
         .filter(|name| !capacity(&node).any(|it| it == (name, AMPLE)));
     set_resources(&agent.client, &node, missing.map(|name| (name, Some(AMPLE))).collect()).await
 }
 
 /// Takes from every Node that has an inventory all that the agents put there.
-pub async fn withdraw(keep_vendor_labels: bool) -> anyhow::Result<()> {
+pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::Result<()> {
     let owns = if keep_vendor_labels { neutral::owns } else { labels::is_ours };
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
     let mut page = ListParams::default().limit(200);
@@ -65,7 +65,7 @@ pub async fn withdraw(keep_vendor_labels: bool) -> anyhow::Result<()> {
             Api::<Node>::all(client.clone()).list(&page).await.context("listing the nodes")?;
         for node in nodes.iter().filter(|node| node.annotations().contains_key(Inventory::NAME)) {
             // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
-            let ours = capacity(node).filter(|(name, _)| dialect::is_ours(name));
+            let ours = capacity(node).filter(|(name, _)| dialects.has(name));
             set_resources(&client, node, ours.map(|(name, _)| (name, None)).collect()).await?;
             set_metadata(&client, node, &Labels::default().changes(node.labels(), owns), None)
                 .await?;
@@ -149,5 +149,16 @@ fn changes(before: &Inventory, after: &Inventory) -> Vec<(EventType, &'static st
     let removed = removed.map(|device| {
         (EventType::Warning, "GPURemoved", format!("{} is no longer on the node", name(device)))
     });
-    health.chain(removed).collect()
+    let is_newly_taken = |device: &&Device| {
+        !device.taken_by_others().is_zero()
+            && before.device(&device.id).is_none_or(|was| was.taken_by_others().is_zero())
+    };
+    let taken = after.devices.iter().filter(is_newly_taken).map(|device| {
+        let (card, Device { foreign, reserve, .. }) = (name(device), device);
+        let note = format!(
+            "processes that Aliquot did not place use {foreign} of {card}, which is above its reserve of {reserve} and is kept from pods"
+        );
+        (EventType::Warning, "GPUForeignUse", note)
+    });
+    health.chain(removed).chain(taken).collect()
 }

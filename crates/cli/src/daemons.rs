@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::Hardware;
+use crate::rules::{Policies, Requests};
 
 #[derive(Args)]
 pub struct AgentArguments {
@@ -24,6 +25,8 @@ pub struct AgentArguments {
     /// The container runtime's socket on the host [default: the usual places]
     #[arg(long, value_name = "FILE")]
     runtime_socket: Option<PathBuf>,
+    #[command(flatten)]
+    requests: Requests,
 }
 
 #[derive(Args)]
@@ -46,15 +49,21 @@ pub struct SchedulerArguments {
     /// Where the webhook listens
     #[arg(long, default_value = "0.0.0.0:8443", value_name = "ADDRESS")]
     webhook_address: SocketAddr,
+    #[command(flatten)]
+    requests: Requests,
+    #[command(flatten)]
+    policies: Policies,
 }
 
 pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
-    let AgentArguments { node_name, settings: settings_name, hardware, runtime_socket } = arguments;
+    let AgentArguments { node_name, settings: settings_name, hardware, runtime_socket, requests } =
+        arguments;
     let (host, nvidia_driver_root) =
         (crate::host(&hardware.host_root)?, hardware.nvidia_driver_root);
     let config = aliquot_agent::Config {
         node_name,
         settings_name,
+        dialects: requests.dialects(),
         host,
         nvidia_driver_root,
         runtime_socket,
@@ -68,6 +77,8 @@ pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
         namespace: arguments.namespace,
         profiles: arguments.profiles,
         runtime_class: arguments.nvidia_runtime_class,
+        dialects: arguments.requests.dialects(),
+        policy: arguments.policies.into(),
         extender_port: arguments.extender_port,
         webhook_address: arguments.webhook_address,
     };

@@ -1,9 +1,11 @@
 //! `aliquot discover`
 
+use std::collections::BTreeMap;
+
 use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::record::Record;
 use aliquot_core::settings::Settings;
-use aliquot_devices::{amd, nvidia};
+use aliquot_devices::{Usage, amd, nvidia};
 use clap::Args;
 
 use crate::Hardware;
@@ -32,6 +34,9 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
     let gpus = scans.iter().flat_map(|(_, scan)| scan).flat_map(|scan| &scan.gpus);
     let inventory = Inventory { devices: gpus.map(|gpu| gpu.device.clone()).collect() };
 
+    let usage = scans.iter().flat_map(|(_, scan)| scan).flat_map(|scan| scan.usage.clone());
+    let usage: BTreeMap<_, _> = usage.collect();
+
     let found_none = inventory.devices.is_empty();
     if found_none {
         output::remark("no GPU found");
@@ -51,9 +56,11 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
         Format::Json => output::json(&inventory.versioned())?,
         Format::Table if found_none => {}
         Format::Table => {
-            let header =
-                ["VENDOR", "INDEX", "MINOR", "PRODUCT", "MEMORY", "NUMA", "MODE", "ID", "HEALTH"];
-            output::table(header, inventory.devices.iter().map(row))?;
+            let header = [
+                "VENDOR", "INDEX", "MINOR", "PRODUCT", "MEMORY", "USED", "NUMA", "MODE", "ID",
+                "HEALTH",
+            ];
+            output::table(header, inventory.devices.iter().map(|it| row(it, usage.get(&it.id))))?;
             Vendor::ALL.into_iter().try_for_each(|vendor| draw_links(&inventory, vendor))?;
         }
     }
@@ -77,7 +84,7 @@ fn draw_links(inventory: &Inventory, vendor: Vendor) -> std::io::Result<()> {
     output::table([format!("{vendor} LINKS")].into_iter().chain(indexes), rows)
 }
 
-fn row(device: &Device) -> Vec<String> {
+fn row(device: &Device, usage: Option<&Usage>) -> Vec<String> {
     vec![
         device.vendor.to_string(),
         device.index.0.to_string(),
@@ -86,6 +93,7 @@ fn row(device: &Device) -> Vec<String> {
             .profile
             .map_or(device.product.clone(), |profile| format!("{} {profile}", device.product)),
         device.memory.to_string(),
+        or_dash(usage.map(|usage| usage.used)),
         or_dash(device.numa),
         device.mode.to_string(),
         device.id.to_string(),

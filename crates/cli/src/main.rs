@@ -5,6 +5,7 @@ mod discover;
 mod label;
 mod output;
 mod plan;
+mod rules;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -39,6 +40,8 @@ enum Command {
     Withdraw {
         #[arg(long)]
         keep_vendor_labels: bool,
+        #[command(flatten)]
+        requests: rules::Requests,
     },
 }
 
@@ -62,11 +65,11 @@ fn main() -> ExitCode {
         .map_or_else(|| Cli::parse().command, Command::Label)
     {
         Command::Label(labeller) => labeller.run(),
-        Command::Withdraw { keep_vendor_labels } => {
-            daemons::on_one_thread(aliquot_agent::withdraw(keep_vendor_labels))
-        }
+        Command::Withdraw { keep_vendor_labels, requests } => daemons::on_one_thread(
+            aliquot_agent::withdraw(&requests.dialects(), keep_vendor_labels),
+        ),
         Command::Discover(arguments) => discover::run(&arguments),
-        Command::Plan(arguments) => plan::run(&arguments),
+        Command::Plan(arguments) => plan::run(arguments),
         Command::Agent(arguments) => daemons::agent(arguments),
         Command::Scheduler(arguments) => daemons::scheduler(arguments),
     };

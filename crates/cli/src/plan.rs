@@ -10,6 +10,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 
 use crate::output::{self, Format, or_dash};
+use crate::rules::{Policies, Requests};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -19,17 +20,21 @@ pub struct Arguments {
     files: Vec<PathBuf>,
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
+    #[command(flatten)]
+    requests: Requests,
+    #[command(flatten)]
+    policies: Policies,
 }
 
-pub fn run(Arguments { files, output }: &Arguments) -> anyhow::Result<()> {
-    let mut input = Input::default();
-    for named in files {
+pub fn run(Arguments { files, output, requests, policies }: Arguments) -> anyhow::Result<()> {
+    let mut input = Input::new(requests.dialects());
+    for named in &files {
         for file in manifests(named).with_context(|| named.display().to_string())? {
             let name = file.display().to_string();
             input.read(&name, &read(&file).with_context(|| name.clone())?)?;
         }
     }
-    let plan = plan(input);
+    let plan = plan(input, policies.into());
     plan.notes.iter().for_each(|note| output::remark(note));
     match output {
         Format::Json => output::json(&plan)?,

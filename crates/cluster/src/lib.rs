@@ -2,6 +2,7 @@
 
 pub mod node;
 pub mod pod;
+pub mod quota;
 pub mod spec;
 pub mod workload;
 
@@ -10,6 +11,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 /// The variable from which NVIDIA's container runtime learns what to give a container.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+
+pub fn namespace(metadata: &ObjectMeta) -> String {
+    metadata.namespace.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| "default".to_owned())
+}
 
 /// The record that an object carries, if it carries one.
 fn record<R: Record>(metadata: &ObjectMeta) -> Option<Result<R, RecordError>> {

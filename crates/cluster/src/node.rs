@@ -1,12 +1,28 @@
 //! What a Node's metadata says about its GPUs.
 
-use aliquot_core::inventory::Inventory;
+use aliquot_core::inventory::{DeviceId, Inventory};
 use aliquot_core::record::RecordError;
+use aliquot_core::selection;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+const HAMI_CORDON: &str = "hami.io/device-cordon";
 
 /// Empty for a node with no agent.
 pub fn inventory(node: &ObjectMeta) -> Result<Inventory, RecordError> {
     crate::record(node).unwrap_or_else(|| Ok(Inventory::default()))
+}
+
+/// The inventory as placement sees it: a cordoned card takes no new pods.
+pub fn offer(node: &ObjectMeta) -> Result<Inventory, RecordError> {
+    let mut inventory = inventory(node)?;
+    let cordoned = node.annotations.as_ref().and_then(|all| all.get(HAMI_CORDON));
+    for id in cordoned.into_iter().flat_map(|list| selection::items(list)) {
+        let id = DeviceId(id.to_owned());
+        for device in inventory.devices.iter_mut().filter(|device| device.answers_to(&id)) {
+            device.fail(format!("the Node's {HAMI_CORDON} lists it"));
+        }
+    }
+    Ok(inventory)
 }
 
 /// The label by which NVIDIA's GPU Operator asks the driver's clients to let go of it.

@@ -1,14 +1,16 @@
 //! What a Pod means for the books.
 
 use aliquot_core::assignment::Assignment;
-use aliquot_core::books::{Holding, PodUid};
+use aliquot_core::books::{Claim, Holding, PodUid};
+use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::{PodRef, PodState, Unbound};
 use aliquot_core::load::Footprint;
 use aliquot_core::record::RecordError;
-use aliquot_core::request::Request;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use aliquot_core::request::{Request, Role};
+use aliquot_core::wishes::Wishes;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec};
 
-use crate::spec;
+use crate::{quota, spec};
 
 pub fn uid(pod: &Pod) -> PodUid {
     PodUid(pod.metadata.uid.clone().unwrap_or_default())
@@ -17,7 +19,7 @@ pub fn uid(pod: &Pod) -> PodUid {
 pub fn reference(pod: &Pod) -> PodRef {
     PodRef {
         uid: uid(pod),
-        namespace: pod.metadata.namespace.clone().unwrap_or_else(|| "default".to_owned()),
+        namespace: crate::namespace(&pod.metadata),
         name: pod.metadata.name.clone().unwrap_or_default(),
     }
 }
@@ -33,8 +35,8 @@ pub fn has_ended(pod: &Pod) -> bool {
     matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-/// Whether any of the containers that `request` names has ever run.
-pub fn has_used_gpus(pod: &Pod, request: &Request) -> bool {
+/// Whether any container whose name `has_gpus` accepts has ever run.
+pub fn has_used_gpus(pod: &Pod, has_gpus: impl Fn(&str) -> bool) -> bool {
     let Some(status) = &pod.status else { return false };
     let has_run = |it: &ContainerStatus| {
         let state = it.state.as_ref();
@@ -44,7 +46,7 @@ pub fn has_used_gpus(pod: &Pod, request: &Request) -> bool {
     };
     let mut statuses =
         status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    statuses.any(|it| has_run(it) && request.containers().any(|(name, _)| name == it.name))
+    statuses.any(|it| has_run(it) && has_gpus(&it.name))
 }
 
 pub fn unbound(pod: &Pod, request: Request) -> Unbound {
@@ -56,12 +58,34 @@ pub fn unbound(pod: &Pod, request: Request) -> Unbound {
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
         parked: conditions
             .any(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable")),
+        has_preferences: pod.spec.as_ref().is_some_and(spec::has_preferences),
     }
 }
 
-pub fn state(pod: &Pod) -> PodState {
+/// What its record gives it, whatever its limits and annotations say.
+pub fn footprint(pod: &Pod) -> Footprint {
+    match (assignment(pod), &pod.spec) {
+        (Some(Ok(assignment)), Some(spec)) => Footprint::new(&assignment, device_users(spec)),
+        _ => Footprint::default(),
+    }
+}
+
+/// The containers that the kubelet may call a plugin for, under today's names or earlier ones.
+/// A record for any other could only take room from other pods.
+fn device_users(spec: &PodSpec) -> impl Iterator<Item = (&str, Role)> + Clone {
+    let users = spec::members(spec).filter(|member| {
+        let limits = member.container.resources.iter().flat_map(|it| it.limits.iter().flatten());
+        limits.into_iter().any(|(name, amount)| name.contains('/') && amount.0 != "0")
+    });
+    users.map(|member| (member.container.name.as_str(), member.role))
+}
+
+pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
-    let request = spec::read(spec).map(spec::PodReading::as_the_kubelet_sees_it);
+    // A pod with a bad annotation still waits, as that can be corrected.
+    let request = spec::read(dialects, &pod.metadata, spec)
+        .or_else(|_| spec::read_limits(dialects, &pod.metadata, spec, Wishes::default()))
+        .map(spec::PodReading::as_the_kubelet_sees_it);
     let Some(node) = spec.node_name.clone().filter(|name| !name.is_empty()) else {
         return match request {
             Ok(request) if !request.is_empty() && pod.metadata.deletion_timestamp.is_none() => {
@@ -71,14 +95,18 @@ pub fn state(pod: &Pod) -> PodState {
         };
     };
     let holding = match (assignment(pod), request) {
-        // The kubelet calls no plugin for it, so a record on it could only take room from others.
-        (_, Ok(request)) if request.is_empty() => return PodState::Absent,
-        (Some(Ok(assignment)), _) => {
-            let containers = spec::members(spec).map(|it| (it.container.name.as_str(), it.role));
-            Holding::Cards(Footprint::new(&assignment, containers))
+        _ if device_users(spec).next().is_none() => return PodState::Absent,
+        (Some(Ok(assignment)), request) => {
+            let request = Request {
+                tenant: quota::tenant(&pod.metadata, spec),
+                ..request.unwrap_or_default()
+            };
+            Holding::Cards(Claim::new(&assignment, device_users(spec), &request))
         }
-        // It bypassed the scheduler, and the agent keeps it from starting.
-        (None, Ok(request)) if !has_used_gpus(pod, &request) => return PodState::Absent,
+        // It has no GPU, or bypassed the scheduler, and the agent keeps it from starting.
+        (None, Ok(request)) if !has_used_gpus(pod, |name| request.vendor_of(name).is_some()) => {
+            return PodState::Absent;
+        }
         (None, Err(_))
             if pod.status.as_ref().is_none_or(|it| it.phase.as_deref() != Some("Running")) =>
         {
@@ -113,7 +141,7 @@ mod tests {
             ]},
             "status": status,
         });
-        match state(&serde_json::from_value(pod).unwrap()) {
+        match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
             PodState::Bound { holding: Holding::Cards(_), .. } => "its cards",
             PodState::Bound { holding: Holding::Unknown { .. }, .. } => "any card",
             PodState::Absent | PodState::Unbound(_) => "nothing",
@@ -126,7 +154,25 @@ mod tests {
             "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpumem": 9}}}]},
             "status": {"containerStatuses": [{"name": "main", "state": {"running": {}}}]},
         });
-        assert_eq!(state(&serde_json::from_value(pod).unwrap()), PodState::Absent);
+        assert_eq!(
+            state(&Dialects::default(), &serde_json::from_value(pod).unwrap()),
+            PodState::Absent
+        );
+    }
+
+    #[test]
+    fn a_pod_keeps_its_cards_when_its_resource_is_renamed_or_its_annotations_are_spoilt() {
+        for (resource, list) in [("example.com/old", "0"), ("nvidia.com/gpu", "none")] {
+            let pod = json!({
+                "metadata": {"annotations": {"aliquot.dev/assignment": RECORD, "nvidia.com/use-gpuindexes": list}},
+                "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {resource: 1}}}]},
+            });
+            let state = state(&Dialects::default(), &serde_json::from_value(pod).unwrap());
+            assert!(
+                matches!(state, PodState::Bound { holding: Holding::Cards(_), .. }),
+                "{state:?}"
+            );
+        }
     }
 
     #[test]

@@ -1,9 +1,13 @@
-//! Reads the GPU request of a pod's spec.
+//! Reads the GPU request of a pod.
 
-use aliquot_core::dialect::{self, Refusal};
+use aliquot_core::dialect::{Circumstances, Dialects, Refusal};
 use aliquot_core::quantity::Quantity;
 use aliquot_core::request::{ContainerAsk, Request, Role};
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use aliquot_core::wishes::{BadWish, Wishes};
+use k8s_openapi::api::core::v1::{Container, PodAffinityTerm, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::quota;
 
 /// A container, and where the spec has it.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +18,10 @@ pub struct Member<'a> {
 }
 
 impl Member<'_> {
+    fn is_privileged(&self) -> bool {
+        self.container.security_context.as_ref().and_then(|it| it.privileged) == Some(true)
+    }
+
     /// Its JSON pointer in a Pod.
     pub fn pointer(&self) -> String {
         let list = if self.role == Role::App { "containers" } else { "initContainers" };
@@ -39,13 +47,17 @@ pub enum Refused {
         "container {container:?}: {resource}: Kubernetes needs it in limits, and any request equal to that; write it in limits only"
     )]
     Requests { container: String, resource: String },
+    #[error(transparent)]
+    Annotation(#[from] BadWish),
 }
 
 #[derive(Debug, Default)]
 pub struct PodReading<'a> {
     pub request: Request,
     /// The count resources to add, with the value 1.
-    pub missing_counts: Vec<(Member<'a>, &'static str)>,
+    pub missing_counts: Vec<(Member<'a>, String)>,
+    /// By container name.
+    pub priorities: Vec<(&'a str, u128)>,
     pub warnings: Vec<String>,
 }
 
@@ -59,18 +71,47 @@ impl PodReading<'_> {
     }
 }
 
-pub fn read(spec: &PodSpec) -> Result<PodReading<'_>, Refused> {
+pub fn read<'a>(
+    dialects: &Dialects,
+    metadata: &ObjectMeta,
+    spec: &'a PodSpec,
+) -> Result<PodReading<'a>, Refused> {
+    let (annotations, mut warnings) = (metadata.annotations.iter().flatten(), Vec::new());
+    let wishes = Wishes::read(annotations.map(|(key, text)| (&**key, &**text)), &mut warnings);
+    let mut pod = read_limits(dialects, metadata, spec, wishes.clone().unwrap_or_default())?;
+    // The annotations of a pod with no GPU are none of our business.
+    if !pod.request.is_empty() {
+        wishes?;
+        pod.warnings.extend(warnings);
+    }
+    Ok(pod)
+}
+
+/// With `wishes` in place of the pod's own, which its owner can change at any time.
+pub(crate) fn read_limits<'a>(
+    dialects: &Dialects,
+    metadata: &ObjectMeta,
+    spec: &'a PodSpec,
+    wishes: Wishes,
+) -> Result<PodReading<'a>, Refused> {
     let mut pod = PodReading::default();
     for member in members(spec) {
-        let Some(resources) = &member.container.resources else { continue };
-        let name = &member.container.name;
+        let Container { name, resources: Some(resources), env, .. } = member.container else {
+            continue;
+        };
+        let policy = env.iter().flatten().rfind(|it| it.name == "GPU_CORE_UTILIZATION_POLICY");
+        let circumstances = Circumstances {
+            is_privileged: member.is_privileged(),
+            utilization_policy: policy.and_then(|it| it.value.as_deref()),
+            ceiling: wishes.ceiling,
+        };
         let limits =
             resources.limits.iter().flatten().map(|(name, it)| (name.as_str(), it.0.as_str()));
-        let reading = dialect::read(limits)
+        let reading = (dialects.read(limits, circumstances))
             .map_err(|refusal| Refused::Limits { container: name.clone(), refusal })?;
         for (resource, request) in resources.requests.iter().flatten() {
             let limit = resources.limits.as_ref().and_then(|limits| limits.get(resource));
-            if dialect::is_ours(resource)
+            if dialects.has(resource)
                 && limit.map(|it| it.0.parse()) != Some(request.0.parse::<Quantity>())
             {
                 return Err(Refused::Requests {
@@ -83,8 +124,53 @@ pub fn read(spec: &PodSpec) -> Result<PodReading<'_>, Refused> {
             reading.ask.map(|ask| ContainerAsk { container: name.clone(), role: member.role, ask });
         pod.request.asks.extend(ask);
         pod.missing_counts.extend(reading.missing_count.map(|resource| (member, resource)));
+        pod.priorities.extend(reading.priority.map(|priority| (name.as_str(), priority)));
         pod.warnings
             .extend(reading.warnings.iter().map(|text| format!("container {name:?}: {text}")));
     }
+    if !pod.request.is_empty() {
+        (pod.request.wishes, pod.request.tenant) = (wishes, quota::tenant(metadata, spec));
+        pod.warnings.extend(members(spec).filter(Member::is_privileged).map(|it| {
+            let name = &it.container.name;
+            format!("container {name:?}: it is privileged, and so can open the cards of other pods")
+        }));
+    }
     Ok(pod)
+}
+
+/// One term of a pod's affinity or anti-affinity to other pods.
+pub struct PodTerm<'a> {
+    pub term: &'a PodAffinityTerm,
+    pub repels: bool,
+    /// `None` if it is required.
+    pub weight: Option<i32>,
+}
+
+pub fn pod_terms(spec: &PodSpec) -> impl Iterator<Item = PodTerm<'_>> {
+    let affinity = spec.affinity.as_ref();
+    let towards = affinity.and_then(|it| it.pod_affinity.as_ref()).map(|it| {
+        let required = &it.required_during_scheduling_ignored_during_execution;
+        (false, required, &it.preferred_during_scheduling_ignored_during_execution)
+    });
+    let away = affinity.and_then(|it| it.pod_anti_affinity.as_ref()).map(|it| {
+        let required = &it.required_during_scheduling_ignored_during_execution;
+        (true, required, &it.preferred_during_scheduling_ignored_during_execution)
+    });
+    towards.into_iter().chain(away).flat_map(|(repels, required, preferred)| {
+        let required = required.iter().flatten().map(|term| (term, None));
+        let preferred =
+            preferred.iter().flatten().map(|it| (&it.pod_affinity_term, Some(it.weight)));
+        required.chain(preferred).map(move |(term, weight)| PodTerm { term, repels, weight })
+    })
+}
+
+/// Whether the pod itself says which nodes it would rather have.
+pub fn has_preferences(spec: &PodSpec) -> bool {
+    let of_nodes = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+    let of_nodes =
+        of_nodes.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_ref());
+    let mut spreads = spec.topology_spread_constraints.iter().flatten();
+    of_nodes.is_some_and(|terms| !terms.is_empty())
+        || pod_terms(spec).any(|it| it.weight.is_some())
+        || spreads.any(|it| it.when_unsatisfiable == "ScheduleAnyway")
 }

@@ -1,16 +1,16 @@
 //! The kinds that make Pods.
 
-/// The JSON pointer to the pod spec in an object of this kind.
-pub fn pod_spec_pointer(kind: &str) -> Option<&'static str> {
+/// The JSON pointer to what has the pods' `metadata` and `spec`, in an object of this kind.
+pub fn template_pointer(kind: &str) -> Option<&'static str> {
     Some(match kind {
-        "Pod" => "/spec",
+        "Pod" => "",
         "Deployment"
         | "ReplicaSet"
         | "ReplicationController"
         | "StatefulSet"
         | "DaemonSet"
-        | "Job" => "/spec/template/spec",
-        "CronJob" => "/spec/jobTemplate/spec/template/spec",
+        | "Job" => "/spec/template",
+        "CronJob" => "/spec/jobTemplate/spec/template",
         _ => return None,
     })
 }

@@ -15,12 +15,18 @@ pub struct Share {
     pub memory: Mib,
     #[serde(rename = "computeThousandths")]
     pub compute: Compute,
+    /// The most compute that it may use of an otherwise idle card, if that is not all.
+    #[serde(rename = "ceilingThousandths", default, skip_serializing_if = "Option::is_none")]
+    pub ceiling: Option<Compute>,
+    /// Whether it keeps everyone else off the card, though it takes only a part.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub alone: bool,
 }
 
 impl Share {
     /// Whether it keeps everyone else off the card.
     pub fn is_exclusive(self) -> bool {
-        self.compute >= Compute::WHOLE
+        self.alone || self.compute >= Compute::WHOLE
     }
 }
 

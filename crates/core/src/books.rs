@@ -7,9 +7,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::inventory::{Device, Inventory};
+use crate::assignment::Assignment;
+use crate::inventory::{Device, DeviceId, Health, Inventory, Vendor};
 use crate::load::{Footprint, Load};
+use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
 use crate::record::RecordError;
+use crate::request::{Request, Role};
+use crate::topology::Topology;
+use crate::units::Mib;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodUid(pub String);
@@ -20,10 +25,39 @@ impl fmt::Display for PodUid {
     }
 }
 
+/// The cards that a pod was given, and whom they are charged to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub footprint: Footprint,
+    tenant: Tenant,
+    charge: Charge,
+}
+
+impl Claim {
+    /// `containers` are the pod's, in start order. `request` lacks those whose resources have since
+    /// been renamed, and they are charged as NVIDIA's.
+    pub fn new<'a>(
+        assignment: &Assignment,
+        containers: impl Iterator<Item = (&'a str, Role)> + Clone,
+        request: &Request,
+    ) -> Self {
+        let (footprint, mut charge) = (Footprint::new(assignment, containers), Charge::default());
+        for (id, load) in footprint.iter() {
+            let mut owners = assignment.containers.iter();
+            if let Some((owner, _)) =
+                owners.find(|(_, grants)| grants.iter().any(|it| it.id == *id))
+            {
+                charge.add(request.vendor_of(owner).unwrap_or(Vendor::Nvidia), load);
+            }
+        }
+        Self { footprint, tenant: request.tenant.clone(), charge }
+    }
+}
+
 /// What a pod holds of its node's cards.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holding {
-    Cards(Footprint),
+    Cards(Claim),
     /// It may be using any of them, so none counts as free.
     Unknown {
         pod: String,
@@ -34,14 +68,21 @@ pub enum Holding {
 pub struct Card {
     pub device: Device,
     pub load: Load,
+    /// The memory of the card that a MIG instance is cut from, and else the device's own.
+    pub(crate) uncut: Mib,
+    /// See [`Topology::ties`]. A card that is in use has none left to break.
+    pub(crate) ties: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeBook {
     cards: Vec<Card>,
+    topology: Topology,
     unreadable: Option<RecordError>,
     holdings: BTreeMap<PodUid, Holding>,
     unaccounted: Option<String>,
+    /// A hash of all that placement reads of the inventory, but for the ids.
+    build: Option<u64>,
     likeness: u64,
 }
 
@@ -60,9 +101,42 @@ impl NodeBook {
         self.unaccounted.as_deref()
     }
 
-    /// Equal for nodes that give every request the same verdict, so one can answer for all.
+    pub(crate) fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// Whether a pod of `tenant`'s group has the device.
+    pub(crate) fn has_sibling_on(&self, device: &DeviceId, tenant: &Tenant) -> bool {
+        self.holdings.values().any(|holding| {
+            matches!(holding, Holding::Cards(Claim { footprint, tenant: other, .. })
+                if other.group.is_some()
+                    && (&other.namespace, &other.group) == (&tenant.namespace, &tenant.group)
+                    && !footprint.on(device).is_idle())
+        })
+    }
+
+    /// Equal for nodes that differ only in their cards' ids and in who holds the load.
     pub(crate) fn likeness(&self) -> u64 {
         self.likeness
+    }
+
+    fn fit_out(&mut self, inventory: &Inventory, unreadable: Option<RecordError>) {
+        let card = |device: &Device| {
+            let parent = device.parent.as_ref().and_then(|id| inventory.device(id));
+            let uncut = parent.unwrap_or(device).memory;
+            Card { device: device.clone(), load: Load::default(), uncut, ties: 0 }
+        };
+        self.cards = inventory.devices.iter().map(card).collect();
+        (self.topology, self.unreadable) = (Topology::new(&inventory.devices), unreadable);
+        let mut hasher = DefaultHasher::new();
+        self.topology.hash(&mut hasher);
+        for Card { device: it, uncut, .. } in &self.cards {
+            (it.vendor, &it.product, it.index, it.numa, it.offered_profile(), it.is_instance())
+                .hash(&mut hasher);
+            (it.memory, uncut, it.bookable(), it.taken_by_others(), it.slots, it.mode, &it.health)
+                .hash(&mut hasher);
+        }
+        self.build = (!self.cards.is_empty()).then(|| hasher.finish());
     }
 
     // Summing afresh keeps the loads free of drift, and a node has few pods.
@@ -72,25 +146,25 @@ impl NodeBook {
         for holding in self.holdings.values() {
             match holding {
                 Holding::Unknown { pod } => self.unaccounted = Some(pod.clone()),
-                Holding::Cards(footprint) => self.cards.iter_mut().for_each(|card| {
-                    card.load = card.load.plus(footprint.on(&card.device.id));
+                Holding::Cards(claim) => self.cards.iter_mut().for_each(|card| {
+                    card.load = card.load.plus(claim.footprint.on(&card.device.id));
                 }),
             }
         }
-        let mut hasher = DefaultHasher::new();
-        (&self.unaccounted, self.unreadable.as_ref().map(ToString::to_string)).hash(&mut hasher);
-        for Card { device, load } in &self.cards {
-            (
-                device.vendor,
-                device.offered_profile(),
-                device.memory,
-                device.slots,
-                device.mode,
-                &device.health,
-                load,
-            )
-                .hash(&mut hasher);
+        self.cards.iter_mut().for_each(|card| card.ties = 0);
+        for vendor in Vendor::ALL {
+            let is_idle = |at: &usize| {
+                let Card { device, load, .. } = &self.cards[*at];
+                let is_offered = device.slots > 0 && device.health == Health::Healthy;
+                let is_unused = load.is_idle() && device.taken_by_others().is_zero();
+                device.vendor == vendor && is_offered && is_unused
+            };
+            let idle: Vec<_> = (0..self.cards.len()).filter(is_idle).collect();
+            idle.iter().for_each(|at| self.cards[*at].ties = self.topology.ties(*at, &idle));
         }
+        let mut hasher = DefaultHasher::new();
+        (self.build, self.unaccounted.is_some()).hash(&mut hasher);
+        self.cards.iter().for_each(|card| card.load.hash(&mut hasher));
         self.likeness = hasher.finish();
     }
 
@@ -99,10 +173,19 @@ impl NodeBook {
     }
 }
 
+/// Where a change may have made room.
+#[derive(Debug)]
+pub struct Freed {
+    pub node: String,
+    /// The namespace, if it has a quota.
+    pub quota: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Books {
     nodes: BTreeMap<String, NodeBook>,
     node_of: HashMap<PodUid, String>,
+    accounts: BTreeMap<String, Account>,
 }
 
 impl Books {
@@ -127,33 +210,75 @@ impl Books {
     /// Returns whether anything changed. A node that is gone has an empty inventory.
     pub fn set_inventory(&mut self, node: &str, inventory: Result<Inventory, RecordError>) -> bool {
         let unreadable = inventory.as_ref().err().cloned();
-        let devices = inventory.unwrap_or_default().devices;
-        self.edit(node, |book| {
-            let same = book.cards.iter().map(|card| &card.device).eq(&devices);
-            let changed = !same || book.unreadable != unreadable;
-            let unloaded = |device| Card { device, load: Load::default() };
-            book.cards = devices.into_iter().map(unloaded).collect();
-            book.unreadable = unreadable;
+        let inventory = inventory.unwrap_or_default();
+        let is_same = |book: &NodeBook| {
+            book.cards.iter().map(|card| &card.device).eq(&inventory.devices)
+                && book.unreadable == unreadable
+        };
+        let changed = !is_same(self.node(node).unwrap_or(&NodeBook::default()));
+        if changed {
+            self.edit(node, |book| book.fit_out(&inventory, unreadable));
+        }
+        changed
+    }
+
+    /// Returns whether anything changed. A quota that is gone has no caps.
+    pub fn set_quota(&mut self, namespace: &str, name: &str, quota: Quota) -> bool {
+        self.edit_account(namespace, |account| {
+            let before = account.quotas.remove(name);
+            let after = Some(quota).filter(|quota| !quota.caps.is_empty());
+            let changed = before != after;
+            account.quotas.extend(after.map(|quota| (name.to_owned(), quota)));
             changed
         })
     }
 
-    /// Replaces whatever `pod` held. Returns the node on which that may have made room.
-    pub fn hold(&mut self, pod: &PodUid, node: &str, holding: Holding) -> Option<String> {
+    /// By namespace and name.
+    pub fn quotas(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.accounts.iter().flat_map(|(namespace, account)| {
+            account.quotas.keys().map(move |name| (namespace.as_str(), name.as_str()))
+        })
+    }
+
+    pub fn allowances(&self, tenant: &Tenant) -> Vec<Allowance> {
+        let account = self.accounts.get(&tenant.namespace);
+        account.map(|account| account.allowances(&tenant.scopes)).unwrap_or_default()
+    }
+
+    /// Replaces whatever `pod` held.
+    pub fn hold(&mut self, pod: &PodUid, node: &str, holding: Holding) -> Option<Freed> {
         if self.node(node).and_then(|book| book.holdings.get(pod)) == Some(&holding) {
             return None;
         }
         let freed = self.release(pod);
+        self.post(&holding, u128::saturating_add);
         self.node_of.insert(pod.clone(), node.to_owned());
         self.edit(node, |book| book.holdings.insert(pod.clone(), holding));
         freed
     }
 
-    /// Returns the node on which `pod` held something.
-    pub fn release(&mut self, pod: &PodUid) -> Option<String> {
+    pub fn release(&mut self, pod: &PodUid) -> Option<Freed> {
         let node = self.node_of.remove(pod)?;
-        self.edit(&node, |book| book.holdings.remove(pod));
-        Some(node)
+        let holding = self.edit(&node, |book| book.holdings.remove(pod))?;
+        Some(Freed { node, quota: self.post(&holding, u128::saturating_sub) })
+    }
+
+    /// Returns the holder's namespace, if it has a quota.
+    fn post(&mut self, holding: &Holding, operation: fn(u128, u128) -> u128) -> Option<String> {
+        let Holding::Cards(Claim { tenant, charge, .. }) = holding else { return None };
+        self.edit_account(&tenant.namespace, |account| {
+            account.post(&tenant.scopes, charge, operation);
+            (!account.quotas.is_empty()).then(|| tenant.namespace.clone())
+        })
+    }
+
+    fn edit_account<T>(&mut self, namespace: &str, change: impl FnOnce(&mut Account) -> T) -> T {
+        let account = self.accounts.entry(namespace.to_owned()).or_default();
+        let result = change(account);
+        if account.is_blank() {
+            self.accounts.remove(namespace);
+        }
+        result
     }
 
     fn edit<T>(&mut self, node: &str, change: impl FnOnce(&mut NodeBook) -> T) -> T {

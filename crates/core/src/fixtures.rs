@@ -3,7 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
+use crate::inventory::{Device, DeviceId, Index, Inventory, Minor, Mode, Vendor};
+use crate::profile::Profile;
+use crate::quota::{Cap, Dimension, Meter, Quota};
 use crate::request::{Ask, ContainerAsk, Memory, Request, Role};
 use crate::units::{Compute, Mib};
 
@@ -19,6 +21,28 @@ pub fn cards(sizes: &[u64]) -> Inventory {
         Device::new(id, Vendor::Nvidia, Index(index), Minor(index), "NVIDIA A10".into(), Mib(*size))
     };
     Inventory { devices: (0..).zip(sizes).map(device).collect() }
+}
+
+/// Cuts a card into MIG instances of these profiles and sizes, with ids such as `0.1`.
+pub fn cut(inventory: &mut Inventory, card: usize, instances: &[(&str, u64)]) {
+    let parent = inventory.devices[card].clone();
+    (inventory.devices[card].mode, inventory.devices[card].slots) = (Mode::Mig, 0);
+    inventory.devices.extend(instances.iter().enumerate().map(|(at, (name, size))| Device {
+        id: DeviceId(format!("{card}.{at}")),
+        memory: Mib(*size),
+        parent: Some(parent.id.clone()),
+        profile: Profile::of_resource(&format!("nvidia.com/mig-{name}")).map(|(_, it)| it),
+        offered_by_profile: true,
+        mode: Mode::Whole,
+        slots: 1,
+        ..parent.clone()
+    }));
+}
+
+/// One cap on NVIDIA cards, in MiB or thousandths.
+pub fn quota(dimension: Dimension, limit: u128) -> Quota {
+    let meter = Meter { vendor: Vendor::Nvidia, dimension };
+    Quota { caps: vec![Cap { key: "its key".into(), meter, limit }], rules: Vec::new() }
 }
 
 pub fn share(memory: u64, compute_percent: u8) -> Ask {
@@ -37,7 +61,7 @@ pub fn pod(containers: &[(Role, Ask)]) -> Request {
         role: *role,
         ask: *ask,
     };
-    Request { asks: containers.iter().enumerate().map(named).collect() }
+    Request { asks: containers.iter().enumerate().map(named).collect(), ..Request::default() }
 }
 
 pub fn app(ask: Ask) -> Request {

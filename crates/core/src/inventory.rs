@@ -5,7 +5,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dialect::Dialect;
 use crate::links::Link;
 use crate::profile::Profile;
 use crate::record::Record;
@@ -20,7 +19,7 @@ pub const DEFAULT_SLOTS: u32 = 10;
 pub struct DeviceId(pub String);
 
 /// The number that the vendor's tool shows. It can change at a reboot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Index(pub u32);
 
@@ -38,6 +37,13 @@ pub enum Vendor {
 
 impl Vendor {
     pub const ALL: [Self; 2] = [Self::Nvidia, Self::Amd];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,6 +81,15 @@ pub struct Device {
     pub product: String,
     #[serde(rename = "memoryMiB")]
     pub memory: Mib,
+    /// What all shares together may book, if that is more than it has.
+    #[serde(rename = "overcommittedMiB", default, skip_serializing_if = "Option::is_none")]
+    pub overcommitted: Option<Mib>,
+    /// What is used by processes that Aliquot did not place.
+    #[serde(rename = "foreignMiB", default, skip_serializing_if = "Mib::is_zero")]
+    pub foreign: Mib,
+    /// How much foreign use blocks nothing.
+    #[serde(rename = "reserveMiB", default, skip_serializing_if = "Mib::is_zero")]
+    pub reserve: Mib,
     /// Its PCI address, such as `0000:1a:00.0`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pci: Option<String>,
@@ -116,6 +131,9 @@ impl Device {
             minor,
             product,
             memory,
+            overcommitted: None,
+            foreign: Mib(0),
+            reserve: Mib(0),
             pci,
             numa,
             links,
@@ -133,10 +151,29 @@ impl Device {
         self.profile.filter(|_| self.offered_by_profile)
     }
 
-    /// The resource whose slots it adds to.
-    pub fn resource(&self) -> String {
-        let plain = || Dialect::of(self.vendor).count.to_owned();
-        self.offered_profile().map_or_else(plain, |profile| profile.resource(self.vendor))
+    /// Whether it is a MIG instance.
+    pub fn is_instance(&self) -> bool {
+        self.parent.is_some()
+    }
+
+    /// Whether `id` is its own, or that of the card that it is a part of.
+    pub fn answers_to(&self, id: &DeviceId) -> bool {
+        let is_partition = self.vendor == Vendor::Amd && self.profile.is_some();
+        let is_number = |part: &str| part.parse::<u8>().is_ok();
+        let rest = self.id.0.strip_prefix(&id.0).and_then(|rest| rest.strip_prefix('-'));
+        self.id == *id
+            || self.parent.as_ref() == Some(id)
+            || is_partition && rest.is_some_and(is_number)
+    }
+
+    /// What all shares together may book.
+    pub fn bookable(&self) -> Mib {
+        self.overcommitted.unwrap_or(self.memory)
+    }
+
+    /// The foreign use that counts: all of it, once it is above the reserve.
+    pub fn taken_by_others(&self) -> Mib {
+        if self.foreign > self.reserve { self.foreign } else { Mib(0) }
     }
 
     pub fn fail(&mut self, reason: String) {
@@ -184,10 +221,7 @@ impl fmt::Display for DeviceId {
 
 impl fmt::Display for Vendor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Nvidia => "NVIDIA",
-            Self::Amd => "AMD",
-        })
+        f.write_str(self.name())
     }
 }
 

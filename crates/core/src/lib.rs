@@ -7,6 +7,7 @@ pub mod assignment;
 pub mod books;
 pub mod dialect;
 pub mod faults;
+pub mod foreign;
 pub mod inventory;
 pub mod labels;
 pub mod ledger;
@@ -15,10 +16,14 @@ pub mod load;
 pub mod placement;
 pub mod profile;
 pub mod quantity;
+pub mod quota;
 pub mod record;
 pub mod request;
+pub mod selection;
 pub mod settings;
+pub mod topology;
 pub mod units;
+pub mod wishes;
 
 #[cfg(test)]
 mod fixtures;

@@ -47,7 +47,7 @@ impl Load {
     /// Slots are left out: lowering their number must not stop a pod that has one.
     pub fn fits_beside(self, others: Self, device: &Device) -> bool {
         let total = self.plus(others);
-        total.memory <= device.memory
+        total.memory <= device.bookable()
             && total.compute <= Compute::WHOLE
             && (others.is_idle() || !total.exclusive)
     }
@@ -55,7 +55,7 @@ impl Load {
 
 impl From<Share> for Load {
     fn from(share: Share) -> Self {
-        let Share { memory, compute } = share;
+        let Share { memory, compute, .. } = share;
         Self { memory, compute, slots: 1, exclusive: share.is_exclusive() }
     }
 }

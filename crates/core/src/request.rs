@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::assignment::Share;
-use crate::inventory::{Device, Vendor};
+use crate::inventory::Vendor;
 use crate::profile::Profile;
+use crate::quota::Tenant;
 use crate::units::{Compute, Mib};
+use crate::wishes::Wishes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
@@ -16,6 +17,14 @@ pub enum Memory {
 
 impl Memory {
     pub const ALL: Self = Self::Percent(100);
+
+    /// What it comes to on a card of this size.
+    pub fn of(self, card: Mib) -> Mib {
+        match self {
+            Self::Amount(amount) => amount,
+            Self::Percent(percent) => card.percent(percent),
+        }
+    }
 }
 
 /// `count` distinct cards, and the same amounts of each.
@@ -27,29 +36,24 @@ pub struct Ask {
     pub count: u32,
     pub memory: Memory,
     pub compute: Compute,
+    /// The most compute that it may use of an otherwise idle card, if that is not all.
+    pub ceiling: Option<Compute>,
+    /// Whether it takes the same card as the pod's other asks that have this set.
+    pub on_pods_card: bool,
 }
 
 impl Ask {
     pub fn whole(vendor: Vendor, profile: Option<Profile>, count: u32) -> Self {
-        Self { vendor, profile, count, memory: Memory::ALL, compute: Compute::WHOLE }
+        let (memory, compute) = (Memory::ALL, Compute::WHOLE);
+        Self { vendor, profile, count, memory, compute, ceiling: None, on_pods_card: false }
     }
 
-    /// Whether `device` is of the kind that is asked for.
-    pub fn is_for(&self, device: &Device) -> bool {
-        device.vendor == self.vendor && device.offered_profile() == self.profile
-    }
-
-    /// What it comes to on `device`.
-    pub fn share_of(&self, device: &Device) -> Share {
-        let memory = match self.memory {
-            Memory::Amount(amount) => amount,
-            Memory::Percent(percent) => device.memory.percent(percent),
-        };
-        Share { memory, compute: self.compute }
+    pub fn is_whole(&self) -> bool {
+        self.memory == Memory::ALL && self.compute == Compute::WHOLE
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// An init container with `restartPolicy: Always`: it runs from its turn to the end.
     Sidecar,
@@ -58,12 +62,18 @@ pub enum Role {
     Init,
 }
 
+impl Role {
+    pub fn is_init(self) -> bool {
+        self == Self::Init
+    }
+}
+
 /// The stages of a pod's life in which each container runs, given the roles in start order.
 ///
 /// Each plain init container is a stage, and the app containers together are the last. A pod
 /// uses its busiest stage, which is Kubernetes' own rule for CPU and memory.
 pub fn stages(roles: impl Iterator<Item = Role> + Clone) -> impl Iterator<Item = Range<usize>> {
-    let last = roles.clone().filter(|role| *role == Role::Init).count();
+    let last = roles.clone().filter(|role| role.is_init()).count();
     let mut next = 0;
     roles.map(move |role| match role {
         Role::Init => {
@@ -82,10 +92,12 @@ pub struct ContainerAsk {
     pub ask: Ask,
 }
 
-/// A pod's asks, in the order in which its containers start.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Request {
+    /// In the order in which their containers start.
     pub asks: Vec<ContainerAsk>,
+    pub wishes: Wishes,
+    pub tenant: Tenant,
 }
 
 impl Request {
@@ -95,6 +107,10 @@ impl Request {
 
     pub fn wants(&self, vendor: Vendor) -> bool {
         self.asks.iter().any(|each| each.ask.vendor == vendor)
+    }
+
+    pub fn vendor_of(&self, container: &str) -> Option<Vendor> {
+        self.asks.iter().find(|each| each.container == container).map(|each| each.ask.vendor)
     }
 
     pub fn containers(&self) -> impl Iterator<Item = (&str, Role)> + Clone {

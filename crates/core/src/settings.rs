@@ -5,6 +5,7 @@ use std::num::{NonZeroU8, NonZeroU64};
 
 use serde::Deserialize;
 
+use crate::foreign::DEFAULT_RESERVE;
 use crate::inventory::{DEFAULT_SLOTS, Device, DeviceId, Index, Mode, Vendor};
 use crate::profile::{MigStrategy, single_flaw};
 use crate::units::Mib;
@@ -29,7 +30,7 @@ enum Use {
 }
 
 /// It applies to the cards that meet all its conditions.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct CardRule {
     vendor: Option<Vendor>,
@@ -40,6 +41,33 @@ struct CardRule {
     /// For a card whose driver reports no size.
     #[serde(rename = "memoryMiB")]
     memory: Option<NonZeroU64>,
+    memory_overcommit: Option<Overcommit>,
+    #[serde(rename = "reserveMiB")]
+    reserve: Option<Mib>,
+}
+
+/// How many times its memory a card's shares may book, in thousandths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Overcommit(u64);
+
+impl TryFrom<f64> for Overcommit {
+    type Error = String;
+
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is in range")]
+    fn try_from(factor: f64) -> Result<Self, String> {
+        let thousandths = (1.0..=100.0).contains(&factor).then(|| (factor * 1000.0).round() as u64);
+        let remedy =
+            || format!("{factor} is not a factor of overcommit; write 1 to 100, as in 1.5");
+        thousandths.map(Self).ok_or_else(remedy)
+    }
+}
+
+impl Overcommit {
+    /// What may be booked of `memory`, if that is more.
+    pub fn of(self, memory: Mib) -> Option<Mib> {
+        Some(Mib(memory.0.saturating_mul(self.0) / 1000)).filter(|more| *more > memory)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -82,8 +110,7 @@ impl Default for Settings {
 impl Settings {
     /// Offers nothing, for when the operator's wishes cannot be read.
     pub fn closed() -> Self {
-        let (vendor, indexes, ids, slots, memory) = Default::default();
-        let rule = CardRule { vendor, indexes, ids, mode: Some(Use::Host), slots, memory };
+        let rule = CardRule { mode: Some(Use::Host), ..CardRule::default() };
         Self { cards: vec![rule], vendor_labels: false, ..Self::default() }
     }
 
@@ -107,7 +134,7 @@ impl Settings {
     ///
     /// It never makes a device unhealthy, which would keep the pods that have it from restarting.
     pub fn apply(&self, devices: &mut [&mut Device]) -> Option<String> {
-        let is_for_pods = |card: &Device| self.wishes(card).0 != Use::Host;
+        let is_for_pods = |card: &Device| self.last(card, |rule| rule.mode) != Some(Use::Host);
         let cards =
             devices.iter().filter(|it| it.parent.is_none() && is_for_pods(it)).map(|card| {
                 let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
@@ -135,21 +162,16 @@ impl Settings {
         complaint
     }
 
-    /// The use, the slots and the size that the rules give `device`.
-    fn wishes(&self, device: &Device) -> (Use, u32, Mib) {
-        let (mut wanted, mut slots, mut memory) = (Use::Shared, DEFAULT_SLOTS, device.memory);
-        for rule in self.cards.iter().filter(|rule| rule.matches(device)) {
-            wanted = rule.mode.unwrap_or(wanted);
-            slots = rule.slots.map_or(slots, |slots| slots.get().into());
-            memory =
-                rule.memory.filter(|_| device.memory == Mib(0)).map_or(memory, |it| Mib(it.get()));
-        }
-        (wanted, slots, memory)
+    /// What the last rule for `device` that sets this key says.
+    fn last<T>(&self, device: &Device, key: impl Fn(&CardRule) -> Option<T>) -> Option<T> {
+        self.cards.iter().rev().filter(|rule| rule.matches(device)).find_map(key)
     }
 
     fn apply_to(&self, device: &mut Device) {
-        let (wanted, slots, memory) = self.wishes(device);
-        let is_instance = device.parent.is_some();
+        let wanted = self.last(device, |rule| rule.mode).unwrap_or(Use::Shared);
+        let slots =
+            self.last(device, |rule| rule.slots).map_or(DEFAULT_SLOTS, |it| it.get().into());
+        let is_instance = device.is_instance();
         device.offered_by_profile = device.profile.is_some()
             && match device.vendor {
                 Vendor::Nvidia => self.mig_strategy == MigStrategy::Mixed,
@@ -162,16 +184,22 @@ impl Settings {
             (Mode::Shared, Use::Shared) if !device.offered_by_profile => (Mode::Shared, slots),
             _ => (Mode::Whole, 1),
         };
-        device.memory = memory;
+        if let Some(size) =
+            self.last(device, |rule| rule.memory).filter(|_| device.memory.is_zero())
+        {
+            device.memory = Mib(size.get());
+        }
+        let overcommit = self.last(device, |rule| rule.memory_overcommit);
+        device.overcommitted =
+            overcommit.filter(|_| device.mode == Mode::Shared).and_then(|it| it.of(device.memory));
+        device.reserve = self.last(device, |rule| rule.reserve).unwrap_or(DEFAULT_RESERVE);
     }
 }
 
 impl CardRule {
-    /// A rule for a card covers its MIG instances.
+    /// A rule for a card covers its MIG instances and partitions.
     fn matches(&self, device: &Device) -> bool {
-        let names_it = |ids: &Vec<DeviceId>| {
-            ids.iter().any(|id| *id == device.id || Some(id) == device.parent.as_ref())
-        };
+        let names_it = |ids: &Vec<DeviceId>| ids.iter().any(|id| device.answers_to(id));
         self.vendor.is_none_or(|vendor| vendor == device.vendor)
             && self.indexes.as_ref().is_none_or(|indexes| indexes.contains(&device.index))
             && self.ids.as_ref().is_none_or(names_it)
@@ -203,7 +231,8 @@ mod tests {
             serde_json::from_value::<Settings>(settings).unwrap().for_node(node, &labels);
         let complaint = settings.apply(&mut devices.iter_mut().collect::<Vec<_>>());
         let spell = |it: &Device| {
-            format!("{} {} {}", it.mode, it.slots, it.resource().replace("nvidia.com/", ""))
+            let name = it.offered_profile().map_or("gpu".to_owned(), |it| format!("mig-{it}"));
+            format!("{} {} {name}", it.mode, it.slots)
         };
         devices.iter().map(spell).chain(complaint).collect()
     }
@@ -233,6 +262,22 @@ mod tests {
         let others_kept =
             json!({"migStrategy": "single", "cards": [{"indexes": [0, 1, 3], "mode": "host"}]});
         assert_eq!(offered(others_kept, "ash")[4..], ["whole 1 gpu"]);
+    }
+
+    #[test]
+    fn overcommit_is_off_unless_it_is_set_and_is_for_shared_cards() {
+        let bookable = |rule: Value| {
+            let mut device = cards(&[24000]).devices.remove(0);
+            serde_json::from_value::<Settings>(json!({"cards": [rule]}))
+                .ok()?
+                .apply(&mut [&mut device]);
+            Some(device.bookable().0)
+        };
+        assert_eq!(bookable(json!({})), Some(24000));
+        assert_eq!(bookable(json!({"memoryOvercommit": 2})), Some(48000));
+        assert_eq!(bookable(json!({"memoryOvercommit": 1.15})), Some(27600));
+        assert_eq!(bookable(json!({"memoryOvercommit": 2, "mode": "whole"})), Some(24000));
+        assert_eq!(bookable(json!({"memoryOvercommit": 0.5})), None);
     }
 
     #[test]

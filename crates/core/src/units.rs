@@ -19,6 +19,10 @@ impl Mib {
         Self(bytes / Self::BYTES)
     }
 
+    pub fn is_zero(&self) -> bool {
+        self.0 == 0
+    }
+
     /// Rounded down, but never to 0, which a limiter would read as "no limit".
     pub fn percent(self, percent: u8) -> Self {
         Self((self.0.saturating_mul(percent.into()) / 100).max(1))

@@ -5,11 +5,13 @@ mod host;
 mod links;
 pub mod nvidia;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aliquot_core::faults::InstanceIds;
-use aliquot_core::inventory::Device;
+use aliquot_core::inventory::{Device, DeviceId};
 use aliquot_core::settings::Settings;
+use aliquot_core::units::Mib;
 pub use host::HostRoot;
 
 pub const LOST: &str = "it does not answer, and may have fallen off the bus; check the kernel log";
@@ -33,10 +35,20 @@ pub struct Gpu {
     pub instance: Option<InstanceIds>,
 }
 
+/// How much of a device's memory is in use right now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Without what the driver keeps for itself. 0 if it is not known.
+    pub used: Mib,
+    /// By the host's process id. The driver may not list them all.
+    pub processes: BTreeMap<u32, Mib>,
+}
+
 /// What one vendor's driver reports.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scan {
     pub gpus: Vec<Gpu>,
+    pub usage: BTreeMap<DeviceId, Usage>,
     /// What every container needs, whichever card it has.
     pub control_nodes: Vec<DeviceNode>,
     /// The devices that could not be read, and why. One never hides the others.

@@ -1,11 +1,12 @@
-//! kube-scheduler's extender protocol: `filter` and `bind`.
+//! kube-scheduler's extender protocol: `filter`, `prioritize` and `bind`.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use aliquot_cluster::{pod, spec};
+use aliquot_cluster::pod;
+use aliquot_cluster::spec::{self, PodReading, Refused};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::PodUid;
 use aliquot_core::ledger::{PodRef, Rejection};
@@ -23,10 +24,12 @@ use tokio::net::TcpListener;
 
 use crate::{Scheduler, upkeep};
 
-const NOT_READY: &str = "Aliquot is still reading the cluster's pods and nodes";
+const NOT_READY: &str = "Aliquot is still reading the cluster's pods, nodes and quotas";
 
 const NO_COUNT: &str =
     "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
+
+const TOP_SCORE: u32 = 10;
 
 /// The largest pod that the API server takes, and the names of a very large fleet.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -36,14 +39,17 @@ pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("listening on port {} for kube-scheduler", address.1))?;
-    let routes = Router::new().route("/filter", post(filter)).route("/bind", post(bind));
+    let routes = Router::new()
+        .route("/filter", post(filter))
+        .route("/prioritize", post(prioritize))
+        .route("/bind", post(bind));
     let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(scheduler);
     Ok(axum::serve(listener, routes).await?)
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct FilterCall {
+struct NodesCall {
     pod: Pod,
     node_names: Vec<String>,
 }
@@ -62,11 +68,11 @@ fn everywhere(nodes: &[String], reason: &str) -> BTreeMap<String, String> {
 
 async fn filter(
     State(scheduler): State<Arc<Scheduler>>,
-    Json(call): Json<FilterCall>,
+    Json(call): Json<NodesCall>,
 ) -> Json<FilterReply> {
-    let FilterCall { pod, node_names } = call;
+    let NodesCall { pod, node_names } = call;
     let mut reply = FilterReply::default();
-    match pod.spec.as_ref().map(spec::read).transpose().map(Option::unwrap_or_default) {
+    match read(&scheduler, &pod) {
         _ if !scheduler.is_ready() => NOT_READY.clone_into(&mut reply.error),
         Err(refused) => reply.failed_nodes = everywhere(&node_names, &refused.to_string()),
         Ok(reading) if !reading.missing_counts.is_empty() => {
@@ -77,7 +83,7 @@ async fn filter(
             let unbound = pod::unbound(&pod, reading.request);
             let verdict = scheduler.ledger().filter(unbound, &node_names, Instant::now());
             match verdict {
-                Ok(node) => reply.node_names.push(node),
+                Ok(nodes) => reply.node_names = nodes,
                 Err(rejections) => {
                     let reasons = rejections.iter().map(ToString::to_string);
                     reply.failed_nodes = node_names.into_iter().zip(reasons).collect();
@@ -86,6 +92,31 @@ async fn filter(
         }
     }
     Json(reply)
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Priority {
+    host: String,
+    score: u32,
+}
+
+/// It is called only where filter left several nodes. The chart lets it decide only between
+/// those that the pod likes equally.
+async fn prioritize(
+    State(scheduler): State<Arc<Scheduler>>,
+    Json(call): Json<NodesCall>,
+) -> Json<Vec<Priority>> {
+    let ranked = scheduler.ledger().rank(&pod::uid(&call.pod), &call.node_names);
+    // The protocol has only eleven scores, so each covers twice the nodes of the one above it.
+    let score = |rank: usize| TOP_SCORE.saturating_sub(usize::BITS - rank.leading_zeros());
+    Json(
+        ranked
+            .into_iter()
+            .enumerate()
+            .map(|(rank, host)| Priority { host, score: score(rank) })
+            .collect(),
+    )
 }
 
 #[derive(Deserialize)]
@@ -125,7 +156,9 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let record = match verdict {
         Ok(assignment) => Some(assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.
-        Err(Rejection::NotWaiting) if asks_for_nothing(&pods.get(&pod.name).await?) => None,
+        Err(Rejection::NotWaiting) if asks_for_nothing(scheduler, &pods.get(&pod.name).await?) => {
+            None
+        }
         Err(rejection) => return Err(rejection.into()),
     };
     let binding = Binding {
@@ -151,6 +184,11 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     Ok(())
 }
 
-fn asks_for_nothing(pod: &Pod) -> bool {
-    pod.spec.as_ref().is_some_and(|spec| spec::read(spec).is_ok_and(|it| it.request.is_empty()))
+fn asks_for_nothing(scheduler: &Scheduler, pod: &Pod) -> bool {
+    read(scheduler, pod).is_ok_and(|reading| reading.request.is_empty())
+}
+
+fn read<'a>(scheduler: &Scheduler, pod: &'a Pod) -> Result<PodReading<'a>, Refused> {
+    let read = |spec| spec::read(&scheduler.config.dialects, &pod.metadata, spec);
+    pod.spec.as_ref().map_or_else(|| Ok(PodReading::default()), read)
 }

@@ -13,7 +13,9 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::Ledger;
+use aliquot_core::placement::Policy;
 use anyhow::Context;
 use kube::Client;
 
@@ -26,6 +28,9 @@ pub struct Config {
     pub profiles: Vec<String>,
     /// For NVIDIA pods that name none.
     pub runtime_class: Option<String>,
+    pub dialects: Dialects,
+    /// For the pods that name none.
+    pub policy: Policy,
     /// On loopback, because whoever reaches it can bind pods.
     pub extender_port: u16,
     pub webhook_address: SocketAddr,
@@ -37,6 +42,7 @@ struct Scheduler {
     ledger: Mutex<Ledger>,
     pods_listed: AtomicBool,
     nodes_listed: AtomicBool,
+    quotas_listed: AtomicBool,
 }
 
 impl Scheduler {
@@ -44,22 +50,26 @@ impl Scheduler {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Until both lists are in, a full card would look free.
+    /// Until all the lists are in, a full card would look free.
     fn is_ready(&self) -> bool {
-        self.pods_listed.load(Ordering::Acquire) && self.nodes_listed.load(Ordering::Acquire)
+        let lists = [&self.pods_listed, &self.nodes_listed, &self.quotas_listed];
+        lists.iter().all(|listed| listed.load(Ordering::Acquire))
     }
 }
 
 /// Runs until it fails. It keeps nothing that the API server lacks, so it may be killed at any time.
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
-    let (ledger, pods_listed, nodes_listed) = Default::default();
-    let scheduler = Arc::new(Scheduler { config, client, ledger, pods_listed, nodes_listed });
+    let (pods_listed, nodes_listed, quotas_listed) = Default::default();
+    let ledger = Mutex::new(Ledger::new(config.policy));
+    let scheduler =
+        Arc::new(Scheduler { config, client, ledger, pods_listed, nodes_listed, quotas_listed });
     tokio::select! {
         ended = extender::serve(scheduler.clone()) => ended,
         ended = admission::serve(scheduler.clone()) => ended,
         ended = watch::pods(&scheduler) => ended,
         ended = watch::nodes(&scheduler) => ended,
+        ended = watch::quotas(&scheduler) => ended,
         ended = upkeep::settle_promises(&scheduler) => ended,
         ended = upkeep::offer_room(&scheduler) => ended,
     }

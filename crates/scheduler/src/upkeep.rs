@@ -38,7 +38,8 @@ pub async fn read_back(scheduler: &Scheduler, pod: &PodRef) {
     {
         Ok(found) => {
             let same = found.filter(|found| pod::uid(found) == pod.uid);
-            let state = same.as_ref().map_or(PodState::Absent, pod::state);
+            let state =
+                same.map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, &it));
             scheduler.ledger().settle(&pod.uid, &state, began);
         }
         Err(error) => tracing::warn!(pod.namespace, pod.name, %error, "reading a pod back failed"),
@@ -54,7 +55,7 @@ pub async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
         }
         let round = scheduler.ledger().retry_round();
         for pod in &round.pods {
-            if scheduler.ledger().would_fit(&pod.uid, &round.nodes) {
+            if scheduler.ledger().would_fit(&pod.uid, &round.room) {
                 wake(scheduler, pod).await;
                 sleep(OFFER_PAUSE).await;
             }

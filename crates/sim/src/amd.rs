@@ -19,6 +19,14 @@ pub struct AmdGpu {
     pub partitions: u32,
     pub uncorrected_ecc_errors: u32,
     pub lost: bool,
+    /// On its first partition.
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub memory_mib: u64,
 }
 
 /// Device N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
@@ -33,7 +41,13 @@ pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
         let (bus, partitions) = (0xc0 + index, card.partitions.max(1));
         let (address, errors) =
             (format!("0000:{bus:02x}:00.0"), format!("ue: {}\nce: 0", card.uncorrected_ecc_errors));
+        let used = card.processes.iter().map(|it| it.memory_mib << 20).sum::<u64>().to_string();
+        for Process { pid, memory_mib } in &card.processes {
+            let file = format!("/sys/class/kfd/kfd/proc/{pid}/vram_{}", number + 1);
+            tree.file(&file, format!("{}\n", memory_mib << 20))?;
+        }
         let mut attributes = vec![
+            ("mem_info_vram_used", used.as_str()),
             ("vendor", "0x1002"),
             ("device", "0x740f"),
             ("numa_node", "0"),
@@ -88,6 +102,7 @@ pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
                 416 / partitions
             );
             tree.file(&format!("{TOPOLOGY}/{number}/properties"), properties)?;
+            tree.file(&format!("{TOPOLOGY}/{number}/gpu_id"), format!("{number}\n"))?;
             let bank = format!(
                 "heap_type 1\nsize_in_bytes {}\n",
                 card.memory_total_bytes / u64::from(partitions)

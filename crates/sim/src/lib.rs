@@ -11,7 +11,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use amd::AmdGpu;
+pub use amd::{AmdGpu, Process};
 use anyhow::Context;
 pub use nvidia::{DriverLayout, NvidiaGpu};
 use serde::{Deserialize, Serialize};
@@ -47,8 +47,16 @@ impl Machine {
     pub fn eight_halved_a100s() -> Self {
         let mut machine =
             Self::default().with_nvidia("A100-SXM4-40GB", 40537, &[2, 3, 1, 0, 6, 7, 5, 4]);
-        machine.gpus.iter_mut().for_each(|gpu| gpu.cut_in_halves(2));
+        machine.gpus.iter_mut().for_each(|gpu| gpu.cut(&[3, 3]));
         machine
+    }
+
+    /// Joins two NVIDIA cards, by their indexes, with four NVLinks.
+    pub fn bridge(&mut self, one: usize, other: usize) {
+        for (here, there) in [(one, other), (other, one)] {
+            let address = self.gpus[there].pci_bus_id.clone();
+            self.gpus[here].set("nvlinks", vec![address; 4]);
+        }
     }
 
     pub fn with_amd(mut self, product: &str, memory_mib: u64, count: usize) -> Self {

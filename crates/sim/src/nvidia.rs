@@ -73,18 +73,24 @@ impl NvidiaGpu {
         self.facts.insert(fact.to_owned(), value.into());
     }
 
-    /// Turns MIG on, with this many `3g.20gb` instances, as on an A100 of 40 GB.
-    pub fn cut_in_halves(&mut self, count: u32) {
-        let half = |id| {
+    /// Turns MIG on, with an instance of each of these sizes, from 1g to 3g, as on an A100 of 40 GB.
+    pub fn cut(&mut self, sizes: &[u32]) {
+        let instance = |(id, slices): (u32, &u32)| {
+            let (profile_id, memory) = match slices {
+                1 => (19, 4864),
+                2 => (14, 9984),
+                _ => (9, 20096),
+            };
             json!({
                 "uuid": format!("{}-{id}", self.uuid.replace("GPU", "MIG")), "gi_id": id, "ci_id": 0,
-                "gi_profile": 2, "gi_profile_id": 9, "ci_profile": 2, "gi_slices": 3, "ci_slices": 3,
-                "memory_mib": 20096, "multiprocessors": 42, "copy": 3, "decoder": 2,
+                "gi_profile": slices - 1, "gi_profile_id": profile_id, "ci_profile": slices - 1,
+                "gi_slices": slices, "ci_slices": slices, "memory_mib": memory,
+                "multiprocessors": 14 * slices, "copy": slices, "decoder": slices - 1,
             })
         };
-        let halves: Value = (1..=count).map(half).collect();
+        let instances: Value = (1..).zip(sizes).map(instance).collect();
         self.set("mig_mode", "enabled");
-        self.set("mig_devices", halves);
+        self.set("mig_devices", instances);
     }
 }
 

@@ -23,6 +23,8 @@ pub struct CardLimit {
     pub memory_mib: u64,
     /// 0 reserves no compute, and 1000 is the whole card.
     pub compute_thousandths: u32,
+    /// The most compute that it may use of an otherwise idle card, if that is not all.
+    pub ceiling_thousandths: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,8 +47,11 @@ impl std::error::Error for BadLine {}
 impl fmt::Display for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{HEADER}")?;
-        self.cards.iter().try_for_each(|CardLimit { id, memory_mib, compute_thousandths }| {
-            writeln!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")
+        self.cards.iter().try_for_each(|card| {
+            let CardLimit { id, memory_mib, compute_thousandths, ceiling_thousandths } = card;
+            write!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")?;
+            ceiling_thousandths.iter().try_for_each(|it| write!(f, " ceilingThousandths={it}"))?;
+            writeln!(f)
         })
     }
 }
@@ -70,5 +75,6 @@ fn card(line: &str) -> Option<CardLimit> {
         id: value("id=")?.to_owned(),
         memory_mib: value("memoryMiB=")?.parse().ok()?,
         compute_thousandths: value("computeThousandths=")?.parse().ok()?,
+        ceiling_thousandths: value("ceilingThousandths=").map(str::parse).transpose().ok()?,
     })
 }

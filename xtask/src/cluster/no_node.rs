@@ -4,8 +4,11 @@
 use std::fs;
 use std::process::Command;
 
+use aliquot_core::dialect::{Counted, Dialects};
+use aliquot_core::inventory::Inventory;
+use aliquot_core::record::Record;
 use anyhow::Context;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Cluster, NAMESPACE, NODE, Setup};
 use crate::shell::Run;
@@ -48,16 +51,18 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     setup.machine.write(&root, aliquot_sim::Nodes::Plain)?;
     let mut discover = Command::new(&setup.binary);
     aliquot_sim::attach(discover.args(["discover", "-o", "json"]), &root)?;
-    let inventory: Value = serde_json::from_str(&discover.read()?)?;
+    let inventory = discover.read()?;
     let mut allocatable = json!({"cpu": 64, "memory": "256Gi", "pods": 110});
-    for device in inventory["devices"].as_array().into_iter().flatten() {
-        let slots =
-            &mut allocatable[format!("{}.com/gpu", device["vendor"].as_str().unwrap_or_default())];
-        *slots = (slots.as_u64().unwrap_or(0) + device["slots"].as_u64().unwrap_or(0)).into();
+    for device in Inventory::decode(&inventory)?.devices {
+        for Counted { resource, units } in Dialects::default().counted(&device) {
+            let slots = &mut allocatable[resource];
+            *slots =
+                (slots.as_u64().unwrap_or(0) + u64::from(units.unwrap_or(device.slots))).into();
+        }
     }
     let node = json!({
         "apiVersion": "v1", "kind": "Node",
-        "metadata": {"name": NODE, "annotations": {"aliquot.dev/inventory": inventory.to_string()}},
+        "metadata": {"name": NODE, "annotations": {Inventory::NAME: inventory}},
         "status": {"capacity": allocatable},
     });
     let endpoints = json!({

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use aliquot_cluster::{VISIBLE_DEVICES, pod, spec};
-use aliquot_core::books::{Holding, PodUid};
+use aliquot_cluster::VISIBLE_DEVICES;
+use aliquot_cluster::pod::{self, footprint};
+use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
-use aliquot_core::ledger::PodState;
-use aliquot_core::load::{Footprint, Load};
+use aliquot_core::load::Load;
 use aliquot_core::record::RecordError;
 use aliquot_devices::Gpu;
 use aliquot_usage::{CardLimit, Limits};
@@ -78,6 +78,7 @@ pub fn delivery(
         id: grant.id.0.clone(),
         memory_mib: grant.share.memory.0,
         compute_thousandths: grant.share.compute.0,
+        ceiling_thousandths: grant.share.ceiling.map(|ceiling| ceiling.0),
     });
     Ok(Delivery { edits, limits: Limits { cards: cards.collect() } })
 }
@@ -94,13 +95,6 @@ fn usable<'a>(survey: &'a Survey, id: &DeviceId) -> Result<&'a Gpu, Withheld> {
 }
 
 fn has_used_gpus(pod: &Pod) -> bool {
-    let reading = pod.spec.as_ref().and_then(|spec| spec::read(spec).ok());
-    reading.is_some_and(|reading| pod::has_used_gpus(pod, &reading.request))
-}
-
-pub fn footprint(pod: &Pod) -> Footprint {
-    match pod::state(pod) {
-        PodState::Bound { holding: Holding::Cards(footprint), .. } => footprint,
-        _ => Footprint::default(),
-    }
+    let assignment = pod::assignment(pod).and_then(Result::ok).unwrap_or_default();
+    pod::has_used_gpus(pod, |name| assignment.containers.contains_key(name))
 }

@@ -36,7 +36,7 @@ const WATCH_PATIENCE: Duration = Duration::from_secs(10);
 
 type Pods = HashMap<PodUid, Arc<Pod>>;
 
-fn live(pods: impl IntoIterator<Item = Arc<Pod>>) -> Pods {
+pub fn live(pods: impl IntoIterator<Item = Arc<Pod>>) -> Pods {
     pods.into_iter().filter(|it| !pod::has_ended(it)).map(|it| (pod::uid(&it), it)).collect()
 }
 
@@ -57,9 +57,9 @@ fn step(agent: &Agent) -> anyhow::Result<()> {
     let checkpoint = checkpoint::read(&agent.config.host)?;
     let entries = checkpoint.as_deref().unwrap_or_default();
     let held: Vec<_> = entries.iter().filter(|entry| pods.contains_key(&entry.pod)).collect();
-    let footprints: Vec<_> = pods.values().map(|pod| decide::footprint(pod)).collect();
+    let footprints: Vec<_> = pods.values().map(|pod| pod::footprint(pod)).collect();
     let booked = |id: &_| footprints.iter().map(|footprint| footprint.on(id).slots).sum();
-    let offer = slots::offer(&survey.inventory(), &held, booked);
+    let offer = slots::offer(&agent.config.dialects, &survey.inventory(), &held, booked);
     agent.slots.send_if_modified(|current| std::mem::replace(current, offer) != *current);
 
     let Some(runtime) = &survey.runtime else { return Ok(()) };

@@ -29,7 +29,7 @@ pub fn entry(uid: &str, container: &str) -> Entry {
     Entry { pod, container, resource, slots: BTreeSet::new(), token: Token::fresh() }
 }
 
-fn pod(uid: &str, card: &str, memory: u64, has_run: bool) -> Arc<Pod> {
+pub fn pod(uid: &str, card: &str, memory: u64, has_run: bool) -> Arc<Pod> {
     let grant = json!({"id": card, "memoryMiB": memory, "computeThousandths": 0});
     let record = json!({"version": 1, "containers": {"main": [grant]}}).to_string();
     let pod = json!({

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_core::dialect::{Counted, Dialects};
 use aliquot_core::inventory::{DeviceId, Health, Inventory};
 
 use super::checkpoint::Entry;
@@ -21,14 +22,24 @@ struct Pool {
 ///
 /// A held slot stays healthy whatever happens to the cards: a restarting kubelet kills a pod
 /// whose slot is not, and the slot does not say which card that pod has.
-pub fn offer(inventory: &Inventory, held: &[&Entry], booked: impl Fn(&DeviceId) -> u32) -> Offer {
+pub fn offer(
+    dialects: &Dialects,
+    inventory: &Inventory,
+    held: &[&Entry],
+    booked: impl Fn(&DeviceId) -> u32,
+) -> Offer {
     let mut pools = BTreeMap::<String, Pool>::new();
     for device in &inventory.devices {
-        let (pool, booked) = (pools.entry(device.resource()).or_default(), booked(&device.id));
-        pool.listed += device.slots.max(booked);
+        let booked = booked(&device.id);
+        let listed = device.slots.max(booked);
         // The pods of a card that was withdrawn must not use up the slots of the others.
-        pool.healthy +=
-            if device.health == Health::Healthy { device.slots.max(booked) } else { booked };
+        let healthy = if device.health == Health::Healthy { listed } else { booked };
+        for Counted { resource, units } in dialects.counted(device) {
+            let in_units = |slots: u32| units.map_or(slots, |units| units * slots.min(1));
+            let pool = pools.entry(resource).or_default();
+            pool.listed += in_units(listed);
+            pool.healthy += in_units(healthy);
+        }
     }
     for entry in held {
         pools.entry(entry.resource.clone()).or_default().held.extend(entry.slots.iter().cloned());
@@ -62,13 +73,16 @@ mod tests {
         kept.slots = 0;
         for withdrawn in [failed, kept] {
             let inventory = Inventory { devices: vec![gpu("a", 0).device, withdrawn] };
-            let slots = &offer(&inventory, &[&held], |id| u32::from(id.0 == "b"))["nvidia.com/gpu"];
+            let offer =
+                offer(&Dialects::default(), &inventory, &[&held], |id| u32::from(id.0 == "b"));
+            let slots = &offer["nvidia.com/gpu"];
+            assert_eq!(offer["tencent.com/vcuda-core"].len(), 200);
             assert_eq!(
                 (slots.values().filter(|is_healthy| **is_healthy).count(), slots["slot-19"]),
                 (11, true)
             );
         }
-        let with_no_cards = offer(&Inventory::default(), &[&held], |_| 0);
+        let with_no_cards = offer(&Dialects::default(), &Inventory::default(), &[&held], |_| 0);
         assert_eq!(with_no_cards["nvidia.com/gpu"], [("slot-19".to_owned(), true)].into());
     }
 }

@@ -2,12 +2,15 @@
 
 mod chroot;
 mod driver_files;
+mod foreign;
 mod nvidia;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{Device, DeviceId, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, neutral};
+use aliquot_core::load::Footprint;
 use aliquot_core::settings::Settings;
 use aliquot_devices::{Gpu, HostRoot, LOST, Scan, amd};
 
@@ -40,6 +43,8 @@ pub struct Circumstances {
     pub runtime: Result<Runtime, ProbeError>,
     pub pause: Option<String>,
     pub settings: Result<Settings, String>,
+    /// Those that have not ended.
+    pub pods: Vec<(PodUid, Footprint)>,
 }
 
 /// What one vendor's driver says.
@@ -53,6 +58,7 @@ pub struct Surveyor {
     host: HostRoot,
     nvidia: nvidia::Nvidia,
     amd: amd::FactReader,
+    census: foreign::Census,
     runtime: Option<Runtime>,
     /// The last that could be read.
     settings: Settings,
@@ -63,12 +69,13 @@ pub struct Surveyor {
 
 impl Surveyor {
     pub fn new(config: &Config) -> Self {
-        let (amd, runtime, known, missing, logged) = Default::default();
+        let (amd, census, runtime, known, missing, logged) = Default::default();
         let nvidia = nvidia::Nvidia::new(&config.host, config.nvidia_driver_root.clone());
         Self {
             host: config.host.clone(),
             nvidia,
             amd,
+            census,
             runtime,
             settings: Settings::closed(),
             known,
@@ -82,7 +89,8 @@ impl Surveyor {
         self.known = published;
     }
 
-    pub fn survey(&mut self, Circumstances { runtime, pause, settings }: Circumstances) -> Survey {
+    pub fn survey(&mut self, circumstances: Circumstances) -> Survey {
+        let Circumstances { runtime, pause, settings, pods } = circumstances;
         let runtime = match (runtime, self.runtime.take()) {
             // No container starts while the runtime restarts, so its last answer can stand.
             (Ok(runtime), _) | (Err(ProbeError::Silent(_)), Some(runtime)) => Ok(runtime),
@@ -99,6 +107,7 @@ impl Surveyor {
         };
         let (were_missing, mut lost, mut remarks) =
             (std::mem::take(&mut self.missing), Vec::new(), Vec::new());
+        let mut usage = BTreeMap::new();
         for vendor in Vendor::ALL {
             let findings = match vendor {
                 Vendor::Nvidia => {
@@ -107,7 +116,8 @@ impl Surveyor {
                 Vendor::Amd => self.look_at_amd(),
             };
             match findings {
-                Ok(findings) => {
+                Ok(mut findings) => {
+                    usage.append(&mut findings.scan.usage);
                     remarks
                         .extend(findings.scan.problems.iter().map(|it| format!("{vendor}: {it}")));
                     if findings.scan.has_silent_card {
@@ -127,6 +137,8 @@ impl Surveyor {
             }
         }
         survey.labels.merge(neutral::labels(survey.gpus.iter().map(|gpu| &gpu.device)));
+        let devices = survey.gpus.iter_mut().map(|gpu| &mut gpu.device);
+        self.census.take(&self.host, devices, &usage, &pods, &self.known);
         survey.gpus.extend(lost);
         survey.gpus.sort_by_key(|gpu| (gpu.device.vendor, gpu.device.index));
 

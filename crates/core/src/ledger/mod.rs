@@ -11,9 +11,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use crate::assignment::Assignment;
-use crate::books::{Books, Holding, PodUid};
+use crate::books::{Books, Freed, Holding, NodeBook, PodUid};
 use crate::inventory::Inventory;
-use crate::placement::{Misfit, Placement, Policy, explain, place};
+use crate::placement::{Misfit, Placement, Placer, Policy};
+use crate::quota::Quota;
 use crate::record::RecordError;
 use crate::request::Request;
 
@@ -43,6 +44,8 @@ pub struct Unbound {
     pub created: i64,
     /// Whether kube-scheduler has put it aside, and needs a reason to try it again.
     pub parked: bool,
+    /// Whether it has soft preferences among nodes, which only kube-scheduler can weigh.
+    pub has_preferences: bool,
 }
 
 /// What the API server says of a pod.
@@ -83,10 +86,27 @@ struct Waiter {
     seen: Instant,
 }
 
+/// Where room may have appeared.
+#[derive(Debug, Default)]
+pub struct Room {
+    nodes: BTreeSet<String>,
+    /// The namespaces whose quotas have more left, which is room on every node.
+    quotas: BTreeSet<String>,
+}
+
+impl Room {
+    fn add(&mut self, freed: Option<Freed>) {
+        if let Some(Freed { node, quota }) = freed {
+            self.nodes.insert(node);
+            self.quotas.extend(quota);
+        }
+    }
+}
+
 /// The pods to offer the room that has appeared, most deserving first.
 #[derive(Debug, Default)]
 pub struct RetryRound {
-    pub nodes: BTreeSet<String>,
+    pub room: Room,
     pub pods: Vec<PodRef>,
 }
 
@@ -95,19 +115,24 @@ pub struct Ledger {
     books: Books,
     policy: Policy,
     waiters: HashMap<PodUid, Waiter>,
-    roomier: BTreeSet<String>,
+    roomier: Room,
     /// Pods that ended while waiting. Older news of one must not book its share again.
     tombstones: HashMap<PodUid, Instant>,
 }
 
 impl Ledger {
+    /// `policy` is for the pods that name none.
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
     pub fn books(&self) -> &Books {
         &self.books
     }
 
     pub fn observe_node(&mut self, name: &str, inventory: Result<Inventory, RecordError>) {
         if self.books.set_inventory(name, inventory) {
-            self.roomier.insert(name.to_owned());
+            self.roomier.nodes.insert(name.to_owned());
         }
     }
 
@@ -116,6 +141,20 @@ impl Ledger {
         let known = self.books.nodes().map(|(name, _)| name.to_owned());
         for name in known.filter(|name| !listed.contains(name)).collect::<Vec<_>>() {
             self.books.set_inventory(&name, Ok(Inventory::default()));
+        }
+    }
+
+    pub fn observe_quota(&mut self, namespace: &str, name: &str, quota: Quota) {
+        if self.books.set_quota(namespace, name, quota) {
+            self.roomier.quotas.insert(namespace.to_owned());
+        }
+    }
+
+    /// Ends a full list of quotas, by namespace and name: whichever it lacked is gone.
+    pub fn retain_quotas(&mut self, listed: &HashSet<(String, String)>) {
+        let known = self.books.quotas().map(|(namespace, name)| (namespace.into(), name.into()));
+        for (namespace, name) in known.filter(|it| !listed.contains(it)).collect::<Vec<_>>() {
+            self.observe_quota(&namespace, &name, Quota::default());
         }
     }
 
@@ -140,7 +179,7 @@ impl Ledger {
                 self.books.release(uid)
             }
         };
-        self.roomier.extend(freed);
+        self.roomier.add(freed);
     }
 
     /// Ends a full list of pods, begun at `began`: whichever it lacked is gone. A pod with a
@@ -153,23 +192,42 @@ impl Ledger {
         for uid in gone.cloned().collect::<Vec<_>>() {
             // No tombstone: a list served from a stale cache can lack a pod that lives.
             self.waiters.remove(&uid);
-            self.roomier.extend(self.books.release(&uid));
+            self.roomier.add(self.books.release(&uid));
         }
     }
 
     /// Reserves cards on the best of `candidates`, or gives each one's misfit, in their order.
+    ///
+    /// A pod with preferences gets every node that has room, and its cards are picked at bind.
     pub fn filter(
         &mut self,
         unbound: Unbound,
         candidates: &[String],
         now: Instant,
-    ) -> Result<String, Vec<Rejection>> {
+    ) -> Result<Vec<String>, Vec<Rejection>> {
         let uid = unbound.pod.uid.clone();
         if self.is_bound(&uid) || self.tombstones.contains_key(&uid) {
             return Err(candidates.iter().map(|_| Rejection::NotWaiting).collect());
         }
-        self.admit(unbound, now);
-        self.reserve(&uid, candidates, now).map(|promise| promise.placement.node.clone())
+        // Its annotations may have been corrected since it was first seen.
+        let (request, has_preferences) = (unbound.request.clone(), unbound.has_preferences);
+        let waiter = self.admit(unbound, now);
+        waiter.unbound.request = request;
+        if has_preferences && waiter.promise.as_ref().is_none_or(|promise| !promise.sent) {
+            self.withdraw(&uid);
+            let roomy = self.rank(&uid, candidates);
+            if roomy.len() > 1 {
+                return Ok(roomy);
+            }
+        }
+        self.reserve(&uid, candidates, now).map(|promise| vec![promise.placement.node.clone()])
+    }
+
+    /// Those of `candidates` that have room for a waiting pod, the best first.
+    pub fn rank(&self, uid: &PodUid, candidates: &[String]) -> Vec<String> {
+        let Some(waiter) = self.waiters.get(uid) else { return Vec::new() };
+        let ranked = self.placer(&waiter.unbound.request).rank(self.books_of(candidates));
+        ranked.into_iter().map(String::from).collect()
     }
 
     /// The assignment to send with a Binding to `node`. From here on it stays booked until the
@@ -216,31 +274,41 @@ impl Ledger {
         }
     }
 
-    /// Takes the nodes that have gained room since the last round.
+    /// Takes the room that has appeared since the last round.
     pub fn retry_round(&mut self) -> RetryRound {
-        let nodes = std::mem::take(&mut self.roomier);
-        if nodes.is_empty() {
+        let room = std::mem::take(&mut self.roomier);
+        if room.nodes.is_empty() && room.quotas.is_empty() {
             return RetryRound::default();
         }
         let mut parked: Vec<_> =
             self.waiters.values().map(|waiter| &waiter.unbound).filter(|pod| pod.parked).collect();
         parked.sort_by_key(|each| (Reverse(each.priority), each.created, &each.pod.name));
-        RetryRound { nodes, pods: parked.into_iter().map(|each| each.pod.clone()).collect() }
+        RetryRound { room, pods: parked.into_iter().map(|each| each.pod.clone()).collect() }
     }
 
-    /// Whether the pod still waits, and one of `nodes` has room for it now.
-    pub fn would_fit(&self, uid: &PodUid, nodes: &BTreeSet<String>) -> bool {
+    /// Whether the pod still waits, and fits in `room` now.
+    pub fn would_fit(&self, uid: &PodUid, room: &Room) -> bool {
         let waiter = self.waiters.get(uid).filter(|waiter| waiter.promise.is_none());
-        waiter.is_some_and(|waiter| self.place(&waiter.unbound.request, nodes).is_some())
+        waiter.is_some_and(|Waiter { unbound: Unbound { request, .. }, .. }| {
+            let mut placer = self.placer(request);
+            let placement = if room.quotas.contains(&request.tenant.namespace) {
+                placer.best(self.books.nodes(), |_| true)
+            } else {
+                placer.best(self.books_of(&room.nodes), |_| true)
+            };
+            placement.is_some()
+        })
     }
 
-    fn place<'a>(
+    fn placer<'a>(&self, request: &'a Request) -> Placer<'a> {
+        Placer::new(request, self.policy, &self.books)
+    }
+
+    fn books_of<'a>(
         &'a self,
-        request: &Request,
         nodes: impl IntoIterator<Item = &'a String>,
-    ) -> Option<Placement> {
-        let books = nodes.into_iter().filter_map(|name| Some((&**name, self.books.node(name)?)));
-        place(request, self.policy, books, |_| true)
+    ) -> impl Iterator<Item = (&'a str, &'a NodeBook)> {
+        nodes.into_iter().filter_map(|name| Some((&**name, self.books.node(name)?)))
     }
 
     fn is_bound(&self, uid: &PodUid) -> bool {
@@ -257,7 +325,7 @@ impl Ledger {
 
     fn withdraw(&mut self, uid: &PodUid) {
         if self.waiters.get_mut(uid).and_then(|waiter| waiter.promise.take()).is_some() {
-            self.roomier.extend(self.books.release(uid));
+            self.roomier.add(self.books.release(uid));
         }
     }
 
@@ -280,13 +348,14 @@ impl Ledger {
             earlier => {
                 let request = &waiter.unbound.request;
                 let freed = self.books.release(uid);
-                let placement = self.place(request, candidates);
+                let mut placer = self.placer(request);
+                let placement = placer.best(self.books_of(candidates), |_| true);
                 if placement.as_ref() != earlier.as_ref().map(|promise| &promise.placement) {
-                    self.roomier.extend(freed);
+                    self.roomier.add(freed);
                 }
                 let misfit =
-                    |node: &String| Rejection::Misfit(explain(request, self.books.node(node)));
-                let refusals = placement.is_none().then(|| each(&misfit));
+                    |node: &String| Rejection::Misfit(placer.explain(self.books.node(node)));
+                let refusals = placement.is_none().then(|| candidates.iter().map(misfit).collect());
                 waiter.promise = placement.map(|placement| {
                     self.books.hold(uid, &placement.node, placement.holding(request));
                     Promise { placement, sent: false, due: now + RESERVATION_LIFE }

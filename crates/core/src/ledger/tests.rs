@@ -3,12 +3,13 @@ use std::collections::{BTreeMap, VecDeque};
 use proptest::prelude::*;
 
 use super::*;
-use crate::fixtures::{any_request, app, cards, seeded, share};
-use crate::load::{Footprint, Load};
+use crate::fixtures::{any_request, app, cards, quota, seeded, share};
+use crate::load::Load;
+use crate::quota::Dimension;
 
 fn unbound(name: &str, request: Request) -> Unbound {
     let pod = PodRef { uid: uid(name), namespace: "default".into(), name: name.into() };
-    Unbound { pod, request, priority: 0, created: 0, parked: false }
+    Unbound { pod, request, priority: 0, created: 0, parked: false, has_preferences: false }
 }
 
 fn uid(name: &str) -> PodUid {
@@ -26,6 +27,11 @@ fn with_oak_reserved(now: Instant) -> Ledger {
 
 fn filters(ledger: &mut Ledger, name: &str, now: Instant) -> bool {
     ledger.filter(unbound(name, app(share(20000, 0))), &["ash".into()], now).is_ok()
+}
+
+fn is_offered_room(ledger: &mut Ledger, name: &str) -> bool {
+    let RetryRound { room, pods } = ledger.retry_round();
+    pods.iter().any(|pod| pod.name == name && ledger.would_fit(&pod.uid, &room))
 }
 
 #[test]
@@ -77,8 +83,43 @@ fn freed_room_is_offered_to_refused_pods_by_priority() {
 
     ledger.observe_pod(&uid("oak"), PodState::Absent, now);
     let round = ledger.retry_round();
-    let fits = round.pods.iter().map(|pod| (&*pod.name, ledger.would_fit(&pod.uid, &round.nodes)));
+    let fits = round.pods.iter().map(|pod| (&*pod.name, ledger.would_fit(&pod.uid, &round.room)));
     assert_eq!(fits.collect::<Vec<_>>(), [("hawk", true), ("yew", false), ("elm", true)]);
+}
+
+#[test]
+fn room_in_a_quota_is_offered_on_every_node() {
+    let frees: [fn(&mut Ledger); 3] = [
+        |ledger| ledger.observe_pod(&uid("oak"), PodState::Absent, Instant::now()),
+        |ledger| ledger.observe_quota("", "team", quota(Dimension::Memory, 50000)),
+        |ledger| ledger.retain_quotas(&HashSet::new()),
+    ];
+    for free in frees {
+        let now = Instant::now();
+        let mut ledger = with_oak_reserved(now);
+        ledger.observe_node("birch", Ok(cards(&[30000])));
+        ledger.observe_quota("", "team", quota(Dimension::Memory, 49999));
+        ledger.filter(unbound("fir", app(share(30000, 0))), &["birch".into()], now).unwrap_err();
+        assert!(!is_offered_room(&mut ledger, "fir"));
+        free(&mut ledger);
+        assert!(is_offered_room(&mut ledger, "fir"));
+    }
+}
+
+#[test]
+fn a_pod_with_preferences_gets_every_node_with_room_and_its_cards_at_bind() {
+    let (now, nodes) = (Instant::now(), ["ash", "birch", "cedar"].map(String::from));
+    let mut ledger = with_oak_reserved(now);
+    ledger.observe_node("birch", Ok(cards(&[30000])));
+    ledger.observe_node("cedar", Ok(cards(&[24000])));
+    let choosy = |name| Unbound { has_preferences: true, ..unbound(name, app(share(20000, 0))) };
+    for name in ["elm", "fir"] {
+        assert_eq!(ledger.filter(choosy(name), &nodes, now).unwrap(), ["cedar", "birch"]);
+    }
+    assert!(ledger.bind(&uid("elm"), "birch", now).is_ok());
+    assert!(matches!(ledger.bind(&uid("fir"), "birch", now), Err(Rejection::Misfit(_))));
+    assert_eq!(ledger.filter(choosy("fir"), &nodes, now).unwrap(), ["cedar"]);
+    assert!(ledger.filter(choosy("yew"), &nodes, now).is_err(), "the only node is reserved");
 }
 
 #[derive(Clone, Debug)]
@@ -113,6 +154,9 @@ fn any_step() -> impl Strategy<Value = Step> {
 }
 
 const NODES: [(&str, &[u64]); 2] = [("ash", &[10, 10, 12]), ("birch", &[16, 8])];
+
+/// Less than the cards have.
+const QUOTA: u64 = 45;
 
 enum Event {
     Pod(PodUid, PodState),
@@ -155,6 +199,7 @@ impl World {
     }
 
     fn list_into(&self, ledger: &mut Ledger) {
+        ledger.observe_quota("", "team", quota(Dimension::Memory, QUOTA.into()));
         for (name, inventory) in &self.nodes {
             ledger.observe_node(name, Ok(inventory.clone()));
         }
@@ -169,7 +214,9 @@ impl World {
         self.now += Duration::from_millis(1);
         match step {
             Step::Create(request) => {
-                let pod = unbound(&self.queue.len().to_string(), request);
+                let has_preferences = self.queue.len().is_multiple_of(3);
+                let pod =
+                    Unbound { has_preferences, ..unbound(&self.queue.len().to_string(), request) };
                 self.queue.push((pod.clone(), None));
                 self.write(pod.pod.uid.clone(), PodState::Unbound(pod));
             }
@@ -182,14 +229,15 @@ impl World {
                 *node = self
                     .ledger
                     .filter(pod.clone(), &NODES.map(|(name, _)| name.into()), self.now)
-                    .ok();
+                    .ok()
+                    .and_then(|mut nodes| nodes.pop());
             }
             Step::Bind(pick, lands) => {
                 let (pod, Some(node)) = pick.get(&self.queue).clone() else { return };
                 let Ok(assignment) = self.ledger.bind(&pod.pod.uid, &node, self.now) else {
                     return;
                 };
-                let holding = Holding::Cards(Footprint::new(&assignment, pod.request.containers()));
+                let holding = Placement { node: node.clone(), assignment }.holding(&pod.request);
                 let binding = (pod.pod.uid, PodState::Bound { node, holding });
                 if lands { self.land(binding) } else { self.in_flight.push_back(binding) }
             }
@@ -234,6 +282,7 @@ impl World {
 
     /// Judged on the API server's pods, which is what kubelets run, and on the books.
     fn assert_no_card_is_overbooked(&self) {
+        let mut charged = 0;
         for (name, sizes) in NODES {
             for device in cards(sizes).devices {
                 let mut others = Load::default();
@@ -241,14 +290,16 @@ impl World {
                     let PodState::Bound { node, holding: Holding::Cards(cards) } = state else {
                         continue;
                     };
-                    let own = cards.on(&device.id);
+                    let own = cards.footprint.on(&device.id);
                     if node == name && !own.is_idle() {
                         assert!(own.fits_beside(others, &device), "{name} {}", device.id);
                         others = others.plus(own);
                     }
                 }
+                charged += others.memory.0;
             }
         }
+        assert!(charged <= QUOTA, "{charged}");
         for card in self.ledger.books().nodes().flat_map(|(_, book)| book.cards()) {
             assert!(card.load.fits_beside(Load::default(), &card.device), "{card:?}");
             assert!(card.load.slots <= card.device.slots, "{card:?}");

@@ -1,18 +1,18 @@
-//! Decides whether a card can take one more share.
+//! Decides whether a card can take one more share, and what the share comes to there.
 
-use std::cmp::Reverse;
-
-use super::misfit::{CardMisfit, Misfit};
 use crate::assignment::Share;
 use crate::books::{Card, NodeBook};
-use crate::inventory::{Device, Health, Mode};
+use crate::inventory::{Device, Health, Mode, Vendor};
 use crate::load::Load;
-use crate::request::{Ask, ContainerAsk, Memory, Request};
-use crate::units::Compute;
+use crate::request::{Ask, Memory, Request};
+use crate::units::{Compute, Mib};
+use crate::wishes::{Instances, Wishes};
 
 /// The first rule that a share breaks. A later one is nearer to fitting.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Obstacle {
+    Kind,
+    Unselected,
     Mode,
     Health,
     Size,
@@ -20,100 +20,80 @@ pub(super) enum Obstacle {
     Compute,
     InUse,
     Slots,
+    Sibling,
 }
 
-/// `load` is everything that runs on `device` at the same time as `share` would.
-pub(super) fn obstacle(device: &Device, load: Load, share: Share) -> Option<Obstacle> {
-    let offered = match device.mode {
+/// `beside` is what the pod itself runs on the card at the same time as `ask`.
+pub(super) fn fit(
+    request: &Request,
+    ask: &Ask,
+    book: &NodeBook,
+    card: &Card,
+    beside: Load,
+) -> Result<Share, Obstacle> {
+    let (wishes, device) = (&request.wishes, &card.device);
+    if !is_of_kind(wishes, ask, device) {
+        return Err(Obstacle::Kind);
+    }
+    if wishes.list_against(device).is_some() {
+        return Err(Obstacle::Unselected);
+    }
+    let (share, load) = (share(wishes, ask, card), card.load.plus(beside));
+    let (after, foreign) = (load.plus(share.into()), device.taken_by_others());
+    let is_offered = match device.mode {
         Mode::Shared => true,
         Mode::Whole => share.is_exclusive(),
         Mode::Mig | Mode::Host | Mode::Unknown => false,
     };
-    let after = load.plus(share.into());
-    Some(if !offered {
+    Err(if !is_offered {
         Obstacle::Mode
     } else if device.health != Health::Healthy {
         Obstacle::Health
-    } else if share.memory > device.memory {
+    } else if need(ask, card) > device.memory {
         Obstacle::Size
-    } else if after.memory > device.memory {
+    } else if share.memory > free(device, load) {
         Obstacle::Memory
     // A share that reserves no compute lives on what is left, so something must be left.
     } else if after.compute > Compute::WHOLE || load.compute >= Compute::WHOLE {
         Obstacle::Compute
-    } else if share.is_exclusive() && !load.is_idle() {
+    } else if after.exclusive && !(load.is_idle() && foreign.is_zero()) {
         Obstacle::InUse
     } else if after.slots > device.slots {
         Obstacle::Slots
+    } else if wishes.apart && book.has_sibling_on(&device.id, &request.tenant) {
+        Obstacle::Sibling
     } else {
-        return None;
+        return Ok(share);
     })
 }
 
-/// What keeps the pod off the node even if each container is tried alone.
-pub(super) fn first_obstacle(request: &Request, book: &NodeBook) -> Option<Misfit> {
-    if let Some(error) = book.unreadable() {
-        return Some(Misfit::Unreadable(error.clone()));
-    }
-    if let Some(pod) = book.unaccounted() {
-        return Some(Misfit::Unaccounted { pod: pod.to_owned() });
-    }
-    request.asks.iter().find_map(|each| misfit_alone(each, book.cards()))
-}
-
-fn misfit_alone(each: &ContainerAsk, cards: &[Card]) -> Option<Misfit> {
-    let ContainerAsk { container, ask, .. } = each;
-    let cards = cards.iter().filter(|card| ask.is_for(&card.device));
-    let (have, want) = (cards.clone().count(), ask.count as usize);
-    if have == 0 {
-        let kind = ask.profile.map_or(format!("{} GPU", ask.vendor), |it| it.resource(ask.vendor));
-        return Some(Misfit::NoCards { kind });
-    }
-    if have < want {
-        return Some(Misfit::TooFewCards { container: container.clone(), want: ask.count, have });
-    }
-    let refusing = cards.filter_map(|card| {
-        Some((obstacle(&card.device, card.load, ask.share_of(&card.device))?, card))
-    });
-    let fitting = have - refusing.clone().count();
-    if fitting >= want {
-        return None;
-    }
-    let (obstacle, card) = refusing.max_by_key(|(obstacle, Card { device, load })| {
-        let compute_in_the_way = (*obstacle == Obstacle::Compute).then_some(load.compute);
-        (*obstacle, Reverse(compute_in_the_way), device.memory.saturating_sub(load.memory))
-    })?;
-    let (need, nearest) = (need(ask, &card.device), describe(obstacle, card));
-    Some(Misfit::NoRoom { container: container.clone(), need, fitting, nearest })
-}
-
-fn need(ask: &Ask, device: &Device) -> String {
-    let share = ask.share_of(device);
-    let amounts = match share.compute {
-        Compute::WHOLE if ask.memory == Memory::ALL => "the whole".to_owned(),
-        Compute::NONE => share.memory.to_string(),
-        compute => format!("{} and {compute}", share.memory),
-    };
-    match ask.count {
-        1 => format!("{amounts} of one card"),
-        count => format!("{amounts} of each of {count} cards"),
-    }
-}
-
-fn describe(obstacle: Obstacle, Card { device, load }: &Card) -> CardMisfit {
-    match (obstacle, &device.health) {
-        (Obstacle::Health, Health::Unhealthy { reason }) => {
-            CardMisfit::Unhealthy { reason: reason.clone() }
+fn is_of_kind(wishes: &Wishes, ask: &Ask, device: &Device) -> bool {
+    let is_offered_so = device.offered_profile() == ask.profile;
+    device.vendor == ask.vendor
+        && match wishes.instances {
+            _ if ask.profile.is_some() || ask.vendor != Vendor::Nvidia => is_offered_so,
+            Instances::Only => device.is_instance(),
+            Instances::Never => !device.is_instance(),
+            Instances::AsLastResort => is_offered_so || ask.memory != Memory::ALL,
         }
-        (Obstacle::Mode | Obstacle::Health, _) => CardMisfit::Mode { mode: device.mode },
-        (Obstacle::Size | Obstacle::Memory, _) => CardMisfit::Memory {
-            free: device.memory.saturating_sub(load.memory),
-            size: device.memory,
-        },
-        (Obstacle::Compute, _) => {
-            CardMisfit::Compute { free: Compute::WHOLE.saturating_sub(load.compute) }
-        }
-        (Obstacle::InUse, _) => CardMisfit::InUse,
-        (Obstacle::Slots, _) => CardMisfit::Slots { slots: device.slots },
+}
+
+/// The least memory that will do. A percentage is of a whole card, also where that is cut.
+pub(super) fn need(ask: &Ask, card: &Card) -> Mib {
+    ask.memory.of(if ask.memory == Memory::ALL { card.device.memory } else { card.uncut })
+}
+
+/// The largest share that the card has room for. Overcommit never makes one share exceed what is there.
+pub(super) fn free(device: &Device, load: Load) -> Mib {
+    let unbooked = device.bookable().saturating_sub(load.memory);
+    unbooked.min(device.memory).saturating_sub(device.taken_by_others())
+}
+
+pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
+    if card.device.is_instance() {
+        let (memory, compute) = (card.device.memory, Compute::WHOLE);
+        return Share { memory, compute, ceiling: None, alone: false };
     }
+    let alone = wishes.exclusive && ask.compute < Compute::WHOLE;
+    Share { memory: need(ask, card), compute: ask.compute, ceiling: ask.ceiling, alone }
 }

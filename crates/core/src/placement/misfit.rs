@@ -1,8 +1,10 @@
 //! Why a request does not fit. Users read these in pod events, so each gives its numbers.
 
 use crate::inventory::Mode;
+use crate::quota::OverQuota;
 use crate::record::RecordError;
 use crate::units::{Compute, Mib};
+use crate::wishes::{GROUP_POLICY, NUMA_BIND};
 
 /// Why one card cannot take one share.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,10 +15,18 @@ pub enum CardMisfit {
     Mode { mode: Mode },
     #[error("has {free} of memory free, of {size}")]
     Memory { free: Mib, size: Mib },
+    #[error(
+        "has {free} of memory free, of {size}, as processes that Aliquot did not place use {foreign}"
+    )]
+    Foreign { free: Mib, size: Mib, foreign: Mib },
     #[error("has {free} of its compute free")]
     Compute { free: Compute },
-    #[error("is in use, and all its compute cannot be had")]
+    #[error("is in use, so its compute cannot be had alone")]
     InUse,
+    #[error("is kept for one pod alone, by its mutex policy")]
+    Kept,
+    #[error("has a pod of the same group, which {GROUP_POLICY} rules out")]
+    Sibling,
     #[error("has no free slot, of {slots}")]
     Slots { slots: u32 },
 }
@@ -33,7 +43,17 @@ pub enum Misfit {
     #[error("node has no {kind}")]
     NoCards { kind: String },
     #[error("container {container:?} needs {want} distinct cards, node has {have}")]
-    TooFewCards { container: String, want: u32, have: usize },
+    TooFewCards { container: String, want: usize, have: usize },
+    #[error(
+        "container {container:?} needs {want} of the node's {have} cards, and {lists} leaves it {left}"
+    )]
+    Unselected { container: String, want: usize, left: usize, have: usize, lists: String },
+    #[error(
+        "container {container:?} needs {want} cards of one NUMA node for {NUMA_BIND}, and at most {most} have room"
+    )]
+    Numa { container: String, want: usize, most: usize },
+    #[error("{0}")]
+    Quota(OverQuota),
     #[error("container {container:?} needs {need}, but {} {nearest}", if *.fitting == 0 {
         "the nearest card".to_owned()
     } else {

@@ -1,171 +1,267 @@
 //! Finds cards on one node for all of a pod's containers.
 //!
-//! It tries cards in the policy's order and backs up when a later container finds no room, so
-//! the first container's choice cannot shut out the second.
+//! Each container takes its best set of cards. When a later one finds no room, the search backs
+//! up, so the first container's choice cannot shut out the second.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::fit::obstacle;
+use super::fit::{self, fit};
+use super::linked::{Candidate, best_set};
 use super::policy::{Cost, Policy};
 use crate::assignment::{Assignment, Grant};
 use crate::books::{Card, NodeBook};
 use crate::load::Load;
-use crate::request::{ContainerAsk, Request, stages};
+use crate::quota::{Allowance, Meter, OverQuota};
+use crate::request::{Ask, ContainerAsk, Request, stages};
 
 /// Packing is NP-hard, and one odd pod must not stall the scheduler.
-const MAX_DEAD_ENDS: u32 = 2_000;
+const MAX_DEAD_ENDS: u32 = 1_000;
 
-/// Bounds the depth of the search. No node has the slots for more.
-const MAX_PICKS: usize = 2_048;
+/// Bounds the depth of the search. No node runs a pod with more.
+const MAX_CONTAINERS: usize = 256;
 
-/// One card to be found for one container.
-struct Pick<'a> {
+/// How long to look for a better-linked set.
+#[derive(Clone, Copy)]
+pub(super) enum Effort {
+    /// For comparing many nodes.
+    Quick = 100,
+    /// For the node that was chosen. Sixteen cards never need more.
+    Thorough = 20_000,
+}
+
+struct Step<'a> {
     owner: &'a ContainerAsk,
     stages: Range<usize>,
-    /// How many of the owner's cards are picked before this one.
-    earlier: usize,
+    /// Where its cards start in `chosen`.
+    first: usize,
+}
+
+impl Step<'_> {
+    fn cards(&self) -> Range<usize> {
+        self.first..self.first + self.owner.ask.count as usize
+    }
 }
 
 /// Made once per request, and run on node after node.
 pub(super) struct Search<'a> {
+    request: &'a Request,
     policy: Policy,
-    picks: Vec<Pick<'a>>,
+    allowances: Vec<Allowance>,
+    steps: Vec<Step<'a>>,
     stage_count: usize,
     /// The pod's own load so far: a row of stages for each card.
     own: Vec<Load>,
-    /// The card of each pick so far.
+    /// The cards of each step so far, one run after another.
     chosen: Vec<usize>,
-    /// The candidates of every open pick, best first, one run after another.
-    candidates: Vec<(bool, Cost, usize)>,
     dead_ends: u32,
+    link_steps: u32,
 }
 
 impl<'a> Search<'a> {
-    pub(super) fn new(request: &'a Request, policy: Policy) -> Self {
+    pub(super) fn new(request: &'a Request, policy: Policy, allowances: Vec<Allowance>) -> Self {
         let spans = stages(request.containers().map(|(_, role)| role));
         let mut owners: Vec<_> = request.asks.iter().zip(spans).collect();
-        // Init containers go last, so that they can borrow the room of the others.
-        owners.sort_by_key(|(owner, _)| owner.role);
+        // Init containers go last, to borrow the room of the others. Large sets have first pick.
+        owners.sort_by_key(|(owner, _)| (owner.role.is_init(), Reverse(owner.ask.count)));
         let stage_count = owners.iter().map(|(_, span)| span.end).max().unwrap_or(1);
-        let picks = owners.into_iter().flat_map(|(owner, span)| {
-            let pick = move |earlier| Pick { owner, stages: span.clone(), earlier };
-            (0..owner.ask.count as usize).map(pick)
+        let steps = owners.into_iter().scan(0, |next, (owner, stages)| {
+            let step = Step { owner, stages, first: *next };
+            *next = step.cards().end;
+            Some(step)
         });
-        let picks = picks.take(MAX_PICKS + 1).collect();
-        let (own, chosen, candidates) = Default::default();
-        Self { policy, picks, stage_count, own, chosen, candidates, dead_ends: 0 }
+        let (steps, (own, chosen, dead_ends, link_steps)) = (steps.collect(), Default::default());
+        Self { request, policy, allowances, steps, stage_count, own, chosen, dead_ends, link_steps }
+    }
+
+    pub(super) fn request(&self) -> &'a Request {
+        self.request
     }
 
     /// The cost of the node, if the pod fits.
-    pub(super) fn run(&mut self, book: &NodeBook) -> Option<Cost> {
-        if book.unaccounted().is_some() || self.picks.len() > MAX_PICKS {
-            return None;
-        }
-        let cards = book.cards();
+    pub(super) fn run(&mut self, book: &NodeBook, effort: Effort) -> Option<Cost> {
         // Most nodes of a busy fleet fail here, before anything is set up.
-        let alone = |pick: &Pick| {
-            let room = cards.iter().filter(|card| admits(pick, card, Load::default()));
-            pick.earlier > 0 || room.count() >= pick.owner.ask.count as usize
+        let fits_alone = |step: &Step| {
+            self.shares(book, &step.owner.ask).nth(step.cards().len().saturating_sub(1)).is_some()
         };
-        if !self.picks.iter().all(alone) {
+        if book.unaccounted().is_some()
+            || self.steps.len() > MAX_CONTAINERS
+            || !self.steps.iter().all(fits_alone)
+            || !self.allowances.iter().all(|it| it.admits(self.least_charge(book, it.meter())))
+        {
             return None;
         }
         self.own.clear();
-        self.own.resize(cards.len() * self.stage_count, Load::default());
+        self.own.resize(book.cards().len() * self.stage_count, Load::default());
         self.chosen.clear();
-        self.candidates.clear();
-        self.dead_ends = 0;
-        self.descend(cards, &mut Vec::new()).then(|| {
-            let added = cards.iter().enumerate().map(|(at, card)| (card, peak(self.row(at))));
-            self.policy.node_cost(added)
+        (self.dead_ends, self.link_steps) = (0, effort as u32);
+        self.descend(book, 0).then(|| {
+            let sets = self.steps.iter().map(|step| &self.chosen[step.cards()]);
+            let links = sets.map(|set| book.topology().within(set)).sum();
+            let wanted =
+                self.added(book).filter(|(card, _)| self.request.wants(card.device.vendor));
+            self.policy.node_cost(wanted, links)
         })
     }
 
     /// What the last successful run on `book` chose.
     pub(super) fn assignment(&self, book: &NodeBook) -> Assignment {
-        let mut picked: Vec<_> = self.picks.iter().zip(&self.chosen).collect();
-        picked.sort_by_key(|(_, at)| **at);
-        let mut assignment = Assignment::default();
-        for (Pick { owner, .. }, at) in picked {
-            let device = &book.cards()[*at].device;
-            let grant = Grant { id: device.id.clone(), share: owner.ask.share_of(device) };
-            assignment.containers.entry(owner.container.clone()).or_default().push(grant);
-        }
-        assignment
+        let grants = |step: &Step| {
+            let set: BTreeSet<_> = self.chosen[step.cards()].iter().collect();
+            let grant = |card: &Card| Grant {
+                id: card.device.id.clone(),
+                share: fit::share(&self.request.wishes, &step.owner.ask, card),
+            };
+            (
+                step.owner.container.clone(),
+                set.iter().map(|at| grant(&book.cards()[**at])).collect(),
+            )
+        };
+        Assignment { containers: self.steps.iter().map(grants).collect() }
     }
 
-    /// `ruled_out` holds the cards that already led nowhere for the current container.
-    fn descend(&mut self, cards: &[Card], ruled_out: &mut Vec<usize>) -> bool {
-        let depth = self.chosen.len();
-        let Some(pick) = self.picks.get(depth) else { return true };
-        let (ask, span) = (pick.owner.ask, pick.stages.clone());
-        let is_last_of_owner = pick.earlier + 1 == ask.count as usize;
-        let (first, ruled_out_before) = (self.candidates.len(), ruled_out.len());
-        self.rank(cards, ruled_out);
-
-        for position in first..self.candidates.len() {
-            let (_, _, at) = self.candidates[position];
-            let failed_here = &ruled_out[ruled_out_before..];
-            if !failed_here.iter().any(|other| self.are_twins(cards, at, *other)) {
-                let start = at * self.stage_count;
-                let cells = start + span.start..start + span.end;
-                let added = Load::from(ask.share_of(&cards[at].device));
-                self.own[cells.clone()].iter_mut().for_each(|load| *load = load.plus(added));
-                self.chosen.push(at);
-                let mut afresh = Vec::new();
-                if self.descend(cards, if is_last_of_owner { &mut afresh } else { ruled_out }) {
-                    return true;
-                }
-                self.chosen.pop();
-                self.own[cells].iter_mut().for_each(|load| *load = without(*load, added));
-                self.dead_ends += 1;
-                if self.dead_ends > MAX_DEAD_ENDS {
-                    break;
-                }
-            }
-            ruled_out.push(at);
+    /// For a node that was refused, though each container fits alone.
+    pub(super) fn quota_in_the_way(&mut self, book: &NodeBook) -> Option<OverQuota> {
+        let needs = self.allowances.iter().map(|it| (it, self.least_charge(book, it.meter())));
+        if let Some((allowance, need)) = needs.into_iter().find(|(it, need)| !it.admits(*need)) {
+            return Some(allowance.refusal(Some(need)));
         }
-        self.candidates.truncate(first);
-        ruled_out.truncate(ruled_out_before);
+        let allowances = std::mem::take(&mut self.allowances);
+        let fits_without = !allowances.is_empty() && self.run(book, Effort::Quick).is_some();
+        self.allowances = allowances;
+        fits_without.then(|| self.exceeded(book))?.map(|allowance| allowance.refusal(None))
+    }
+
+    /// What `ask` comes to on each card that has room for it alone.
+    fn shares<'b>(&'b self, book: &'b NodeBook, ask: &'b Ask) -> impl Iterator<Item = Load> {
+        let share = move |card| fit(self.request, ask, book, card, Load::default()).ok();
+        book.cards().iter().filter_map(share).map(Load::from)
+    }
+
+    /// No choice of cards runs up less.
+    fn least_charge(&self, book: &NodeBook, meter: Meter) -> u128 {
+        let mut by_stage = vec![0; self.stage_count];
+        for step in self.steps.iter().filter(|step| step.owner.ask.vendor == meter.vendor) {
+            let shares = self.shares(book, &step.owner.ask);
+            let mut charges: Vec<_> = shares.map(|load| meter.read(load)).collect();
+            charges.sort_unstable();
+            let least: u128 = charges.iter().take(step.cards().len()).sum();
+            by_stage[step.stages.clone()].iter_mut().for_each(|sum| *sum += least);
+        }
+        by_stage.into_iter().max().unwrap_or(0)
+    }
+
+    /// A quota that the cards chosen so far would break.
+    fn exceeded(&self, book: &NodeBook) -> Option<&Allowance> {
+        self.allowances.iter().find(|allowance| {
+            let meter = allowance.meter();
+            let counted = self.added(book).filter(|(card, _)| card.device.vendor == meter.vendor);
+            !allowance.admits(counted.map(|(_, load)| meter.read(load)).sum())
+        })
+    }
+
+    fn descend(&mut self, book: &NodeBook, depth: usize) -> bool {
+        let Some(step) = self.steps.get(depth) else { return true };
+        let (ask, pinned) = (&step.owner.ask, self.pods_card(depth));
+        let candidate = |(at, card)| {
+            let (row, is_pinned_elsewhere) = (self.row(at), pinned.is_some_and(|it| it != at));
+            let beside = peak(&row[step.stages.clone()]);
+            let share = fit(self.request, ask, book, card, beside).ok();
+            let share = share.filter(|_| !(ask.on_pods_card && is_pinned_elsewhere))?;
+            let after = peak(row).peak(beside.plus(share.into()));
+            Some(Candidate { cost: self.policy.card_cost(card, peak(row), after), at })
+        };
+        let open = book.cards().iter().enumerate().filter_map(candidate).collect();
+        self.complete(book, depth, open)
+    }
+
+    /// Completes a container's set with cards of `open`, in every way if it must, the best first.
+    fn complete(&mut self, book: &NodeBook, depth: usize, mut open: Vec<Candidate>) -> bool {
+        let before = self.chosen.len();
+        let Some(best) = self.best_completion(book, depth, &mut open) else { return false };
+        self.chosen.extend(&best);
+        self.load(book, depth, Load::plus);
+        if self.exceeded(book).is_none() && self.descend(book, depth + 1) {
+            return true;
+        }
+        self.load(book, depth, without);
+        self.chosen.truncate(before);
+        self.dead_ends += 1;
+
+        // Every other set lacks the first of these cards, or has it and lacks the second, and so on.
+        for card in best {
+            let unlike = open.iter().filter(|it| !self.are_twins(book, depth, it.at, card));
+            let unlike = unlike.copied().collect();
+            if self.dead_ends <= MAX_DEAD_ENDS && self.complete(book, depth, unlike) {
+                return true;
+            }
+            open.retain(|it| it.at != card);
+            self.chosen.push(card);
+        }
+        self.chosen.truncate(before);
         false
     }
 
-    /// Appends the cards that can take the next pick, best first.
-    fn rank(&mut self, cards: &[Card], ruled_out: &[usize]) {
-        let (depth, first) = (self.chosen.len(), self.candidates.len());
-        let pick = &self.picks[depth];
-        let taken = &self.chosen[depth - pick.earlier..];
-        for (at, card) in cards.iter().enumerate() {
-            let row = &self.own[at * self.stage_count..][..self.stage_count];
-            let beside = peak(&row[pick.stages.clone()]);
-            if !admits(pick, card, beside) || taken.contains(&at) || ruled_out.contains(&at) {
-                continue;
-            }
-            let before = peak(row);
-            let after = before.peak(beside.plus(pick.owner.ask.share_of(&card.device).into()));
-            let needs_a_slot = after.slots > before.slots;
-            self.candidates.push((needs_a_slot, self.policy.card_cost(card, after), at));
+    fn best_completion(
+        &mut self,
+        book: &NodeBook,
+        depth: usize,
+        open: &mut [Candidate],
+    ) -> Option<Vec<usize>> {
+        let cards = self.steps[depth].cards();
+        if cards.len() == 1 {
+            return open.iter().min().map(|card| vec![card.at]);
         }
-        self.candidates[first..].sort_unstable();
+        open.sort_unstable();
+        let (kept, want) = (&self.chosen[cards.start..], cards.end - self.chosen.len());
+        let zone =
+            |at: usize| book.cards()[at].device.numa.filter(|_| self.request.wishes.numa_bound);
+        let mut zones: BTreeSet<_> = open.iter().map(|card| zone(card.at)).collect();
+        zones.retain(|it| kept.iter().all(|at| zone(*at) == *it));
+        let best_in = |wanted| {
+            let open: Vec<_> =
+                open.iter().filter(|card| zone(card.at) == wanted).copied().collect();
+            best_set(book.topology(), kept, &open, want, &mut self.link_steps)
+        };
+        zones.into_iter().filter_map(best_in).min().map(|(_, set)| set)
+    }
+
+    /// Adds a container's shares to its chosen cards, or takes them away.
+    fn load(&mut self, book: &NodeBook, depth: usize, operation: fn(Load, Load) -> Load) {
+        let step = &self.steps[depth];
+        for at in &self.chosen[step.cards()] {
+            let share = fit::share(&self.request.wishes, &step.owner.ask, &book.cards()[*at]);
+            let cells = &mut self.own[at * self.stage_count..][step.stages.clone()];
+            cells.iter_mut().for_each(|load| *load = operation(*load, share.into()));
+        }
+    }
+
+    /// The card that an earlier container chose for all that go on one.
+    fn pods_card(&self, depth: usize) -> Option<usize> {
+        let step = self.steps[..depth].iter().find(|step| step.owner.ask.on_pods_card)?;
+        Some(self.chosen[step.first])
     }
 
     fn row(&self, card: usize) -> &[Load] {
         &self.own[card * self.stage_count..][..self.stage_count]
     }
 
+    fn added<'b>(&'b self, book: &'b NodeBook) -> impl Iterator<Item = (&'b Card, Load)> + Clone {
+        book.cards().iter().enumerate().map(|(at, card)| (card, peak(self.row(at))))
+    }
+
     /// Whether two candidates are interchangeable, so that what failed on one fails on both.
-    fn are_twins(&self, cards: &[Card], one: usize, other: usize) -> bool {
+    fn are_twins(&self, book: &NodeBook, depth: usize, one: usize, other: usize) -> bool {
         let state = |at: usize| {
-            let Card { device, load } = &cards[at];
-            (device.memory, device.slots, device.mode, load, self.row(at))
+            let Card { device, load, uncut, .. } = &book.cards()[at];
+            let size = (device.memory, uncut, device.bookable(), device.taken_by_others());
+            let kind = (device.mode, device.slots, device.offered_profile(), device.is_instance());
+            let numa = device.numa.filter(|_| self.request.wishes.numa_bound);
+            (size, kind, numa, load, self.row(at), self.pods_card(depth) == Some(at))
         };
         state(one) == state(other)
     }
-}
-
-fn admits(pick: &Pick, card: &Card, beside: Load) -> bool {
-    let (ask, device) = (&pick.owner.ask, &card.device);
-    ask.is_for(device) && obstacle(device, card.load.plus(beside), ask.share_of(device)).is_none()
 }
 
 fn peak(loads: &[Load]) -> Load {

@@ -1,6 +1,6 @@
 //! The topology that the `amdgpu` driver shows in sysfs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::{fs, io};
 
 use aliquot_core::labels::amd::Unit;
@@ -9,6 +9,8 @@ use aliquot_core::units::Mib;
 use crate::HostRoot;
 
 pub const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
+
+const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
 const XGMI: u64 = 11;
 
@@ -77,6 +79,16 @@ impl Node {
             partition,
             unit: Unit { memory, simds, simds_per_cu: get("simd_per_cu").unwrap_or(0) },
         }))
+    }
+
+    /// The memory that each compute process has on it.
+    pub fn processes(&self, host: &HostRoot) -> BTreeMap<u32, Mib> {
+        let id = host.attribute(format!("{TOPOLOGY}/{}/gpu_id", self.number)).unwrap_or_default();
+        let process = |pid: String| {
+            let bytes = host.attribute(format!("{PROCESSES}/{pid}/vram_{id}"))?.parse().ok()?;
+            Some((pid.parse().ok()?, Mib::within_bytes(bytes)))
+        };
+        host.names(PROCESSES).into_iter().filter_map(process).collect()
     }
 
     /// The numbers of the nodes that it reaches over XGMI.

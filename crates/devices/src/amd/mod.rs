@@ -11,8 +11,9 @@ use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
 use aliquot_core::labels::amd::{Card, Facts, Firmware};
 use aliquot_core::links::LinkKind;
 use aliquot_core::profile::Profile;
+use aliquot_core::units::Mib;
 
-use crate::{DeviceNode, Gpu, HostRoot, Scan, links};
+use crate::{DeviceNode, Gpu, HostRoot, Scan, Usage, links};
 
 const MODULE: &str = "/sys/module/amdgpu";
 const PRODUCT_TABLE: &str = "/usr/share/libdrm/amdgpu.ids";
@@ -42,6 +43,9 @@ pub fn scan(host: &HostRoot) -> Result<Scan, NoDriver> {
     };
     let mut gpus: Vec<_> =
         nodes.iter().map(|node| gpu(host, Index(index(node)), node, &nodes)).collect();
+    let usage =
+        gpus.iter().zip(&nodes).map(|(gpu, node)| (gpu.device.id.clone(), usage(host, gpu, node)));
+    let usage = usage.collect();
     gpus.sort_by_key(|gpu| gpu.device.index);
 
     let firsts = nodes.iter().filter(|node| node.partition == 0);
@@ -57,7 +61,7 @@ pub fn scan(host: &HostRoot) -> Result<Scan, NoDriver> {
     });
     let (control_nodes, has_silent_card) =
         (vec![device_node("/dev/kfd".into())], !problems.is_empty());
-    Ok(Scan { gpus, control_nodes, problems, has_silent_card, unoffered: None })
+    Ok(Scan { gpus, usage, control_nodes, problems, has_silent_card, unoffered: None })
 }
 
 /// Of the cards that the driver has taken, in order.
@@ -125,6 +129,15 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
         device.fail(crate::UNCORRECTABLE.to_owned());
     }
     Gpu { device, nodes, instance: None }
+}
+
+fn usage(host: &HostRoot, gpu: &Gpu, node: &kfd::Node) -> Usage {
+    // The figure is the whole card's, and says nothing of one partition.
+    let used = host
+        .pci_attribute(&node.pci, "mem_info_vram_used")
+        .filter(|_| gpu.device.mode == Mode::Shared);
+    let used = used.and_then(|bytes| bytes.parse().ok()).unwrap_or(0);
+    Usage { used: Mib::within_bytes(used), processes: node.processes(host) }
 }
 
 fn profile(host: &HostRoot, pci: &str) -> Option<Profile> {

@@ -3,6 +3,7 @@
 mod facts;
 mod ffi;
 mod scan;
+mod usage;
 mod vgpu;
 
 use std::path::{Path, PathBuf};

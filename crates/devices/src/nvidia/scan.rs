@@ -9,7 +9,7 @@ use aliquot_core::links::LinkKind;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 
 use super::facts::sysfs_address;
-use super::{Driver, Reading, ffi};
+use super::{Driver, Reading, ffi, usage};
 use crate::{DeviceNode, Gpu, HostRoot, Scan, links};
 
 /// CUDA fails without these, and the driver creates the second only on first use.
@@ -100,6 +100,7 @@ impl Driver {
         let control_nodes = CONTROL_NODES.map(node).into_iter().chain(optional).collect();
         Scan {
             gpus,
+            usage: usage::read(&self.nvml, cards),
             control_nodes,
             problems: reading.problems.clone(),
             has_silent_card: reading.has_silent_card,

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use aliquot_core::foreign::DEFAULT_RESERVE;
 use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
 use aliquot_core::record::Record;
+use aliquot_core::settings::Overcommit;
 use aliquot_core::units::Mib;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
@@ -29,7 +31,7 @@ struct NodeEntry {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct GpuEntry {
     product: String,
     memory: Quantity,
@@ -40,6 +42,8 @@ struct GpuEntry {
     minor: Option<u32>,
     numa: Option<u32>,
     slots: Option<u32>,
+    memory_overcommit: Option<Overcommit>,
+    foreign_memory: Option<Quantity>,
 }
 
 impl Fleet {
@@ -106,13 +110,9 @@ impl GpuEntry {
                 "it names one card; leave it out, or give each card an entry",
             ));
         }
-        let bytes = u64::try_from(amount("memory", &self.memory)? / 1000).unwrap_or(u64::MAX);
-        let memory = Mib::within_bytes(bytes);
-        if memory == Mib(0) {
-            let cause =
-                format!("{} is less than 1Mi; give a unit, as in 24000Mi or 80Gi", self.memory.0);
-            return Err(Flaw::new("memory", cause));
-        }
+        let memory = mebibytes("memory", &self.memory)?;
+        let foreign =
+            self.foreign_memory.as_ref().map(|it| mebibytes("foreignMemory", it)).transpose()?;
         let next = inventory.of(vendor).map(|device| device.index.0.saturating_add(1)).max();
         for offset in 0..count {
             let index = Index(self.index.or(next).unwrap_or(0).saturating_add(offset));
@@ -124,6 +124,9 @@ impl GpuEntry {
             let minor = Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset)));
             let card = Device::new(id, vendor, index, minor, self.product.clone(), memory);
             inventory.devices.push(Device {
+                overcommitted: self.memory_overcommit.and_then(|factor| factor.of(memory)),
+                foreign: foreign.unwrap_or_default(),
+                reserve: DEFAULT_RESERVE,
                 numa: self.numa,
                 slots: self.slots.unwrap_or(card.slots),
                 ..card
@@ -131,4 +134,14 @@ impl GpuEntry {
         }
         Ok(())
     }
+}
+
+fn mebibytes(key: &str, quantity: &Quantity) -> Result<Mib, Flaw> {
+    let memory =
+        Mib::within_bytes(u64::try_from(amount(key, quantity)? / 1000).unwrap_or(u64::MAX));
+    if memory.is_zero() {
+        let cause = format!("{} is less than 1Mi; give a unit, as in 24000Mi or 80Gi", quantity.0);
+        return Err(Flaw::new(key, cause));
+    }
+    Ok(memory)
 }

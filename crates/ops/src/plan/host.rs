@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::{node, spec};
-use aliquot_core::dialect;
+use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::Inventory;
 use aliquot_core::record::RecordError;
 use aliquot_core::request::stages;
 use k8s_openapi::api::core::v1::{
-    Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration,
+    Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
+    Toleration,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::yaml::Flaw;
+
+const SOFT_TAINT: &str = "PreferNoSchedule";
 
 /// In thousandths, by resource name.
 type Amounts = BTreeMap<String, u128>;
@@ -31,6 +34,7 @@ pub struct Needs {
     amounts: Amounts,
     selector: BTreeMap<String, String>,
     affinity: Option<Vec<NodeSelectorTerm>>,
+    preferred: Vec<PreferredSchedulingTerm>,
     tolerations: Vec<Toleration>,
 }
 
@@ -42,6 +46,10 @@ pub enum Objection<'a> {
     Selector,
     #[error("node has insufficient {0}")]
     Insufficient(&'a str),
+    #[error("node does not meet the pod's {0}")]
+    Neighbours(&'static str),
+    #[error("another pod's anti-affinity keeps the pod off the node")]
+    Repelled,
 }
 
 pub fn amount(key: &str, quantity: &Quantity) -> Result<u128, Flaw> {
@@ -60,8 +68,12 @@ fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Resul
 }
 
 impl Needs {
+    fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
+    }
+
     /// A flaw's path starts inside the spec.
-    pub fn of(spec: &PodSpec) -> Result<Self, Flaw> {
+    pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
         let mut by_stage = BTreeMap::<(String, usize), u128>::new();
         for (member, span) in spec::members(spec).zip(stages(spec::members(spec).map(|it| it.role)))
         {
@@ -69,7 +81,7 @@ impl Needs {
             let path = format!("{}/resources", member.pointer().trim_start_matches("/spec"));
             let mut requests = amounts(resources.limits.as_ref(), &format!("{path}/limits"))?;
             requests.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
-            requests.retain(|name, size| *size > 0 && !dialect::is_ours(name));
+            requests.retain(|name, size| *size > 0 && !dialects.has(name));
             for ((name, size), stage) in
                 requests.iter().flat_map(|it| span.clone().map(move |stage| (it, stage)))
             {
@@ -95,6 +107,9 @@ impl Needs {
             amounts: peaks,
             selector: spec.node_selector.clone().unwrap_or_default(),
             affinity: required.map(|selector| selector.node_selector_terms),
+            preferred: affinity
+                .and_then(|it| it.preferred_during_scheduling_ignored_during_execution.clone())
+                .unwrap_or_default(),
             tolerations: spec.tolerations.clone().unwrap_or_default(),
         })
     }
@@ -114,7 +129,7 @@ impl Host {
             taints.push(Taint { key, effect, ..Taint::default() });
         }
         Ok(Self {
-            inventory: node::inventory(&node.metadata),
+            inventory: node::offer(&node.metadata),
             name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
             labels: node.metadata.labels.unwrap_or_default(),
             taints,
@@ -124,20 +139,34 @@ impl Host {
 
     /// What keeps the pod off this node for good, however empty it is.
     pub fn mismatch(&self, needs: &Needs) -> Option<Objection<'_>> {
-        let repels = |taint: &&Taint| {
-            taint.effect != "PreferNoSchedule"
-                && !needs.tolerations.iter().any(|it| tolerates(it, taint))
-        };
-        if let Some(taint) = self.taints.iter().find(repels) {
-            return Some(Objection::Taint(&taint.key));
-        }
-        let is_selected =
-            needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-                && needs
-                    .affinity
-                    .as_ref()
-                    .is_none_or(|terms| terms.iter().any(|term| self.satisfies(term)));
-        (!is_selected).then_some(Objection::Selector)
+        let taint = self.repelling(needs).map(Objection::Taint);
+        taint.or_else(|| (!self.is_selected(needs)).then_some(Objection::Selector))
+    }
+
+    /// The key of a taint that keeps the pod off.
+    pub fn repelling(&self, needs: &Needs) -> Option<&str> {
+        let mut taints = self.taints.iter().filter(|taint| !needs.tolerates(taint));
+        taints.find(|taint| taint.effect != SOFT_TAINT).map(|taint| taint.key.as_str())
+    }
+
+    pub fn is_selected(&self, needs: &Needs) -> bool {
+        let has_a_term = |terms: &Vec<_>| terms.iter().any(|term| self.satisfies(term));
+        needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            && needs.affinity.as_ref().is_none_or(has_a_term)
+    }
+
+    /// The weights of the pod's preferred terms that the node meets.
+    pub fn liking(&self, needs: &Needs) -> i64 {
+        let met = needs.preferred.iter().filter(|term| self.satisfies(&term.preference));
+        met.map(|term| i64::from(term.weight)).sum()
+    }
+
+    /// How many taints would rather that the pod stayed away.
+    pub fn reluctance(&self, needs: &Needs) -> i64 {
+        self.taints
+            .iter()
+            .map(|it| i64::from(it.effect == SOFT_TAINT && !needs.tolerates(it)))
+            .sum()
     }
 
     pub fn objection<'a>(&'a self, needs: &'a Needs) -> Option<Objection<'a>> {

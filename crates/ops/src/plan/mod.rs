@@ -3,7 +3,10 @@
 mod fleet;
 mod host;
 mod input;
+mod neighbours;
 mod planner;
+mod preferences;
+mod workload;
 mod yaml;
 
 use std::collections::BTreeMap;

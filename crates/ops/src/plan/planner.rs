@@ -1,15 +1,18 @@
 //! Takes the pods one by one, as the scheduler would.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use aliquot_core::assignment::{Assignment, Grant};
 use aliquot_core::books::{Books, PodUid};
-use aliquot_core::placement::{Policy, explain, place};
+use aliquot_core::placement::{Placer, Policy};
 use aliquot_core::request::Request;
 
-use super::host::{Host, Needs};
-use super::input::{Copies, Input, Standing, Workload};
+use super::host::{Host, Objection};
+use super::input::Input;
+use super::neighbours::{Neighbours, Outlook};
+use super::preferences::favourites;
+use super::workload::{Copies, Standing, Workload};
 use super::{CardPlan, Plan, PodPlan};
 
 /// A reason tells of this many kinds of node, the commonest first.
@@ -20,14 +23,35 @@ type Outcome = Result<(String, Assignment), String>;
 struct Planner<'a> {
     hosts: BTreeMap<String, Host>,
     books: Books,
+    policy: Policy,
+    neighbours: Neighbours<'a>,
     /// Pods with no GPU go round these, as kube-scheduler spreads them.
     turns: VecDeque<String>,
     /// Room only shrinks, so a pod like one that was refused is refused too.
     refused: VecDeque<(&'a Workload, String)>,
 }
 
-pub fn plan(input: Input) -> Plan {
-    let Input { hosts, mut workloads, owners, mut notes, .. } = input;
+/// One pod's turn.
+struct Attempt<'a> {
+    workload: &'a Workload,
+    request: &'a Request,
+    outlook: Outlook<'a>,
+    /// The node to which it is tied.
+    only: Option<&'a str>,
+}
+
+impl Attempt<'_> {
+    fn objection<'a>(&'a self, host: &'a Host) -> Option<Objection<'a>> {
+        host.objection(&self.workload.needs).or_else(|| self.outlook.objection(host))
+    }
+}
+
+/// `policy` is for the pods that name none.
+pub fn plan(input: Input, policy: Policy) -> Plan {
+    let Input { hosts, mut workloads, quotas, mut notes, .. } = input;
+    // A controller whose pods are in the input must not be counted again.
+    let owners: HashSet<_> =
+        workloads.iter().flat_map(|workload| workload.owners.clone()).collect();
     workloads.retain(|workload| !workload.aliases.iter().any(|alias| owners.contains(alias)));
     if hosts.is_empty() {
         notes.insert(
@@ -39,8 +63,18 @@ pub fn plan(input: Input) -> Plan {
     for host in hosts.values() {
         books.set_inventory(&host.name, host.inventory.clone());
     }
+    for ((namespace, name), quota) in quotas {
+        books.set_quota(&namespace, &name, quota);
+    }
     let turns = hosts.keys().cloned().collect();
-    let mut planner = Planner { hosts, books, turns, refused: VecDeque::new() };
+    let mut planner = Planner {
+        hosts,
+        books,
+        policy,
+        neighbours: Neighbours::default(),
+        turns,
+        refused: VecDeque::new(),
+    };
 
     // Running pods are facts, wherever they stand in the input.
     for (at, workload) in workloads.iter().enumerate() {
@@ -50,7 +84,7 @@ pub fn plan(input: Input) -> Plan {
             if let Some(holding) = holding {
                 planner.books.hold(&PodUid(format!("running-{at}")), node, holding.clone());
             }
-            planner.hosts.get_mut(node).into_iter().for_each(|host| host.take(&workload.needs));
+            planner.settle(workload, node);
         }
     }
     let mut pods = Vec::new();
@@ -90,37 +124,57 @@ impl<'a> Planner<'a> {
             }
             _ => {}
         }
-        let (request, needs) =
-            (workload.request.as_ref().map_err(ToString::to_string)?, &workload.needs);
+        let request = workload.request.as_ref().map_err(ToString::to_string)?;
+        let outlook = self.neighbours.outlook(&workload.company, &workload.needs, &self.hosts);
+        let is_plain = only.is_none() && outlook.is_indifferent();
         let is_alike =
-            |other: &Workload| other.request == workload.request && other.needs == *needs;
+            |other: &Workload| other.request == workload.request && other.needs == workload.needs;
         if let Some((_, reason)) =
-            self.refused.iter().find(|(other, _)| only.is_none() && is_alike(other))
+            self.refused.iter().find(|(other, _)| is_plain && is_alike(other))
         {
             return Err(reason.clone());
         }
-        let Some((node, assignment)) = self.place(request, needs, only, &uid) else {
-            let reason = self.reason(request, needs, only);
-            if only.is_none() {
+        let attempt = Attempt { workload, request, outlook, only };
+        let Some((node, assignment)) = self.place(&attempt, &uid) else {
+            let reason = self.reason(&attempt);
+            if is_plain {
                 self.refused.push_front((workload, reason.clone()));
                 self.refused.truncate(256);
             }
             return Err(reason);
         };
-        self.hosts.get_mut(&node).into_iter().for_each(|host| host.take(needs));
+        self.settle(workload, &node);
         Ok((node, assignment))
     }
 
-    fn place(
-        &mut self,
-        request: &Request,
-        needs: &Needs,
-        only: Option<&str>,
-        uid: &PodUid,
-    ) -> Option<(String, Assignment)> {
-        let allowed =
-            |name: &str| self.hosts.get(name).is_some_and(|host| host.objection(needs).is_none());
-        let placement = match only {
+    fn settle(&mut self, workload: &'a Workload, node: &str) {
+        if let Some(host) = self.hosts.get_mut(node) {
+            host.take(&workload.needs);
+            self.neighbours.add(&workload.company, host);
+        }
+    }
+
+    fn place(&mut self, attempt: &Attempt, uid: &PodUid) -> Option<(String, Assignment)> {
+        let Attempt { workload, request, outlook, only } = attempt;
+        let mut placer = Placer::new(request, self.policy, &self.books);
+        let open =
+            |name: &str| self.hosts.get(name).filter(|host| attempt.objection(host).is_none());
+        let favourites = (workload.has_preferences && only.is_none()).then(|| {
+            let roomy = if request.is_empty() {
+                self.hosts.keys().map(String::as_str).collect()
+            } else {
+                placer.rank(self.books.nodes())
+            };
+            favourites(
+                &roomy.into_iter().filter_map(open).collect::<Vec<_>>(),
+                &workload.needs,
+                outlook,
+            )
+        });
+        let allowed = |name: &str| {
+            favourites.as_ref().map_or_else(|| open(name).is_some(), |it| it.contains(name))
+        };
+        let placement = match *only {
             Some(node) if request.is_empty() => {
                 return allowed(node).then(|| (node.to_owned(), Assignment::default()));
             }
@@ -129,28 +183,27 @@ impl<'a> Planner<'a> {
                 self.turns.rotate_left(turn + 1);
                 return Some((self.turns.back()?.clone(), Assignment::default()));
             }
-            Some(node) => place(
-                request,
-                Policy::default(),
-                self.books.node(node).map(|book| (node, book)).into_iter(),
-                allowed,
-            ),
-            None => place(request, Policy::default(), self.books.nodes(), allowed),
+            Some(node) => {
+                placer.best(self.books.node(node).map(|book| (node, book)).into_iter(), allowed)
+            }
+            None => placer.best(self.books.nodes(), allowed),
         }?;
         self.books.hold(uid, &placement.node, placement.holding(request));
         Some((placement.node, placement.assignment))
     }
 
-    fn reason(&self, request: &Request, needs: &Needs, only: Option<&str>) -> String {
+    fn reason(&self, attempt: &Attempt) -> String {
+        let (only, mut placer) =
+            (attempt.only, Placer::new(attempt.request, self.policy, &self.books));
         let hosts: Vec<_> = match only {
             Some(node) => self.hosts.get(node).into_iter().collect(),
             None => self.hosts.values().collect(),
         };
         let mut nodes_by_cause = HashMap::<String, (usize, &str)>::new();
         for host in &hosts {
-            let misfit = || explain(request, self.books.node(&host.name)).to_string();
+            let misfit = || placer.explain(self.books.node(&host.name)).to_string();
             let cause =
-                host.objection(needs).map_or_else(misfit, |objection| objection.to_string());
+                attempt.objection(host).map_or_else(misfit, |objection| objection.to_string());
             nodes_by_cause.entry(cause).or_insert((0, &host.name)).0 += 1;
         }
         let mut causes: Vec<_> = nodes_by_cause.into_iter().collect();

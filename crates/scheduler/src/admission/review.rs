@@ -1,14 +1,14 @@
-//! Decides what happens to a GPU pod, or to a workload that makes them, at `kubectl apply`.
+//! Decides what happens to a GPU pod, a workload that makes them or their quota, at `kubectl apply`.
 
 use aliquot_cluster::spec::{self, Member, PodReading};
-use aliquot_cluster::{VISIBLE_DEVICES, workload};
+use aliquot_cluster::{VISIBLE_DEVICES, quota, workload};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::inventory::Vendor;
 use aliquot_core::record::Record;
 use aliquot_core::request::Request;
 use json_patch::jsonptr::PointerBuf;
 use json_patch::{AddOperation, PatchOperation, RemoveOperation};
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceQuotaSpec};
 use kube::ResourceExt;
 use kube::core::DynamicObject;
 use kube::core::admission::AdmissionRequest;
@@ -16,6 +16,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Config;
+
+const TASK_PRIORITY: &str = "CUDA_TASK_PRIORITY";
 
 #[derive(Debug, Default)]
 pub struct Verdict {
@@ -43,19 +45,31 @@ pub fn review(
     config: &Config,
 ) -> Result<Verdict, String> {
     let kind = request.kind.kind.as_str();
-    let spec_of = |object: &DynamicObject| {
-        PodSpec::deserialize(object.data.pointer(workload::pod_spec_pointer(kind)?)?).ok()
+    let template_of = |object: &DynamicObject| {
+        let part = object.data.pointer(workload::template_pointer(kind)?)?;
+        let PodTemplateSpec { metadata, spec } = PodTemplateSpec::deserialize(part).ok()?;
+        Some((
+            if kind == "Pod" { object.metadata.clone() } else { metadata.unwrap_or_default() },
+            spec?,
+        ))
     };
-    let Some(object) = &request.object else { return Ok(Verdict::default()) };
-    let Some(spec) = spec_of(object) else { return Ok(Verdict::default()) };
-    match spec::read(&spec) {
+    let mut verdict = Verdict::default();
+    let Some(object) = &request.object else { return Ok(verdict) };
+    if kind == "ResourceQuota" {
+        let spec = ResourceQuotaSpec::deserialize(&object.data["spec"]).unwrap_or_default();
+        quota::read(&config.dialects, &spec, &mut verdict.warnings);
+    }
+    let Some((metadata, spec)) = template_of(object) else { return Ok(verdict) };
+    match spec::read(&config.dialects, &metadata, &spec) {
         Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, config)),
-        Ok(reading) => Ok(Verdict { warnings: reading.warnings, ..Verdict::default() }),
+        Ok(reading) => Ok(Verdict { warnings: reading.warnings, ..verdict }),
         Err(refused) => {
             // A workload from before Aliquot must stay free to be scaled down and deleted.
-            let old = request.old_object.as_ref().and_then(spec_of);
-            if old.is_some_and(|old| spec::read(&old).is_err_and(|earlier| earlier == refused)) {
-                return Ok(Verdict { warnings: vec![refused.to_string()], ..Verdict::default() });
+            let old = request.old_object.as_ref().and_then(template_of);
+            let earlier = old
+                .and_then(|(metadata, spec)| spec::read(&config.dialects, &metadata, &spec).err());
+            if earlier.as_ref() == Some(&refused) {
+                return Ok(Verdict { warnings: vec![refused.to_string()], ..verdict });
             }
             Err(refused.to_string())
         }
@@ -63,7 +77,7 @@ pub fn review(
 }
 
 fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Config) -> Verdict {
-    let PodReading { request, missing_counts, warnings } = reading;
+    let PodReading { request, missing_counts, priorities, warnings } = reading;
     let mut verdict = Verdict { patch: Vec::new(), warnings };
     // It comes along when a running pod's manifest is applied again, or restored from a backup.
     if pod.annotations().contains_key(Assignment::NAME) {
@@ -86,24 +100,39 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
     }
 
     for (member, count) in missing_counts {
-        verdict.set(&format!("{}/resources/limits", member.pointer()), count, "1");
+        verdict.set(&format!("{}/resources/limits", member.pointer()), &count, "1");
     }
     let lacks_class = request.wants(Vendor::Nvidia) && spec.runtime_class_name.is_none();
     if let Some(class) = config.runtime_class.as_ref().filter(|_| lacks_class) {
         verdict.set("/spec", "runtimeClassName", class.as_str());
     }
 
-    if request.wants(Vendor::Nvidia) {
-        spec::members(spec).for_each(|member| confine(member, &request, &mut verdict));
+    for member in spec::members(spec).filter(|_| request.wants(Vendor::Nvidia)) {
+        let Container { name, env, .. } = member.container;
+        let void =
+            confine(member, &request, &mut verdict).then(|| (VISIBLE_DEVICES, "void".to_owned()));
+        let priority = (priorities.iter().find(|(owner, _)| owner == name))
+            .filter(|_| env.iter().flatten().all(|variable| variable.name != TASK_PRIORITY))
+            .map(|(_, priority)| (TASK_PRIORITY, priority.to_string()));
+        let added = void.into_iter().chain(priority);
+        for (count, (name, value)) in added.enumerate() {
+            let variable = json!({"name": name, "value": value});
+            if env.is_none() && count == 0 {
+                verdict.set(&member.pointer(), "env", [variable]);
+            } else {
+                verdict.set(&format!("{}/env", member.pointer()), "-", variable);
+            }
+        }
     }
     verdict
 }
 
 /// NVIDIA's runtime gives a container whatever cards this variable names, and CUDA images name
 /// all. So a container with a request gets the agent's value, and any other gets `void`.
-fn confine(member: Member, request: &Request, verdict: &mut Verdict) {
+/// Returns whether that is still to be added.
+fn confine(member: Member, request: &Request, verdict: &mut Verdict) -> bool {
     let Container { name, env, .. } = member.container;
-    let has_cards = request.containers().any(|(asker, _)| asker == name);
+    let has_cards = request.vendor_of(name).is_some();
     let (list, mut needs_void) = (format!("{}/env", member.pointer()), !has_cards);
     let variables = env.as_deref().unwrap_or_default().iter().enumerate().rev();
     for (at, variable) in variables.filter(|(_, variable)| variable.name == VISIBLE_DEVICES) {
@@ -116,12 +145,7 @@ fn confine(member: Member, request: &Request, verdict: &mut Verdict) {
             ));
         }
     }
-    let void = json!({"name": VISIBLE_DEVICES, "value": "void"});
-    match env {
-        _ if !needs_void => {}
-        Some(_) => verdict.set(&list, "-", void),
-        None => verdict.set(&member.pointer(), "env", [void]),
-    }
+    needs_void
 }
 
 #[cfg(test)]
@@ -135,6 +159,8 @@ mod tests {
             namespace: "aliquot".into(),
             profiles: vec!["aliquot".into(), "hami-scheduler".into()],
             runtime_class: Some("nvidia".into()),
+            dialects: Default::default(),
+            policy: Default::default(),
             extender_port: 0,
             webhook_address: ([127, 0, 0, 1], 0).into(),
         };
@@ -205,6 +231,56 @@ mod tests {
         );
         assert_eq!(pod["spec"]["initContainers"][1]["env"], json!([{"name": "KEPT"}]));
         assert_eq!(pod["metadata"]["annotations"], json!({"kept": ""}));
+    }
+
+    #[test]
+    fn a_priority_becomes_a_variable_once() {
+        let (pod, _) =
+            admit(pod(json!({"nvidia.com/gpu": "1", "nvidia.com/priority": "0"})), None).unwrap();
+        assert_eq!(
+            pod["spec"]["initContainers"][1]["env"],
+            json!([{"name": TASK_PRIORITY, "value": "0"}])
+        );
+        assert_eq!(admit(pod.clone(), None).unwrap().0, pod);
+    }
+
+    #[test]
+    fn privilege_is_judged_for_each_container() {
+        let with_privilege = |list: &str, at: usize, limits| {
+            let mut pod = pod(limits);
+            pod["spec"][list][at]["securityContext"] = json!({"privileged": true});
+            admit(pod, None).map(|(_, warnings)| warnings.concat())
+        };
+        let (share, whole) = (json!({"nvidia.com/gpumem": "500"}), json!({"nvidia.com/gpu": "1"}));
+        let refusal = with_privilege("initContainers", 1, share.clone()).unwrap_err();
+        assert!(refusal.contains("warm-up") && refusal.contains("drop `privileged`"), "{refusal}");
+        assert!(with_privilege("initContainers", 1, whole).unwrap().contains("warm-up"));
+        assert!(
+            with_privilege("containers", 0, share).unwrap().contains("\"main\": it is privileged")
+        );
+    }
+
+    #[test]
+    fn a_bad_annotation_is_refused_on_a_gpu_pod_and_on_its_template() {
+        let annotated = |limits| {
+            let mut pod = pod(limits);
+            pod["metadata"]["annotations"] = json!({"hami.io/gpu-scheduler-policy": "binpak"});
+            pod
+        };
+        let gpu_pod = annotated(json!({"nvidia.com/gpu": "1"}));
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {}, "spec": {"template": gpu_pod}});
+        for object in [gpu_pod, job] {
+            assert!(admit(object, None).unwrap_err().contains("\"binpak\" is not a policy"));
+        }
+        assert!(admit(annotated(json!({})), None).is_ok());
+    }
+
+    #[test]
+    fn a_quota_in_bytes_gets_a_warning() {
+        let hard = json!({"limits.nvidia.com/gpumem": "32Gi", "limits.amd.com/gpumem": "2M", "limits.memory": "1Ti"});
+        let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {}, "spec": {"hard": hard}});
+        let (_, warnings) = admit(quota, None).unwrap();
+        assert!(matches!(&warnings[..], [only] if only.ends_with("write 32768")), "{warnings:?}");
     }
 
     #[test]

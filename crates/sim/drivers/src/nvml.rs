@@ -135,6 +135,7 @@ answers! {
     nvmlDeviceGetHandleByIndex_v2(index: c_uint) -> Handle = Handle::new(index as usize, None);
     nvmlDeviceGetMinorNumber(card: Handle) -> c_uint = card.fact("minor");
     nvmlDeviceGetMemoryInfo(card: Handle) -> [u64; 3] = card.fact("memory_total_bytes").map(|total| [total, total, 0]);
+    nvmlDeviceGetMemoryInfo_v2(device: Handle) -> MemoryV2 = memory_v2(device);
     nvmlDeviceGetPciInfo_v3(card: Handle) -> PciInfo = card.fact("pci_bus_id").map(pci_info);
     nvmlDeviceGetGpuFabricInfo(card: Handle) -> Fabric = fabric(card);
     nvmlDeviceGetTotalEccErrors(card: Handle, _kind: c_uint, _counter: c_uint) -> u64 = card.fact("uncorrected_ecc_errors");
@@ -233,6 +234,57 @@ fn info<const N: usize>(instance: Handle, id: &str, profile: &str) -> Result<Inf
     let card = Handle::new(instance.card(), None)?;
     let above = std::array::from_fn(|at| if at == 0 { card } else { instance });
     Ok(Info(above, [instance.fact(id)?, instance.fact(profile)?, 0, 0]))
+}
+
+/// The version, and then the total, reserved, free and used bytes.
+#[repr(C)]
+pub struct MemoryV2(c_uint, [u64; 4]);
+
+fn memory_v2(device: Handle) -> Result<MemoryV2, Code> {
+    let total: u64 = device
+        .fact("memory_total_bytes")
+        .or_else(|_| device.fact("memory_mib").map(|it: u64| it << 20))?;
+    let used: u64 = processes(device).map(|Process(_, bytes, _)| bytes).sum();
+    Ok(MemoryV2(2 << 24 | 40, [total, 0, total.saturating_sub(used), used]))
+}
+
+/// The id, the bytes in use, and the ids of its MIG instance.
+#[repr(C)]
+pub struct Process(c_uint, u64, [c_uint; 2]);
+
+fn processes(device: Handle) -> impl Iterator<Item = Process> + Clone {
+    (0..).map_while(move |at| {
+        let field = |name| device.fact::<c_uint>(&format!("processes/{at}/{name}")).ok();
+        Some(Process(field("pid")?, u64::from(field("memory_mib")?) << 20, [c_uint::MAX; 2]))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    device: Handle,
+    count: *mut c_uint,
+    out: *mut Process,
+) -> Code {
+    let all: Vec<_> = processes(device).collect();
+    // SAFETY: the caller passes a count, and room for that many processes.
+    unsafe {
+        if all.len() > count.replace(all.len().try_into().unwrap_or(0)) as usize {
+            return INSUFFICIENT_SIZE;
+        }
+        all.into_iter().enumerate().for_each(|(at, process)| out.add(at).write(process));
+    }
+    SUCCESS
+}
+
+/// Every process both computes and draws.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    device: Handle,
+    count: *mut c_uint,
+    out: *mut Process,
+) -> Code {
+    // SAFETY: the caller's pointers, passed on.
+    unsafe { nvmlDeviceGetComputeRunningProcesses_v3(device, count, out) }
 }
 
 const DOUBLE_BIT_ECC: u64 = 2;

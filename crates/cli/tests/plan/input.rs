@@ -1,10 +1,8 @@
-//! `aliquot plan`, as a user's program sees it.
-#![cfg(test)]
-
-use std::fs;
-use std::process::Command;
+//! What `plan` reads, and how it reports.
 
 use serde_json::{Value, json};
+
+use crate::{outcomes, plan};
 
 const FLEET: &str = "\
 apiVersion: aliquot.dev/v1
@@ -29,34 +27,6 @@ spec:
           nvidia.com/gpumem: 3k
           nvidia.com/gpucores: 30
 ";
-
-/// The exit status, the JSON and standard error.
-fn plan(content: impl AsRef<[u8]>) -> (i32, Value, String) {
-    let directory = tempfile::tempdir().unwrap();
-    fs::write(directory.path().join("in.yaml"), content).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_aliquot"));
-    let output = command
-        .args(["plan", "-o", "json", "-f", "in.yaml"])
-        .current_dir(&directory)
-        .output()
-        .unwrap();
-    let json = serde_json::from_slice(&output.stdout).unwrap_or_default();
-    (output.status.code().unwrap(), json, String::from_utf8(output.stderr).unwrap())
-}
-
-/// For each pod, its name and then its node or its reason.
-fn outcomes(documents: &[&str]) -> Vec<String> {
-    let (status, json, remarks) = plan(documents.join("\n---\n"));
-    assert_eq!(status, 0, "{remarks}");
-    let spell = |pod: &Value| {
-        format!(
-            "{} {}",
-            pod["name"].as_str().unwrap(),
-            pod["node"].as_str().or(pod["reason"].as_str()).unwrap()
-        )
-    };
-    json["pods"].as_array().unwrap().iter().map(spell).collect()
-}
 
 fn pod_with(name: &str, spec: &str, limits: &str) -> String {
     format!(

@@ -1,0 +1,145 @@
+//! The resource names that users already write, and what a container means by them.
+//!
+//! A dialect is a row of data. Each keeps its own units and precedence, and all become an
+//! [`Ask`](crate::request::Ask).
+
+mod read;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
+
+pub use read::{Cause, Circumstances, Reading, Refusal};
+use table::Dialect;
+pub use table::Peer;
+
+use crate::inventory::{Device, Vendor};
+use crate::profile::Profile;
+use crate::quota::{Dimension, Meter};
+
+/// How an operator had set up the peers.
+#[derive(Clone, Debug, Default)]
+pub struct Customs {
+    /// Whose resources are left to another program.
+    pub left_out: Vec<Peer>,
+    /// From a stock name to the one in use.
+    pub renames: Vec<(String, String)>,
+    /// The MiB in one unit of a memory resource, by its stock name.
+    pub memory_factors: Vec<(String, NonZeroU32)>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadCustom {
+    #[error("{0:?} cannot be renamed; name one of the resources in docs/requests.md")]
+    Unknown(String),
+    #[error("{0:?} takes no factor; name a memory resource, as it is called before any renaming")]
+    NotMemory(String),
+    #[error("{0:?} is not a resource name; write it as in example.com/gpumem")]
+    Malformed(String),
+    #[error("{0:?} would have two meanings; give each resource a name of its own")]
+    Twice(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Dialects(Vec<Dialect>);
+
+impl Default for Dialects {
+    fn default() -> Self {
+        Self(table::stock())
+    }
+}
+
+/// What one device adds to a resource that the kubelet counts.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Counted {
+    pub resource: String,
+    /// `None` for one unit for each container that the device can take.
+    pub units: Option<u32>,
+}
+
+impl Dialects {
+    pub fn new(customs: &Customs) -> Result<Self, BadCustom> {
+        let mut rows = table::stock();
+        for (resource, factor) in &customs.memory_factors {
+            let row = rows.iter_mut().find(|row| row.memory == *resource);
+            row.ok_or_else(|| BadCustom::NotMemory(resource.clone()))?.memory_unit = *factor;
+        }
+        for (stock, name) in &customs.renames {
+            if !rows.iter().flat_map(Dialect::resources).any(|known| known == stock) {
+                return Err(BadCustom::Unknown(stock.clone()));
+            }
+            if !is_extended_resource(name) {
+                return Err(BadCustom::Malformed(name.clone()));
+            }
+        }
+        rows.retain(|row| !customs.left_out.contains(&row.peer));
+        let mut seen = BTreeSet::new();
+        for name in rows.iter_mut().flat_map(Dialect::resources_mut) {
+            if let Some((_, new)) = customs.renames.iter().rfind(|(stock, _)| stock == name) {
+                name.clone_from(new);
+            }
+            if !seen.insert(name.clone()) || Profile::of_resource(name).is_some() {
+                return Err(BadCustom::Twice(name.clone()));
+            }
+        }
+        Ok(Self(rows))
+    }
+
+    /// Whether Aliquot reads this resource.
+    pub fn has(&self, resource: &str) -> bool {
+        self.0.iter().flat_map(Dialect::resources).any(|name| name == resource)
+            || Profile::of_resource(resource).is_some()
+    }
+
+    /// The resources that the agent serves as a device plugin, but for the profiles'.
+    pub fn counts(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|row| row.count.as_str())
+    }
+
+    /// The resources that only the books can count, and that kube-scheduler must leave to us.
+    pub fn amounts(&self, vendor: Vendor) -> impl Iterator<Item = &str> {
+        self.of(vendor).flat_map(|row| row.resources().skip(1))
+    }
+
+    /// Every resource by which a pod can come to hold `device`.
+    pub fn counted(&self, device: &Device) -> Vec<Counted> {
+        let profile = device.offered_profile();
+        let by_profile =
+            profile.map(|it| Counted { resource: it.resource(device.vendor), units: None });
+        // A MIG instance also goes to a pod that asks for no more memory than it has.
+        let rows = self.of(device.vendor).filter(|_| profile.is_none() || device.is_instance());
+        let by_dialect = rows.map(|row| Counted {
+            resource: row.count.clone(),
+            units: row.counts_hundredths.then_some(100),
+        });
+        by_profile.into_iter().chain(by_dialect).collect()
+    }
+
+    /// What a quota on `resource` caps, and how much of that one unit is.
+    pub fn meter(&self, resource: &str) -> Option<(Meter, u32)> {
+        self.0.iter().find_map(|row| {
+            let (dimension, unit) = if row.memory == resource {
+                (Dimension::Memory, row.memory_unit.get())
+            } else if row.percent_of_compute() == Some(resource) {
+                (Dimension::Compute, 10)
+            } else {
+                return None;
+            };
+            Some((Meter { vendor: row.vendor, dimension }, unit))
+        })
+    }
+
+    fn of(&self, vendor: Vendor) -> impl Iterator<Item = &Dialect> {
+        self.0.iter().filter(move |row| row.vendor == vendor)
+    }
+}
+
+fn is_extended_resource(name: &str) -> bool {
+    let is_plain = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it))
+    };
+    name.split_once('/').is_some_and(|(domain, name)| is_plain(domain) && is_plain(name))
+}

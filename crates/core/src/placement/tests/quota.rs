@@ -1,0 +1,83 @@
+//! What a namespace may hold.
+
+use super::*;
+use crate::fixtures::quota;
+use crate::quota::Dimension::{self, Compute, Memory as Mebibytes};
+use crate::quota::{Quota, ScopeRule};
+
+fn capped(sizes: &[u64], dimension: Dimension, limit: u128) -> Books {
+    let mut books = ash(sizes);
+    books.set_quota("", "team", quota(dimension, limit));
+    books
+}
+
+#[test]
+fn a_pod_is_charged_for_each_of_its_cards() {
+    let mut books = capped(&[16000; 2], Mebibytes, 4096);
+    book(&mut books, &app(Ask { count: 2, ..share(2048, 0) })).unwrap();
+    assert_eq!(
+        book(&mut books, &app(share(1, 0))).unwrap_err(),
+        "quota \"team\" has 0 MiB left, of 4096 MiB (its key), and the pod needs 1 MiB"
+    );
+    let mut elsewhere = app(share(1, 0));
+    elsewhere.tenant.namespace = "other".into();
+    assert!(book(&mut books, &elsewhere).is_ok());
+    books.release(&PodUid("0".into()));
+    assert!(book(&mut books, &app(share(4096, 0))).is_ok());
+}
+
+#[test]
+fn every_kind_of_request_is_charged_what_it_comes_to() {
+    let half = Ask { memory: Memory::Percent(50), ..share(1, 0) };
+    let step = (Init, share(6000, 30));
+    let cases = [
+        (app(whole(1)), Mebibytes, 16000),
+        (app(whole(2)), Compute, 2000),
+        (app(half), Mebibytes, 8000),
+        (pod(&[step, step, (App, share(1000, 10))]), Mebibytes, 6000),
+        (pod(&[(Sidecar, share(1000, 10)), step, (App, share(1000, 10))]), Compute, 400),
+    ];
+    for (request, dimension, charge) in cases {
+        assert!(book(&mut capped(&[16000; 2], dimension, charge), &request).is_ok());
+        let refusal = book(&mut capped(&[16000; 2], dimension, charge - 1), &request).unwrap_err();
+        assert!(refusal.starts_with("quota"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_percentage_goes_to_a_card_that_the_quota_can_pay_for() {
+    let half = Ask { memory: Memory::Percent(50), ..share(1, 0) };
+    let mut books = capped(&[40000, 16000], Mebibytes, 10000);
+    book(&mut books, &wishing("nvidia.com/use-gpuindexes=1", share(1000, 0))).unwrap();
+    let request = wishing("hami.io/gpu-scheduler-policy=spread", half);
+    assert_eq!(book(&mut books, &request).unwrap(), "ash 1");
+}
+
+#[test]
+fn a_cap_of_zero_keeps_out_its_vendors_pods_and_no_others() {
+    let mut inventory = cards(&[100, 100]);
+    inventory.devices[1].vendor = Vendor::Amd;
+    let mut books = fleet(&[("ash", inventory)]);
+    books.set_quota("", "team", quota(Compute, 0));
+    assert!(book(&mut books, &app(share(1, 0))).unwrap_err().contains("allows no NVIDIA GPU"));
+    assert!(book(&mut books, &app(Ask { vendor: Vendor::Amd, ..whole(1) })).is_ok());
+}
+
+#[test]
+fn all_quotas_apply_and_each_only_to_its_scope() {
+    let mut books = capped(&[1000], Mebibytes, 300);
+    let rule = ScopeRule {
+        scope: "PriorityClass".into(),
+        values: Some(vec!["high".into()]),
+        is_negated: true,
+    };
+    books.set_quota("", "others", Quota { rules: vec![rule], ..quota(Mebibytes, 100) });
+    let mut next = |class: &str, memory| {
+        let mut request = app(share(memory, 0));
+        request.tenant.scopes.insert("PriorityClass".into(), class.into());
+        book(&mut books, &request)
+    };
+    assert!(next("high", 150).is_ok() && next("low", 100).is_ok());
+    assert!(next("low", 1).unwrap_err().contains("\"others\""));
+    assert!(next("high", 51).unwrap_err().contains("\"team\""));
+}

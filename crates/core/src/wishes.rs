@@ -1,0 +1,201 @@
+//! What a pod's annotations ask of its cards, under the peers' keys.
+
+use crate::inventory::Device;
+use crate::placement::{Packing, Policy, Weights};
+use crate::selection::{self, LISTS, List};
+use crate::units::Compute;
+
+pub const NUMA_BIND: &str = "nvidia.com/numa-bind";
+pub const GROUP_POLICY: &str = "volcano.sh/vgpu-podgroup-policy";
+
+/// Whether a pod takes MIG instances.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Instances {
+    /// If it names a memory size, and no shared card has room.
+    #[default]
+    AsLastResort,
+    Never,
+    Only,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wishes {
+    pub lists: Vec<List>,
+    pub instances: Instances,
+    /// Each container's cards are of one NUMA node.
+    pub numa_bound: bool,
+    /// Only idle cards, and nobody joins them.
+    pub exclusive: bool,
+    /// No card that another pod of its group has.
+    pub apart: bool,
+    pub policy: Policy,
+    /// How far a tkestack share may burst.
+    pub ceiling: Option<Compute>,
+}
+
+/// Users read these at `kubectl apply`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("annotation {annotation}: {cause}")]
+pub struct BadWish {
+    pub annotation: String,
+    pub cause: String,
+}
+
+impl Wishes {
+    /// Adds to `warnings` what is valid, but probably not what its author meant.
+    pub fn read<'a>(
+        annotations: impl Iterator<Item = (&'a str, &'a str)>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, BadWish> {
+        let mut wishes = Self::default();
+        for (key, text) in annotations {
+            let taken = wishes.take(key, text.trim());
+            let warning = taken.map_err(|cause| BadWish { annotation: key.into(), cause })?;
+            warnings.extend(warning.map(|warning| format!("annotation {key}: {warning}")));
+        }
+        Ok(wishes)
+    }
+
+    /// The first list that keeps the pod off `device`.
+    pub fn list_against(&self, device: &Device) -> Option<&List> {
+        self.lists.iter().find(|list| list.rules_out(device))
+    }
+
+    /// Returns a warning, or why the value is refused.
+    fn take(&mut self, key: &str, text: &str) -> Result<Option<String>, String> {
+        let unknown = |known: &str| format!("{text:?} is not known; write {known}");
+        match key {
+            NUMA_BIND => {
+                self.numa_bound = ["1", "t", "T", "true", "True", "TRUE"].contains(&text);
+                let is_false = ["", "0", "f", "F", "false", "False", "FALSE"].contains(&text);
+                let warning = || format!("{text:?} counts as false; write \"true\" to bind");
+                return Ok((!self.numa_bound && !is_false).then(warning));
+            }
+            "nvidia.com/vgpu-mode" | "volcano.sh/vgpu-mode" => return self.take_modes(text),
+            GROUP_POLICY if text == "spread" => self.apart = true,
+            GROUP_POLICY if !text.is_empty() => return Err(unknown("spread")),
+            "hami.io/node-scheduler-policy" if !text.is_empty() => {
+                self.policy.node = Some(text.parse()?);
+            }
+            "hami.io/gpu-scheduler-policy" => {
+                selection::items(text).try_for_each(|word| self.take_card_policy(word))?;
+            }
+            "hami.io/device-scoring-weights" if !text.is_empty() => {
+                self.policy.weights = text.parse::<Weights>()?;
+            }
+            "tencent.com/vcuda-core-limit" => {
+                let percent: u64 =
+                    text.parse().map_err(|_| unknown("a whole number of percent"))?;
+                self.ceiling =
+                    Some(Compute::from_percent(percent.try_into().unwrap_or(100).min(100)));
+            }
+            _ => {
+                self.lists.extend(List::parse(key, text)?);
+                return Ok(misspelt_list(key).map(|meant| format!("it is ignored; {meant}")));
+            }
+        }
+        Ok(None)
+    }
+
+    fn take_modes(&mut self, text: &str) -> Result<Option<String>, String> {
+        let is_known = |mode: &&str| ["hami-core", "mig"].contains(mode);
+        let has = |wanted| selection::items(text).any(|mode| mode == wanted);
+        let wanted = match (has("hami-core"), has("mig")) {
+            (true, true) => self.instances,
+            (true, false) => Instances::Never,
+            (false, true) => Instances::Only,
+            (false, false) => {
+                return Err(format!("{text:?} allows no card; write hami-core, mig or both"));
+            }
+        };
+        if self.instances != Instances::AsLastResort && self.instances != wanted {
+            return Err("the pod's other vgpu-mode rules this one out; keep one".to_owned());
+        }
+        self.instances = wanted;
+        let other = selection::items(text).find(|mode| !is_known(mode));
+        Ok(other.map(|mode| format!("no card has the mode {mode:?}")))
+    }
+
+    fn take_card_policy(&mut self, word: &str) -> Result<(), String> {
+        let policy = &mut self.policy;
+        match word {
+            "mutex" => self.exclusive = true,
+            "topology-aware" => policy.links_first = true,
+            "numa" if policy.card.is_none() => policy.numa_first = true,
+            "numa" => policy.numa_second = true,
+            _ => {
+                let packing = word.parse::<Packing>().map_err(|_| {
+                    format!("{word:?} is not a policy; write any of binpack, spread, numa, mutex and topology-aware")
+                })?;
+                policy.card.get_or_insert(packing);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The vendors spell the same list differently, which invites a key that nothing reads.
+fn misspelt_list(key: &str) -> Option<String> {
+    let (domain, name) = key.split_once('/').filter(|(_, name)| name.contains("use-"))?;
+    let keys = || LISTS.iter().flat_map(|(keys, ..)| keys);
+    let of_domain = keys().filter_map(|it| it.strip_prefix(domain)?.strip_prefix('/'));
+    let known: Vec<_> = of_domain.collect();
+    let is_about_gpus = name.contains("gpu") && !known.is_empty();
+    (is_about_gpus && !known.contains(&name)).then(|| format!("write one of {}", known.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(key: &str, text: &str) -> Result<(Wishes, Vec<String>), String> {
+        let mut warnings = Vec::new();
+        let wishes = Wishes::read([(key, text)].into_iter(), &mut warnings);
+        Ok((wishes.map_err(|error| error.to_string())?, warnings))
+    }
+
+    #[test]
+    fn a_value_that_is_not_known_is_refused_with_those_that_are() {
+        let cases = [
+            ("hami.io/node-scheduler-policy", "binpak", "binpack or spread"),
+            ("hami.io/node-scheduler-policy", "Spread", "binpack or spread"),
+            ("hami.io/gpu-scheduler-policy", "numa, pack", "\"pack\" is not a policy"),
+            ("hami.io/device-scoring-weights", "slot=1,core=1", "slot=1,core=1,memory=3"),
+            ("hami.io/device-scoring-weights", "slot=0,core=0,memory=0", "not all 0"),
+            ("hami.io/device-scoring-weights", "slot=1,core=-1,memory=1", "not all 0"),
+            ("hami.io/device-scoring-weights", "slot=1,slot=1,memory=1", "not all 0"),
+            ("nvidia.com/vgpu-mode", "", "allows no card"),
+            ("nvidia.com/vgpu-mode", "mps", "allows no card"),
+            ("volcano.sh/vgpu-mode", "MIG", "allows no card"),
+            ("volcano.sh/vgpu-podgroup-policy", "binpack", "write spread"),
+            ("tencent.com/vcuda-core-limit", "60.5", "a whole number"),
+            ("amd.com/use-gpuindexes", "0-1", "\"0,1\""),
+        ];
+        for (key, text, remedy) in cases {
+            let message = read(key, text).unwrap_err();
+            assert!(message.contains(key) && message.contains(remedy), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_wish_that_would_do_nothing_gets_a_warning() {
+        let cases = [
+            (NUMA_BIND, "yes", "counts as false"),
+            ("nvidia.com/vgpu-mode", "hami-core,mps", "\"mps\""),
+            ("amd.com/nouse-gpuuuid", "GPU-a", "nouse-gpu-uuid"),
+            ("nvidia.com/use-gpuindex", "0", "use-gpuindexes"),
+        ];
+        for (key, text, warning) in cases {
+            assert!(read(key, text).unwrap().1[0].contains(warning), "{key}");
+        }
+        for key in [NUMA_BIND, "example.com/use-gpus", "hami.io/gpu-scheduler-policy"] {
+            assert_eq!(read(key, ""), Ok((Wishes::default(), Vec::new())));
+        }
+    }
+
+    #[test]
+    fn a_ceiling_is_cut_to_the_whole_card() {
+        let ceiling = |text| read("tencent.com/vcuda-core-limit", text).unwrap().0.ceiling.unwrap();
+        assert_eq!(["60", "101", "300"].map(ceiling), [600, 1000, 1000].map(Compute));
+    }
+}

@@ -1,0 +1,205 @@
+//! Reads an object that is a Pod, or makes some.
+
+use std::collections::{BTreeSet, HashSet};
+
+use aliquot_cluster::quota::GROUP_NAME;
+use aliquot_cluster::spec::Refused;
+use aliquot_cluster::{namespace, pod, spec};
+use aliquot_core::assignment::Assignment;
+use aliquot_core::books::Holding;
+use aliquot_core::dialect::Dialects;
+use aliquot_core::ledger::PodState;
+use aliquot_core::request::Request;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::Value;
+
+use super::host::Needs;
+use super::neighbours::Company;
+use super::yaml::{Flaw, typed};
+
+pub enum Copies {
+    /// A Pod, under its own name.
+    Itself,
+    Numbered(usize),
+    OnEachNode,
+}
+
+/// Where a Pod from a live cluster stands.
+pub enum Standing {
+    New,
+    Ended,
+    Running { holding: Option<Holding>, assignment: Assignment },
+}
+
+pub struct Workload {
+    pub namespace: String,
+    pub name: String,
+    /// The names by which its own pods can refer to it, if it is from a live cluster.
+    pub aliases: Vec<String>,
+    /// The names by which it refers to its controllers.
+    pub owners: Vec<String>,
+    pub copies: Copies,
+    pub request: Result<Request, Refused>,
+    pub needs: Needs,
+    pub company: Company,
+    pub has_preferences: bool,
+    pub node_name: Option<String>,
+    pub standing: Standing,
+}
+
+/// One pod template of an object.
+pub struct Template<'a> {
+    pub object: &'a Value,
+    pub kind: &'a str,
+    /// The JSON pointer to what has the pods' `metadata` and `spec`.
+    pub pointer: &'a str,
+    pub copies: Copies,
+    /// What follows the object's name in its pods' names.
+    pub suffix: String,
+}
+
+impl Workload {
+    pub fn read(
+        template: Template,
+        dialects: &Dialects,
+        notes: &mut BTreeSet<String>,
+    ) -> Result<Self, Flaw> {
+        let Template { object, kind, pointer, copies, suffix } = template;
+        let part = |pointer: &str| {
+            let found = object.pointer(pointer).filter(|part| !part.is_null());
+            found.ok_or_else(|| Flaw::new(pointer, format!("a {kind} needs this field")))
+        };
+        let metadata_at = |pointer: &str| {
+            typed::<ObjectMeta>(part(pointer)?, &mut BTreeSet::new())
+                .map_err(|it| it.inside(pointer))
+        };
+        let own = metadata_at("/metadata")?;
+        let name = own.name.clone().or(own.generate_name.clone());
+        let name = name.ok_or_else(|| Flaw::new("metadata", format!("a {kind} needs a name")))?;
+        let namespace = namespace(&own);
+
+        let (at_metadata, at_spec) = (format!("{pointer}/metadata"), format!("{pointer}/spec"));
+        let mut metadata = if part(&at_metadata).is_ok() {
+            metadata_at(&at_metadata)?
+        } else {
+            ObjectMeta::default()
+        };
+        metadata.namespace = Some(namespace.clone());
+        if kind != "Pod" {
+            let annotations = metadata.annotations.get_or_insert_default();
+            annotations.entry(GROUP_NAME.to_owned()).or_insert_with(|| name.clone());
+        }
+        let (mut unknown, inside) = (BTreeSet::new(), |flaw: Flaw| flaw.inside(&at_spec));
+        let spec: PodSpec = typed(part(&at_spec)?, &mut unknown).map_err(inside)?;
+        notes.extend(
+            unknown.iter().map(|it| format!("ignored the unknown field {it:?} in a pod's spec")),
+        );
+        check_containers(&spec).map_err(inside)?;
+        let needs = Needs::of(dialects, &spec).map_err(inside)?;
+        let labels = metadata.labels.clone().unwrap_or_default();
+        let company = Company::of(&namespace, labels, &spec).map_err(inside)?;
+        let request = spec::read(dialects, &metadata, &spec).map(|reading| {
+            notes.extend(reading.warnings.iter().map(|warning| format!("{name}: {warning}")));
+            reading.request
+        });
+
+        let node_name = spec.node_name.clone().filter(|it| !it.is_empty());
+        let has_preferences = spec::has_preferences(&spec);
+        let standing = if kind == "Pod" {
+            let status = object.get("status").filter(|status| status["phase"].is_string());
+            let status = status.map_or(Ok(None), |it| typed(it, &mut BTreeSet::new()));
+            let status = status.map_err(|flaw| flaw.inside("status"))?;
+            standing(dialects, &Pod { metadata, spec: Some(spec), status }, node_name.is_some())
+        } else {
+            Standing::New
+        };
+        let by_name = |name: &str| format!("{namespace}/{name}");
+        let as_deployment =
+            own.uid.as_ref().filter(|_| kind == "Deployment").map(|_| by_name(&name));
+        let aliases = own.uid.iter().cloned().chain(as_deployment).collect();
+        let owners = own.owner_references.iter().flatten().map(|owner| owner.uid.clone());
+        let owners = owners.chain(deployment_of(&own).map(by_name)).collect();
+        let name = name + &suffix;
+        Ok(Self {
+            namespace,
+            name,
+            aliases,
+            owners,
+            copies,
+            request,
+            needs,
+            company,
+            has_preferences,
+            node_name,
+            standing,
+        })
+    }
+}
+
+fn standing(dialects: &Dialects, pod: &Pod, has_node: bool) -> Standing {
+    let holding = match pod::state(dialects, pod) {
+        _ if pod::has_ended(pod) => return Standing::Ended,
+        PodState::Bound { holding, .. } => Some(holding),
+        _ if has_node && pod.status.is_some() => None,
+        _ => return Standing::New,
+    };
+    Standing::Running {
+        holding,
+        assignment: pod::assignment(pod).and_then(Result::ok).unwrap_or_default(),
+    }
+}
+
+fn check_containers(spec: &PodSpec) -> Result<(), Flaw> {
+    if spec.containers.is_empty() {
+        return Err(Flaw::new("containers", "a pod needs at least one container"));
+    }
+    let mut names = HashSet::from([""]);
+    match spec::members(spec).find(|member| !names.insert(&member.container.name)) {
+        Some(member) => {
+            let path = member.pointer();
+            Err(Flaw::new(
+                path.trim_start_matches("/spec"),
+                "each container needs a name of its own",
+            ))
+        }
+        None => Ok(()),
+    }
+}
+
+fn has_finished(job: &Value) -> bool {
+    let mut conditions = job["status"]["conditions"].as_array().into_iter().flatten();
+    conditions
+        .any(|it| (it["type"] == "Complete" || it["type"] == "Failed") && it["status"] == "True")
+}
+
+/// A Deployment's pods name only their ReplicaSet, whose name is the Deployment's and a hash.
+fn deployment_of(pod: &ObjectMeta) -> Option<&str> {
+    let owner = pod.owner_references.as_ref()?.iter().find(|owner| owner.kind == "ReplicaSet")?;
+    owner.name.strip_suffix(pod.labels.as_ref()?.get("pod-template-hash")?)?.strip_suffix('-')
+}
+
+pub fn count_at(object: &Value, pointer: &str) -> Result<Option<usize>, Flaw> {
+    let value = object.pointer(pointer).unwrap_or(&Value::Null);
+    typed(value, &mut BTreeSet::new()).map_err(|_| {
+        Flaw::new(pointer, format!("{value} is not a count; write a whole number, with no quotes"))
+    })
+}
+
+/// How many pods an object has at once.
+pub fn copies(kind: &str, object: &Value) -> Result<Copies, Flaw> {
+    let number = |pointer: &str| count_at(object, pointer);
+    let job = |spec: &str| {
+        let most = number(&format!("{spec}/completions"))?.unwrap_or(usize::MAX);
+        Ok(number(&format!("{spec}/parallelism"))?.unwrap_or(1).min(most))
+    };
+    Ok(Copies::Numbered(match kind {
+        "Pod" => return Ok(Copies::Itself),
+        "DaemonSet" => return Ok(Copies::OnEachNode),
+        "Job" | "CronJob" if object["spec"]["suspend"] == true => 0,
+        "Job" if has_finished(object) => 0,
+        "Job" => job("/spec")?,
+        "CronJob" => job("/spec/jobTemplate/spec")?,
+        _ => number("/spec/replicas")?.unwrap_or(1),
+    }))
+}

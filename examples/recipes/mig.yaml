@@ -1,0 +1,15 @@
+# The smallest existing MIG instance with 8000 MiB. A Fleet has none, so there it waits.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: slice
+  annotations:
+    nvidia.com/vgpu-mode: mig
+spec:
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sleep, inf]
+      resources:
+        limits:
+          nvidia.com/gpumem: 8000

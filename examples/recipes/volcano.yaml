@@ -1,0 +1,15 @@
+# Volcano vGPU's dialect: a quarter of a card's memory and of its compute.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: vgpu
+spec:
+  containers:
+    - name: main
+      image: busybox:1.37
+      command: [sleep, inf]
+      resources:
+        limits:
+          volcano.sh/vgpu-number: 1
+          volcano.sh/vgpu-memory-percentage: 25
+          volcano.sh/vgpu-cores: 25
