@@ -64,10 +64,16 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
     );
 
     let status = testbed.shell("cat $(dirname $(grep -l libnvidia-ml /proc/[0-9]*/maps))/status");
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-    let resident_kib: u32 = resident.trim_end_matches("kB").trim().parse().unwrap();
-    say(format_args!("the idle agent's resident memory is {resident_kib} KiB"));
-    assert!(resident_kib < 20 << 10 || cfg!(debug_assertions));
+    let kib = |field: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u32>().unwrap()
+    };
+    let (resident, own) = (kib("VmRSS:"), kib("RssAnon:"));
+    say(format_args!(
+        "the idle agent has {resident} KiB resident, of which {own} KiB is not the page cache's"
+    ));
+    // How much of the binary is mapped depends on how the kernel happens to cache it.
+    assert!(own < 6 << 10 || cfg!(debug_assertions));
 
     // An agent that starts before the driver keeps the labels, and finds the driver later. The
     // AMD card is pulled meanwhile, and its driver never loads.
