@@ -14,7 +14,7 @@ use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
 use crate::record::RecordError;
 use crate::request::{Request, Role};
 use crate::topology::Topology;
-use crate::units::Mib;
+use crate::units::{Compute, Mib};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodUid(pub String);
@@ -84,6 +84,8 @@ pub struct NodeBook {
     /// A hash of all that placement reads of the inventory, but for the ids.
     build: Option<u64>,
     likeness: u64,
+    /// The most of each that any one card has unbooked, of the cards that have some of both.
+    headroom: (Mib, Compute),
 }
 
 impl NodeBook {
@@ -118,6 +120,11 @@ impl NodeBook {
     /// Equal for nodes that differ only in their cards' ids and in who holds the load.
     pub(crate) fn likeness(&self) -> u64 {
         self.likeness
+    }
+
+    /// Rules out most nodes of a busy fleet, with no look at their cards.
+    pub(crate) fn may_have(&self, (memory, compute): (Mib, Compute)) -> bool {
+        memory <= self.headroom.0 && compute <= self.headroom.1
     }
 
     fn fit_out(&mut self, inventory: &Inventory, unreadable: Option<RecordError>) {
@@ -162,6 +169,16 @@ impl NodeBook {
             let idle: Vec<_> = (0..self.cards.len()).filter(is_idle).collect();
             idle.iter().for_each(|at| self.cards[*at].ties = self.topology.ties(*at, &idle));
         }
+        let unbooked = |Card { device, load, .. }: &Card| {
+            (
+                device.bookable().saturating_sub(load.memory),
+                Compute::WHOLE.saturating_sub(load.compute),
+            )
+        };
+        let open =
+            self.cards.iter().map(unbooked).filter(|it| !it.0.is_zero() && it.1 > Compute::NONE);
+        self.headroom =
+            open.fold(Default::default(), |most, it| (it.0.max(most.0), it.1.max(most.1)));
         let mut hasher = DefaultHasher::new();
         (self.build, self.unaccounted.is_some()).hash(&mut hasher);
         self.cards.iter().for_each(|card| card.load.hash(&mut hasher));

@@ -18,6 +18,7 @@ use crate::assignment::Assignment;
 use crate::books::{Books, Claim, Holding, NodeBook};
 use crate::request::Request;
 use crate::selection::List;
+use crate::units::{Compute, Mib};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
@@ -34,6 +35,8 @@ impl Placement {
 /// Judges nodes for one pod, on the books as they stand.
 pub struct Placer<'a> {
     search: Search<'a>,
+    /// The least that its largest containers need of one card.
+    least: (Mib, Compute),
     /// Most of a fleet is in one of a few states, so recent verdicts are kept by likeness. It is
     /// empty for a pod that tells such nodes apart.
     recent: Vec<Option<(u64, Option<Cost>)>>,
@@ -46,7 +49,10 @@ impl<'a> Placer<'a> {
             request.wishes.apart || request.wishes.lists.iter().any(List::names_ids);
         let mut allowances = books.allowances(&request.tenant);
         allowances.retain(|it| request.wants(it.meter().vendor));
+        let asks = || request.asks.iter().map(|each| each.ask);
+        let memory = asks().map(|ask| ask.memory.of(Mib(1))).max().unwrap_or_default();
         Self {
+            least: (memory, asks().map(|ask| ask.compute).max().unwrap_or_default()),
             search: Search::new(request, request.wishes.policy.or(policy), allowances),
             recent: if is_particular { Vec::new() } else { vec![None; 256] },
         }
@@ -89,6 +95,9 @@ impl<'a> Placer<'a> {
     }
 
     fn cost(&mut self, book: &NodeBook) -> Option<Cost> {
+        if !book.may_have(self.least) {
+            return None;
+        }
         match self.recent.get_mut(usize::from(book.likeness().to_le_bytes()[0])) {
             Some(Some((likeness, cost))) if *likeness == book.likeness() => *cost,
             Some(memo) => memo.insert((book.likeness(), self.search.run(book, Effort::Quick))).1,
