@@ -14,6 +14,8 @@ gpus:
   amdStrategy: single
   # false leaves the NVIDIA and AMD labels to another program.
   vendorLabels: true
+  # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
+  uncappedNamespaces: []
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
   cards: []
   # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.

@@ -81,7 +81,7 @@ fn a_driver_in_a_bare_folder_is_mounted_where_cuda_images_look() {
     };
     assert_eq!(
         driver_files(&testbed, &simple("oak", SHARE)),
-        ["/usr/local/nvidia/lib64/libcuda.so.570.86.15"]
+        ["1", "570.86.15"].map(|suffix| format!("/usr/local/nvidia/lib64/libcuda.so.{suffix}"))
     );
 }
 

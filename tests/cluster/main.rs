@@ -11,6 +11,7 @@ mod faults;
 mod handover;
 mod hosts;
 mod labels;
+mod limiter;
 mod pods;
 mod rules;
 mod testbed;

@@ -18,6 +18,8 @@ const REPORT: &str = r#"
     find /usr/lib /usr/local/nvidia -name 'libcuda*' -exec echo file {} ';' 2>/dev/null
     sed 's/^/limit /' /etc/aliquot/limits 2>/dev/null
     echo >> /etc/aliquot/limits 2>/dev/null && echo writable
+    echo mask $HSA_CU_MASK
+    sed 's/^/preload /' /etc/ld.so.preload 2>/dev/null
     echo env $NVIDIA_VISIBLE_DEVICES
     echo end
 "#;
@@ -129,10 +131,14 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             memory_mib: share.memory.0,
             compute_thousandths: share.compute.0,
             ceiling_thousandths: share.ceiling.map(|it| it.0),
+            compute_units: None,
         };
         let limits =
             (!grants.is_empty()).then(|| Limits { cards: grants.iter().map(limit).collect() });
-        assert_eq!(report.limits(), limits, "{who}");
+        let mut reported = report.limits();
+        // Which units it gets depends on its neighbours.
+        reported.iter_mut().flat_map(|it| &mut it.cards).for_each(|card| card.compute_units = None);
+        assert_eq!(reported, limits, "{who}");
         assert!(report.lines("writable").is_empty(), "{who}");
         assert_eq!(
             report.lines("env"),

@@ -1,7 +1,8 @@
 //! `cargo xtask test`
 
-use std::env;
+use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use xtask::shell::{Run, say};
 use xtask::{project, tools};
@@ -10,14 +11,18 @@ pub fn run() -> anyhow::Result<()> {
     say("Formatting");
     with_component("fmt")?.args(["--all", "--check"]).show()?;
 
-    say("Lints: shell, Python and the chart");
+    say("Lints: shell, Python, CUDA and the chart");
     let linters = tools::linters()?;
     let lint = |program: &str, arguments: &str| {
         Command::new(linters.join(program)).args(arguments.split(' ')).current_dir(project()).show()
     };
-    lint("shellcheck", "--external-sources --check-sourced .ci/run tests/rig/cluster.sh")?;
+    lint(
+        "shellcheck",
+        "--external-sources --check-sourced .ci/run tests/rig/cluster.sh tests/kit/run.sh",
+    )?;
     lint("ruff", "check --no-cache --quiet")?;
     lint("mypy", "--strict --cache-dir=/dev/null xtask/conda.py")?;
+    lint_cuda(&linters, "tests/kit/probe.cu")?;
     let mut helm = Command::new(tools::kubernetes()?.join("helm"));
     helm.args(["lint", "--strict", "--quiet", "--set=image.repository=aliquot"]);
     helm.arg(format!("--kube-version={}", tools::KUBERNETES_VERSION))
@@ -30,8 +35,18 @@ pub fn run() -> anyhow::Result<()> {
         .show()?;
 
     // The release build is the one that goes into the image, and one build is all there is time for.
-    say("Unit, property and cluster tests");
+    say("Unit, property, limiter and cluster tests");
     super::cargo().args(["test", "--release", "--workspace", "--locked", "--no-fail-fast"]).show()
+}
+
+/// cppcheck cannot read a launch's `<<<grid>>>`, so it gets a copy with none.
+fn lint_cuda(linters: &Path, source: &str) -> anyhow::Result<()> {
+    let text = fs::read_to_string(project().join(source))?;
+    let plain = text.split("<<<").map(|part| part.split_once(">>>").map_or(part, |it| it.1));
+    let copy = tempfile::NamedTempFile::with_suffix(".cpp")?;
+    fs::write(&copy, format!("#line 1 {source:?}\n{}", plain.collect::<String>()))?;
+    let flags = ["--quiet", "--error-exitcode=1", "--enable=warning"];
+    Command::new(linters.join("cppcheck")).args(flags).arg(copy.path()).show()
 }
 
 /// `cargo fmt` or `cargo clippy`, from conda-forge if the toolchain lacks it.

@@ -25,6 +25,12 @@ enum Task {
     Test,
     /// Build the OCI image, with no Docker
     Image,
+    /// Judge the limiter on this machine's GPU 0, which must be idle
+    Kit {
+        /// Flags for tests/kit/run.sh, as in --only memory share
+        #[arg(allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
     /// Time one labelling pass beside GPU Feature Discovery's, on a simulated machine
     Bench {
         /// A gpu-feature-discovery binary
@@ -74,6 +80,10 @@ fn main() -> ExitCode {
         Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
         Task::Test => check::run(),
         Task::Image => build_image(),
+        Task::Kit { flags } => build().and_then(|binary| {
+            let mut kit = Command::new(project().join("tests/kit/run.sh"));
+            kit.arg("--aliquot").arg(binary).args(flags).show()
+        }),
         Task::Bench { gfd, machine } => {
             build().and_then(|binary| bench::labelling(&binary, &gfd, machine.as_deref()))
         }

@@ -20,9 +20,9 @@ pub fn kubernetes() -> anyhow::Result<PathBuf> {
     conda(&format!("kubernetes-{KUBERNETES_VERSION}"), &specs)
 }
 
-/// The `bin` directory of the linters for shell and Python.
+/// The `bin` directory of the linters for shell, Python and CUDA.
 pub fn linters() -> anyhow::Result<PathBuf> {
-    conda("linters-1", &["shellcheck=0.11", "ruff=0.16", "mypy=2", "py-rattler"])
+    conda("linters-2", &["cppcheck=2", "shellcheck=0.11", "ruff=0.16", "mypy=2", "py-rattler"])
 }
 
 /// A root that holds containerd, the CNI plugins and busybox.

@@ -63,7 +63,16 @@ pub struct Mount {
 
 impl Mount {
     pub fn read_only(host_path: impl Into<PathBuf>, container_path: impl Into<PathBuf>) -> Self {
-        let options = ["ro", "nosuid", "nodev", "bind"].map(String::from).into();
+        Self::bind(host_path, container_path, "ro")
+    }
+
+    /// With these options the runtime also drops a `noexec` that the host's `/run` has.
+    pub fn bind(
+        host_path: impl Into<PathBuf>,
+        container_path: impl Into<PathBuf>,
+        access: &str,
+    ) -> Self {
+        let options = [access, "nosuid", "nodev", "bind"].map(String::from).into();
         Self {
             host_path: host_path.into(),
             container_path: container_path.into(),

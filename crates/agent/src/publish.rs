@@ -8,7 +8,7 @@ use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
 use aliquot_core::record::Record;
 use anyhow::Context;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, ObjectReference};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -117,16 +117,29 @@ pub async fn event(
     reason: &str,
     note: &str,
 ) -> anyhow::Result<()> {
-    tracing::info!("{note}");
     let Some(node) = agent.node() else { return Ok(()) };
+    event_about(agent, &node.object_ref(&()), type_, reason, note).await
+}
+
+pub async fn event_about(
+    agent: &Agent,
+    object: &ObjectReference,
+    type_: EventType,
+    reason: &str,
+    note: &str,
+) -> anyhow::Result<()> {
+    tracing::info!(object = object.name, "{note}");
     // The API server refuses a longer note.
     let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
     let event =
         Event { type_, reason: reason.into(), note, action: "Survey".into(), secondary: None };
-    let reporter = Reporter { controller: "aliquot-agent".into(), instance: Some(node.name_any()) };
+    let reporter = Reporter {
+        controller: "aliquot-agent".into(),
+        instance: Some(agent.config.node_name.clone()),
+    };
     // One recorder for all would fold the events of different cards into one series.
     let recorder = Recorder::new(agent.client.clone(), reporter);
-    recorder.publish(&event, &node.object_ref(&())).await.context("recording an event")
+    recorder.publish(&event, object).await.context("recording an event")
 }
 
 fn changes(before: &Inventory, after: &Inventory) -> Vec<(EventType, &'static str, String)> {

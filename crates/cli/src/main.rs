@@ -6,6 +6,7 @@ mod label;
 mod output;
 mod plan;
 mod rules;
+mod run;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,8 @@ enum Command {
     Label(label::Labeller),
     /// Place manifests on a fleet, with no cluster
     Plan(plan::Arguments),
+    /// Run a program within a share of each NVIDIA card, with no Kubernetes
+    Run(run::Arguments),
     /// Publish this node's GPUs and hand them to containers (run by the chart)
     Agent(daemons::AgentArguments),
     /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         ),
         Command::Discover(arguments) => discover::run(&arguments),
         Command::Plan(arguments) => plan::run(arguments),
+        Command::Run(arguments) => run::run(&arguments),
         Command::Agent(arguments) => daemons::agent(arguments),
         Command::Scheduler(arguments) => daemons::scheduler(arguments),
     };

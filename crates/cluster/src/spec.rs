@@ -4,10 +4,12 @@ use aliquot_core::dialect::{Circumstances, Dialects, Refusal};
 use aliquot_core::quantity::Quantity;
 use aliquot_core::request::{ContainerAsk, Request, Role};
 use aliquot_core::wishes::{BadWish, Wishes};
-use k8s_openapi::api::core::v1::{Container, PodAffinityTerm, PodSpec};
+use k8s_openapi::api::core::v1::{Container, EnvVar, PodAffinityTerm, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::quota;
+
+const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 
 /// A container, and where the spec has it.
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +101,7 @@ pub(crate) fn read_limits<'a>(
         let Container { name, resources: Some(resources), env, .. } = member.container else {
             continue;
         };
-        let policy = env.iter().flatten().rfind(|it| it.name == "GPU_CORE_UTILIZATION_POLICY");
+        let policy = env.iter().flatten().rfind(|it| it.name == UTILIZATION_POLICY);
         let circumstances = Circumstances {
             is_privileged: member.is_privileged(),
             utilization_policy: policy.and_then(|it| it.value.as_deref()),
@@ -122,6 +124,22 @@ pub(crate) fn read_limits<'a>(
         }
         let ask =
             reading.ask.map(|ask| ContainerAsk { container: name.clone(), role: member.role, ask });
+        let lifts_cap = |it: &&EnvVar| {
+            let value = it.value.as_deref().unwrap_or_default();
+            it.name == "CUDA_DISABLE_CONTROL"
+                || it.name == UTILIZATION_POLICY && value.eq_ignore_ascii_case("disable")
+        };
+        if let Some(variable) = env
+            .iter()
+            .flatten()
+            .find(lifts_cap)
+            .filter(|_| reading.ask.is_some_and(|it| !it.is_whole()))
+        {
+            let variable = &variable.name;
+            pod.warnings.push(format!(
+                "container {name:?}: {variable} is ignored, as only an administrator can lift a cap"
+            ));
+        }
         pod.request.asks.extend(ask);
         pod.missing_counts.extend(reading.missing_count.map(|resource| (member, resource)));
         pod.priorities.extend(reading.priority.map(|priority| (name.as_str(), priority)));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::DeviceId;
+use crate::inventory::{Device, DeviceId, Vendor};
 use crate::record::Record;
 use crate::units::{Compute, Mib};
 
@@ -21,12 +21,21 @@ pub struct Share {
     /// Whether it keeps everyone else off the card, though it takes only a part.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub alone: bool,
+    /// Whether its memory is only booked, as nothing can yet hold a program to part of an AMD card's.
+    #[serde(rename = "memoryUncapped", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_uncapped: bool,
 }
 
 impl Share {
     /// Whether it keeps everyone else off the card.
     pub fn is_exclusive(self) -> bool {
         self.alone || self.compute >= Compute::WHOLE
+    }
+
+    /// A whole card has nothing to hold, and a MIG instance holds itself.
+    pub fn needs_limiter(self, device: &Device) -> bool {
+        let is_part = self.memory < device.memory || self.compute < Compute::WHOLE;
+        device.vendor == Vendor::Nvidia && !device.is_instance() && is_part
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub mod assignment;
 pub mod books;
+pub mod compute_units;
 pub mod dialect;
 pub mod faults;
 pub mod foreign;

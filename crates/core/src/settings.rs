@@ -90,6 +90,8 @@ pub struct Settings {
     /// Whether the agent writes the labels of NVIDIA's and AMD's labellers.
     pub vendor_labels: bool,
     pub ignored_xids: Vec<u64>,
+    /// Where shares are booked, and not enforced.
+    pub uncapped_namespaces: Vec<String>,
     cards: Vec<CardRule>,
     nodes: Vec<NodeOverride>,
 }
@@ -101,6 +103,7 @@ impl Default for Settings {
             amd_strategy: AmdStrategy::Single,
             vendor_labels: true,
             ignored_xids: APPLICATION_XIDS.into(),
+            uncapped_namespaces: Vec::new(),
             cards: Vec::new(),
             nodes: Vec::new(),
         }

@@ -8,6 +8,7 @@ pub mod nvidia;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use aliquot_core::compute_units::Layout;
 use aliquot_core::faults::InstanceIds;
 use aliquot_core::inventory::{Device, DeviceId};
 use aliquot_core::settings::Settings;
@@ -33,6 +34,14 @@ pub struct Gpu {
     pub nodes: Vec<DeviceNode>,
     /// For a MIG instance.
     pub instance: Option<InstanceIds>,
+    /// For an AMD card.
+    pub compute_units: Option<Layout>,
+}
+
+impl Gpu {
+    pub fn new(device: Device, nodes: Vec<DeviceNode>) -> Self {
+        Self { device, nodes, instance: None, compute_units: None }
+    }
 }
 
 /// How much of a device's memory is in use right now.

@@ -102,7 +102,7 @@ pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     let library = format!("libnvidia-ml.so.{version}");
     tree.stand_in(&libraries, &library, "nvml.facts", &serde_json::to_value(machine)?)?;
     tree.link(&format!("{libraries}/libnvidia-ml.so.1"), &format!("libnvidia-ml.so.{version}"))?;
-    tree.file(&format!("{libraries}/libcuda.so.{version}"), format!("stand-in {version}\n"))?;
+    tree.cuda(&libraries, &format!("libcuda.so.{version}"))?;
 
     let control = [("nvidiactl", 195, 255), ("nvidia-uvm", 510, 0), ("nvidia-uvm-tools", 510, 1)];
     for (name, major, minor) in control {
@@ -191,13 +191,15 @@ fn cdi_spec(machine: &Machine, kind: &str, version: &str) -> String {
         let path = format!("/dev/nvidia{}", card.minor);
         json!({"hostPath": format!("{}{path}", layout.dev_root()), "path": path})
     };
-    let mount = |library: &str| {
-        let path = format!("{LIBRARIES}/{library}.so.{version}");
-        let options = ["ro", "nosuid", "nodev", "rbind", "rprivate"];
+    let mount = |name: &str, access: &str| {
+        let path = format!("{LIBRARIES}/{name}");
+        let options = [access, "nosuid", "nodev", "rbind", "rprivate"];
         json!({"hostPath": format!("{}{path}", layout.root()), "containerPath": path, "options": options})
     };
     // A hook runs in the container's root, where the real ones make links and update the cache.
-    let link = format!("ln -sf libcuda.so.{version} .{LIBRARIES}/libcuda.so.1");
+    let link = format!(
+        "for it in libcuda libnvidia-ml; do ln -sf $it.so.{version} .{LIBRARIES}/$it.so.1; done"
+    );
     let hook = json!({"hookName": "createContainer", "path": "/bin/sh", "args": ["sh", "-c", link], "env": ["PATH=/usr/bin:/bin"]});
     let spec = json!({
         "cdiVersion": "0.5.0",
@@ -205,7 +207,10 @@ fn cdi_spec(machine: &Machine, kind: &str, version: &str) -> String {
         "devices": [{"name": "all", "containerEdits": {"deviceNodes": machine.gpus.iter().map(node).collect::<Vec<_>>()}}],
         "containerEdits": {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],
-            "mounts": [mount("libcuda"), mount("libnvidia-ml")],
+            "mounts": [
+                mount(&format!("libcuda.so.{version}"), "ro"), mount(&format!("libnvidia-ml.so.{version}"), "ro"),
+                mount("nvml.facts", "ro"), mount("cuda.state", "rw"),
+            ],
             "hooks": [hook],
         },
     });

@@ -9,6 +9,7 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use serde_json::Value;
 
 const STAND_IN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/drivers.so"));
+const CUDA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda.so"));
 
 /// What stands for a device in `/dev`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +68,13 @@ impl Tree<'_> {
         flatten("", facts, &mut lines);
         self.file(&format!("{directory}/{facts_name}"), lines)?;
         self.file(&format!("{directory}/{name}"), STAND_IN)
+    }
+
+    /// Installs the stand-in for CUDA as `directory/name`, with the file that its processes share.
+    pub fn cuda(&self, directory: &str, name: &str) -> anyhow::Result<()> {
+        self.file(&format!("{directory}/{name}"), CUDA)?;
+        self.link(&format!("{directory}/libcuda.so.1"), name)?;
+        self.file(&format!("{directory}/cuda.state"), "")
     }
 
     /// A PCI device below `parent` in `/sys/devices`. Returns its path below `/sys`.

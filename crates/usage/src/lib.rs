@@ -1,80 +1,43 @@
-//! The limits file: the cards of one container, and its share of each.
-//!
-//! It is plain text with no dependency behind it, because a library loaded into every process
-//! of a container has to read it. A reader skips keys that it does not know.
-//!
-//! ```text
-//! aliquot-limits 1
-//! id=GPU-5d1c0b3e-6a52-4c0e-9f43-0d6f1f6f2a10 memoryMiB=8192 computeThousandths=300
-//! ```
+//! What the agent and the limiter share: the limits file, and the layouts of the two files that
+//! processes map. The limiter is loaded into every process, so this needs no standard library.
+#![no_std]
 
-use std::fmt;
-use std::str::FromStr;
+extern crate alloc;
+
+pub mod activity;
+mod limits;
+pub mod usage;
+
+use core::sync::atomic::{AtomicU64, Ordering};
+
+pub use limits::{ALL_MEMORY, ANY_CARD, BadLine, CardLimit, Limits};
 
 /// Where a container finds its limits, read-only.
 pub const LIMITS_DIRECTORY: &str = "/etc/aliquot";
 pub const LIMITS_FILE: &str = "limits";
 
-const HEADER: &str = "aliquot-limits 1";
+/// Names another limits file, but only where the container's is absent.
+pub const LIMITS_VARIABLE: &str = "ALIQUOT_LIMITS";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CardLimit {
-    pub id: String,
-    pub memory_mib: u64,
-    /// 0 reserves no compute, and 1000 is the whole card.
-    pub compute_thousandths: u32,
-    /// The most compute that it may use of an otherwise idle card, if that is not all.
-    pub ceiling_thousandths: Option<u32>,
-}
+/// Beside the limits file: the container's [`usage::Usage`].
+pub const USAGE_FILE: &str = "usage";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Limits {
-    pub cards: Vec<CardLimit>,
-}
+/// Beside the limits file: each card's [`activity::Activity`], under its id.
+pub const CARDS_DIRECTORY: &str = "cards";
 
-/// The number of the first line that is not as this version writes it.
-#[derive(Debug, PartialEq, Eq)]
-pub struct BadLine(pub usize);
+/// The first word of a mapped file. All zeroes is an empty file of any version.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Version(AtomicU64);
 
-impl fmt::Display for BadLine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "line {} is not in the format {HEADER:?}; recreate the pod", self.0)
+impl Version {
+    /// Whether the file is of the version `ours`, which an empty one becomes.
+    pub fn adopt(&self, ours: u64) -> bool {
+        set_once(&self.0, ours) == ours
     }
 }
 
-impl std::error::Error for BadLine {}
-
-impl fmt::Display for Limits {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{HEADER}")?;
-        self.cards.iter().try_for_each(|card| {
-            let CardLimit { id, memory_mib, compute_thousandths, ceiling_thousandths } = card;
-            write!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")?;
-            ceiling_thousandths.iter().try_for_each(|it| write!(f, " ceilingThousandths={it}"))?;
-            writeln!(f)
-        })
-    }
-}
-
-impl FromStr for Limits {
-    type Err = BadLine;
-
-    fn from_str(text: &str) -> Result<Self, BadLine> {
-        let mut lines = text.lines();
-        if lines.next() != Some(HEADER) {
-            return Err(BadLine(1));
-        }
-        let cards = lines.zip(2..).map(|(line, number)| card(line).ok_or(BadLine(number)));
-        Ok(Self { cards: cards.collect::<Result<_, _>>()? })
-    }
-}
-
-fn card(line: &str) -> Option<CardLimit> {
-    let value = |key| line.split(' ').find_map(|pair| pair.strip_prefix(key));
-    Some(CardLimit {
-        id: value("id=")?.to_owned(),
-        memory_mib: value("memoryMiB=")?.parse().ok()?,
-        compute_thousandths: value("computeThousandths=")?.parse().ok()?,
-        ceiling_thousandths: value("ceilingThousandths=").map(str::parse).transpose().ok()?,
-    })
+/// Sets `word` if it is 0, and returns what it then holds.
+fn set_once(word: &AtomicU64, value: u64) -> u64 {
+    word.compare_exchange(0, value, Ordering::SeqCst, Ordering::SeqCst).err().unwrap_or(value)
 }

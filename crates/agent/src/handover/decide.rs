@@ -1,9 +1,8 @@
 //! Decides what a container is given, or why it must wait.
 
-use std::collections::HashSet;
-
 use aliquot_cluster::VISIBLE_DEVICES;
 use aliquot_cluster::pod::{self, footprint};
+use aliquot_core::assignment::Grant;
 use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
 use aliquot_core::load::Load;
@@ -12,7 +11,7 @@ use aliquot_devices::Gpu;
 use aliquot_usage::{CardLimit, Limits};
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Pods;
+use super::{Pods, masks};
 use crate::cdi::Edits;
 use crate::kubelet::checkpoint::Entry;
 use crate::survey::Survey;
@@ -21,7 +20,11 @@ use crate::survey::Survey;
 pub struct Delivery {
     pub edits: Edits,
     pub limits: Limits,
+    pub has_limiter: bool,
 }
+
+/// The containers that already have a spec, and the limits that they were given.
+pub type Prepared<'a> = [(&'a Entry, Limits)];
 
 /// Users read these in pod events.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,11 +45,10 @@ pub enum Withheld {
     Overbooked(DeviceId),
 }
 
-/// `prepared` are the pods that already have a spec.
 pub fn delivery(
     entry: &Entry,
     pods: &Pods,
-    prepared: &HashSet<&PodUid>,
+    prepared: &Prepared,
     survey: &Survey,
 ) -> Result<Delivery, Withheld> {
     let unassigned = || Withheld::Unassigned { container: entry.container.clone() };
@@ -57,7 +59,9 @@ pub fn delivery(
         grants.iter().map(|grant| usable(survey, &grant.id)).collect::<Result<Vec<_>, _>>()?;
 
     // Whoever came first keeps the card, also across a restart of its containers.
-    let is_admitted = |uid: &PodUid, pod: &Pod| prepared.contains(uid) || has_used_gpus(pod);
+    let is_admitted = |uid: &PodUid, pod: &Pod| {
+        prepared.iter().any(|(it, _)| it.pod == *uid) || has_used_gpus(pod)
+    };
     if !is_admitted(&entry.pod, pod) {
         let admitted = pods.iter().filter(|(uid, other)| is_admitted(uid, other));
         let others: Vec<_> = admitted.map(|(_, other)| footprint(other)).collect();
@@ -74,13 +78,21 @@ pub fn delivery(
     edits.device_nodes.extend(gpus.iter().flat_map(|gpu| &gpu.nodes).map(Into::into));
     edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
     edits.env.push(format!("{VISIBLE_DEVICES}=void"));
-    let cards = grants.iter().map(|grant| CardLimit {
-        id: grant.id.0.clone(),
-        memory_mib: grant.share.memory.0,
-        compute_thousandths: grant.share.compute.0,
-        ceiling_thousandths: grant.share.ceiling.map(|ceiling| ceiling.0),
-    });
-    Ok(Delivery { edits, limits: Limits { cards: cards.collect() } })
+    let is_capped =
+        !survey.uncapped_namespaces.contains(&aliquot_cluster::namespace(&pod.metadata));
+    let limit = |(Grant { id, share }, gpu): (&Grant, &&Gpu)| CardLimit {
+        id: id.0.clone(),
+        memory_mib: share.memory.0,
+        compute_thousandths: share.compute.0,
+        ceiling_thousandths: share.ceiling.map(|ceiling| ceiling.0),
+        compute_units: masks::units(entry, gpu, share.compute, pods, prepared)
+            .filter(|_| is_capped),
+    };
+    let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
+    edits.env.extend(masks::variable(&limits, &gpus));
+    let needs_limiter =
+        grants.iter().zip(&gpus).any(|(grant, gpu)| grant.share.needs_limiter(&gpu.device));
+    Ok(Delivery { edits, limits, has_limiter: is_capped && needs_limiter })
 }
 
 fn usable<'a>(survey: &'a Survey, id: &DeviceId) -> Result<&'a Gpu, Withheld> {

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use aliquot_devices::HostRoot;
-use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE};
+use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE, Limits};
 
 use super::decide::Delivery;
+use super::limiter;
 use super::token::{KIND, Token};
 use crate::cdi::{self, Mount};
 use crate::runtime::Runtime;
@@ -34,15 +35,25 @@ impl<'a> Files<'a> {
         self.spec(token).exists()
     }
 
+    /// Those of a token that has a spec.
+    pub fn limits(&self, token: &Token) -> Option<Limits> {
+        let file = self.host.locate(STATE_DIRECTORY).join(token.as_str()).join(LIMITS_FILE);
+        fs::read_to_string(file).ok().filter(|_| self.has(token))?.parse().ok()
+    }
+
     /// The spec comes last, so whoever finds it finds the rest.
-    pub fn write(&self, token: &Token, Delivery { mut edits, limits }: Delivery) -> io::Result<()> {
+    pub fn write(&self, token: &Token, delivery: Delivery) -> io::Result<()> {
+        let Delivery { mut edits, limits, has_limiter } = delivery;
         let directory = Path::new(STATE_DIRECTORY).join(token.as_str());
         let limits_file = directory.join(LIMITS_FILE);
         replace(&self.host.locate(&limits_file), limits.to_string().as_bytes())?;
         edits.mounts.extend([
-            Mount::read_only(directory, LIMITS_DIRECTORY),
+            Mount::read_only(&directory, LIMITS_DIRECTORY),
             Mount::read_only(limits_file, Path::new(LIMITS_DIRECTORY).join(LIMITS_FILE)),
         ]);
+        if has_limiter {
+            edits.mounts.extend(limiter::deliver(self.host, &directory, &limits)?);
+        }
         let spec = cdi::Spec {
             cdi_version: cdi::VERSION.to_owned(),
             kind: KIND.to_owned(),

@@ -6,6 +6,8 @@
 
 mod decide;
 mod files;
+mod limiter;
+mod masks;
 #[cfg(test)]
 pub(crate) mod tests;
 mod token;
@@ -22,6 +24,7 @@ pub use files::SPEC_PREFIX;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
+pub use limiter::Inspector;
 pub use token::{Token, allocation};
 use tokio::time::{sleep, timeout};
 
@@ -132,7 +135,8 @@ fn prepare(
     pods: &Pods,
     survey: &Survey,
 ) -> anyhow::Result<()> {
-    let prepared = entries.iter().filter(|other| files.has(&other.token)).map(|other| &other.pod);
-    let delivery = decide::delivery(entry, pods, &prepared.collect(), survey)?;
+    let prepared: Vec<_> =
+        entries.iter().filter_map(|other| Some((other, files.limits(&other.token)?))).collect();
+    let delivery = decide::delivery(entry, pods, &prepared, survey)?;
     files.write(&entry.token, delivery).context("writing the container's CDI spec")
 }

@@ -1,6 +1,7 @@
 use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
 use aliquot_core::units::Mib;
 use aliquot_devices::{DeviceNode, Gpu};
+use aliquot_usage::Limits;
 use serde_json::json;
 
 use super::decide::{Withheld, delivery};
@@ -16,11 +17,7 @@ pub fn gpu(id: &str, minor: u32) -> Gpu {
         String::new(),
         Mib(24000),
     );
-    Gpu {
-        device,
-        nodes: vec![DeviceNode { path: path.clone().into(), host_path: path.into() }],
-        instance: None,
-    }
+    Gpu::new(device, vec![DeviceNode { path: path.clone().into(), host_path: path.into() }])
 }
 
 pub fn entry(uid: &str, container: &str) -> Entry {
@@ -47,10 +44,11 @@ fn nodes(
     pods: &[Arc<Pod>],
     prepared: &[&str],
 ) -> Result<Vec<String>, Withheld> {
-    let entry = entry(uid, container);
     let survey = Survey { gpus: vec![gpu("a", 2), gpu("b", 0)], ..Survey::default() };
-    let prepared: Vec<_> = prepared.iter().map(|uid| PodUid((*uid).into())).collect();
-    let edits = delivery(&entry, &live(pods.to_vec()), &prepared.iter().collect(), &survey)?.edits;
+    let entries: Vec<_> = prepared.iter().map(|uid| entry(uid, "main")).collect();
+    let prepared: Vec<_> =
+        entries.iter().map(|entry| (entry, Limits { cards: Vec::new() })).collect();
+    let edits = delivery(&entry(uid, container), &live(pods.to_vec()), &prepared, &survey)?.edits;
     Ok(edits.device_nodes.iter().map(|node| node.path.display().to_string()).collect())
 }
 

@@ -30,6 +30,7 @@ pub struct Survey {
     pub labelled: Option<BTreeSet<Vendor>>,
     /// What is wrong with the settings.
     pub complaint: Option<String>,
+    pub uncapped_namespaces: Vec<String>,
 }
 
 impl Survey {
@@ -102,6 +103,7 @@ impl Surveyor {
         let mut survey = Survey {
             runtime: self.runtime.clone(),
             complaint,
+            uncapped_namespaces: self.settings.uncapped_namespaces.clone(),
             labelled: self.settings.vendor_labels.then(BTreeSet::new),
             ..Survey::default()
         };
@@ -158,7 +160,7 @@ impl Surveyor {
             let mut device = device.clone();
             self.missing.insert(device.id.clone());
             device.fail(reason.to_owned());
-            Gpu { device, nodes: Vec::new(), instance: None }
+            Gpu::new(device, Vec::new())
         };
         self.known.of(vendor).filter(is_unseen).map(mark).collect()
     }

@@ -92,8 +92,10 @@ pub(super) fn free(device: &Device, load: Load) -> Mib {
 pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
     if card.device.is_instance() {
         let (memory, compute) = (card.device.memory, Compute::WHOLE);
-        return Share { memory, compute, ceiling: None, alone: false };
+        return Share { memory, compute, ceiling: None, alone: false, is_uncapped: false };
     }
     let alone = wishes.exclusive && ask.compute < Compute::WHOLE;
-    Share { memory: need(ask, card), compute: ask.compute, ceiling: ask.ceiling, alone }
+    let memory = need(ask, card);
+    let is_uncapped = ask.vendor == Vendor::Amd && memory < card.device.memory;
+    Share { memory, compute: ask.compute, ceiling: ask.ceiling, alone, is_uncapped }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::{fs, io};
 
+use aliquot_core::compute_units::Layout;
 use aliquot_core::labels::amd::Unit;
 use aliquot_core::units::Mib;
 
@@ -14,6 +15,9 @@ const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
 const XGMI: u64 = 11;
 
+/// gfx10.
+const FIRST_RDNA: u64 = 100_000;
+
 /// What the driver can run a kernel on: a card, or one partition of it.
 pub struct Node {
     pub number: u64,
@@ -23,6 +27,7 @@ pub struct Node {
     pub unique_id: Option<u64>,
     pub partition: u64,
     pub unit: Unit,
+    pub layout: Option<Layout>,
 }
 
 /// The nodes in the driver's order, and why any could not be read.
@@ -71,7 +76,16 @@ impl Node {
 
         let bank = properties(host, &format!("{number}/mem_banks/0")).unwrap_or_default();
         let memory = bank.get("size_in_bytes").copied().map(Mib::within_bytes);
+        let units =
+            get("simd_per_cu").and_then(|each| u32::try_from(simds.checked_div(each)?).ok());
+        let layout = units.map(|units| Layout {
+            order: number,
+            units,
+            are_paired: get("gfx_target_version") >= Some(FIRST_RDNA),
+            dies: get("num_xcc").and_then(|dies| dies.try_into().ok()).unwrap_or(1),
+        });
         Ok(Some(Self {
+            layout,
             number,
             render_minor,
             pci: format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"),

@@ -128,7 +128,7 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
     {
         device.fail(crate::UNCORRECTABLE.to_owned());
     }
-    Gpu { device, nodes, instance: None }
+    Gpu { compute_units: node.layout, ..Gpu::new(device, nodes) }
 }
 
 fn usage(host: &HostRoot, gpu: &Gpu, node: &kfd::Node) -> Usage {

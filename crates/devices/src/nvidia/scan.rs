@@ -47,7 +47,7 @@ impl Driver {
                 .into_iter()
                 .chain(drm.map(|path| node(&path)).filter(exists))
                 .collect();
-            gpus.push(Gpu { device: whole.clone(), nodes, instance: None });
+            gpus.push(Gpu::new(whole.clone(), nodes));
 
             for instance in card.instances.iter().flatten() {
                 let (id, memory, profile) =
@@ -74,7 +74,7 @@ impl Driver {
                         None => device.fail(format!("the host's {MIG_MINORS} has no {capability}")),
                     }
                 }
-                gpus.push(Gpu { device, nodes, instance: Some(instance.ids) });
+                gpus.push(Gpu { instance: Some(instance.ids), ..Gpu::new(device, nodes) });
             }
         }
 

@@ -21,7 +21,7 @@ unsafe extern "C" {
     fn dladdr(address: *const c_void, info: *mut DlInfo) -> c_int;
 }
 
-fn file(name: &str) -> Option<PathBuf> {
+pub fn file(name: &str) -> Option<PathBuf> {
     let mut info = DlInfo { file: std::ptr::null(), rest: [std::ptr::null(); 3] };
     // SAFETY: `info` is a `Dl_info`, and on success `file` is a string that the loader keeps.
     let library = unsafe {

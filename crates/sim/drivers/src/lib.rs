@@ -5,6 +5,8 @@
 //! pointers as the real one does, which is the safety contract of them all.
 #![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 
+#[expect(dead_code, reason = "the rest is for the stand-in for CUDA")]
+mod cards;
 mod drm;
 mod facts;
 mod nvml;

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use crate::facts;
+use crate::{cards, facts};
 
 const FACTS: &str = "nvml.facts";
 
@@ -253,10 +253,30 @@ fn memory_v2(device: Handle) -> Result<MemoryV2, Code> {
 pub struct Process(c_uint, u64, [c_uint; 2]);
 
 fn processes(device: Handle) -> impl Iterator<Item = Process> + Clone {
-    (0..).map_while(move |at| {
+    let described = (0..).map_while(move |at| {
         let field = |name| device.fact::<c_uint>(&format!("processes/{at}/{name}")).ok();
         Some(Process(field("pid")?, u64::from(field("memory_mib")?) << 20, [c_uint::MAX; 2]))
-    })
+    });
+    let bytes = move |it: &cards::Process| {
+        it.on.get(device.card()).map_or(0, |it| it.bytes.load(Ordering::SeqCst))
+    };
+    let running = cards::get()
+        .filter(|_| !device.is_instance())
+        .map(|cards| cards.others(|it| bytes(it) > 0));
+    let pid = |it: &cards::Process| it.pid.load(Ordering::SeqCst).try_into().unwrap_or(0);
+    described.chain(
+        running.into_iter().flatten().map(move |it| Process(pid(it), bytes(it), [c_uint::MAX; 2])),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) -> Code {
+    // SAFETY: the caller passes a string, and room for a handle.
+    unsafe {
+        let wanted = std::ffi::CStr::from_ptr(uuid).to_string_lossy().into_owned();
+        let mut cards = (0..).map_while(|card| Handle::new(card, None).ok());
+        put(out, cards.find(|card| card.fact("uuid").as_ref() == Ok(&wanted)).ok_or(NOT_FOUND))
+    }
 }
 
 #[unsafe(no_mangle)]

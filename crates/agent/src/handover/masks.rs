@@ -1,0 +1,62 @@
+//! The compute units of a container that has part of an AMD card. The limits files of the node's
+//! containers are the only record of who has which.
+
+use aliquot_cluster::spec;
+use aliquot_core::compute_units::Units;
+use aliquot_core::request::stages;
+use aliquot_core::units::Compute;
+use aliquot_devices::Gpu;
+use aliquot_usage::Limits;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::Pods;
+use super::decide::Prepared;
+use crate::kubelet::checkpoint::Entry;
+
+pub fn units(
+    entry: &Entry,
+    gpu: &Gpu,
+    share: Compute,
+    pods: &Pods,
+    prepared: &Prepared,
+) -> Option<String> {
+    let layout = gpu.compute_units.filter(|_| share < Compute::WHOLE)?;
+    let (mut taken, mut borrowable) = (Units::default(), Units::default());
+    for (other, limits) in prepared {
+        let card = limits.cards.iter().find(|card| card.id == gpu.device.id.0);
+        let Some((pod, text)) =
+            pods.get(&other.pod).zip(card.and_then(|it| it.compute_units.as_ref()))
+        else {
+            continue;
+        };
+        if other.token == entry.token {
+            return Some(text.clone());
+        }
+        let is_apart =
+            other.pod == entry.pod && !run_together(pod, &other.container, &entry.container);
+        if is_apart { &mut borrowable } else { &mut taken }.0.extend(Units::read(text).0);
+    }
+    Some(layout.choose(share, &taken, &borrowable).to_string())
+}
+
+fn run_together(pod: &Pod, one: &str, other: &str) -> bool {
+    let members = || pod.spec.iter().flat_map(spec::members);
+    let span = |name: &str| {
+        members().zip(stages(members().map(|it| it.role))).find(|(it, _)| it.container.name == name)
+    };
+    span(one)
+        .zip(span(other))
+        .is_none_or(|((_, one), (_, other))| one.start < other.end && other.start < one.end)
+}
+
+/// `gpus` are in the order of the limits, which need not be ROCm's.
+pub fn variable(limits: &Limits, gpus: &[&Gpu]) -> Option<String> {
+    let mut cards: Vec<_> = gpus.iter().zip(&limits.cards).collect();
+    cards.sort_by_key(|(gpu, _)| gpu.compute_units.map(|layout| layout.order));
+    let sets = cards
+        .iter()
+        .enumerate()
+        .filter_map(|(at, (_, card))| Some(format!("{at}:{}", card.compute_units.as_ref()?)));
+    let sets = sets.collect::<Vec<_>>().join(";");
+    (!sets.is_empty()).then(|| format!("HSA_CU_MASK={sets}"))
+}

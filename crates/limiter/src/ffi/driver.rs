@@ -1,0 +1,152 @@
+//! The calls that the limiter makes itself. They go past the hooks.
+//!
+//! A handle that is passed here is one that the program has just used, or one that the limiter
+//! forgets before the program can destroy it. `None` also stands for a driver that is too old.
+
+use alloc::ffi::CString;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use core::{mem, ptr};
+
+use super::symbol::{CUDA, NVML, Symbol};
+use super::types::*;
+
+/// Gives the function's code, if the driver has it.
+macro_rules! call {
+    ($library:ident.$find:ident $name:ident($($value:expr => $kind:ty),*)) => {{
+        static SYMBOL: Symbol = Symbol::new(&$library, concat!(stringify!($name), "\0"));
+        type Function = unsafe extern "C" fn($($kind),*) -> Code;
+        SYMBOL.$find().map(|address| {
+            // SAFETY: the types are those of the header, and the module says why the handles are good.
+            unsafe { mem::transmute::<*mut c_void, Function>(address)($($value),*) }
+        })
+    }};
+}
+
+/// Declares functions that only act.
+macro_rules! commands {
+    ($($ours:ident = $name:ident($($argument:ident: $kind:ty),*);)*) => {$(
+        pub fn $ours($($argument: $kind),*) -> Option<Code> {
+            call!(CUDA.loaded $name($($argument => $kind),*))
+        }
+    )*};
+}
+
+/// Declares functions that answer through one pointer, which stands between two lists of arguments.
+macro_rules! questions {
+    ($($ours:ident = $name:ident($($before:ident: $first:ty),* ; $out:ty ; $($after:ident: $last:ty),*);)*) => {$(
+        #[inline]
+        pub fn $ours($($before: $first,)* $($after: $last),*) -> Option<$out> {
+            let mut answer = <$out>::default();
+            let code = call!(CUDA.loaded $name($($before => $first,)* &raw mut answer => *mut $out $(, $after => $last)*));
+            (code == Some(SUCCESS)).then_some(answer)
+        }
+    )*};
+}
+
+commands! {
+    enter = cuCtxSetCurrent(context: Handle);
+    destroy_context = cuCtxDestroy_v2(context: Handle);
+    release_primary = cuDevicePrimaryCtxRelease_v2(device: Device);
+    unload_module = cuModuleUnload(module: Handle);
+    free_async = cuMemFreeAsync(address: Handle, stream: Stream);
+    trim_pool = cuMemPoolTrimTo(pool: Handle, kept: u64);
+    trim_graphs = cuDeviceGraphMemTrim(device: Device);
+    synchronize = cuStreamSynchronize(stream: Stream);
+    query_stream = cuStreamQuery(stream: Stream);
+    query_event = cuEventQuery(event: Handle);
+    record_event = cuEventRecord(event: Handle, stream: Stream);
+    destroy_event = cuEventDestroy_v2(event: Handle);
+}
+
+questions! {
+    context = cuCtxGetCurrent(; Handle;);
+    device = cuCtxGetDevice(; Device;);
+    device_count = cuDeviceGetCount(; Device;);
+    uuid = cuDeviceGetUuid(; [u8; 16]; device: Device);
+    attribute = cuDeviceGetAttribute(; c_uint; attribute: c_uint, device: Device);
+    limit = cuCtxGetLimit(; u64; limit: c_uint);
+    stream_device = cuStreamGetDevice(stream: Stream; Device;);
+    capture_status = cuStreamIsCapturing(stream: Stream; c_uint;);
+    current_pool = cuDeviceGetMemPool(; Handle; device: Device);
+    default_pool = cuDeviceGetDefaultMemPool(; Handle; device: Device);
+    pool_attribute = cuMemPoolGetAttribute(pool: Handle, attribute: c_uint; u64;);
+    graph_attribute = cuDeviceGetGraphMemAttribute(device: Device, attribute: c_uint; u64;);
+    node_kind = cuGraphNodeGetType(node: Handle; c_uint;);
+    allocation_node = cuGraphMemAllocNodeGetParams(node: Handle; AllocationNode;);
+    create_event = cuEventCreate(; Handle; flags: c_uint);
+}
+
+/// The card on which work for `stream` runs.
+pub fn device_of(stream: Stream) -> Option<Device> {
+    (!stream.is_default()).then(|| stream_device(stream)).flatten().or_else(device)
+}
+
+pub fn is_capturing(stream: Stream) -> bool {
+    capture_status(stream).is_some_and(|status| status != 0)
+}
+
+pub fn is_primary_active(device: Device) -> Option<bool> {
+    let (mut flags, mut active) = (0, 0);
+    let code = call!(CUDA.loaded cuDevicePrimaryCtxGetState(device => Device, &mut flags => &mut c_uint, &mut active => &mut c_int));
+    (code == Some(SUCCESS)).then_some(active != 0)
+}
+
+pub fn graph_nodes(graph: Handle) -> Vec<Handle> {
+    let list = |nodes, count: &mut usize| call!(CUDA.loaded cuGraphGetNodes(graph => Handle, nodes => *mut Handle, count => &mut usize));
+    let mut count = 0;
+    list(ptr::null_mut(), &mut count);
+    let mut nodes = vec![0; count];
+    if count > 0 && list(nodes.as_mut_ptr(), &mut count) == Some(SUCCESS) {
+        nodes
+    } else {
+        Vec::new()
+    }
+}
+
+/// Keeps the calls of `work` from invalidating a capture that some thread has open.
+pub fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
+    const RELAXED: c_uint = 2;
+    let exchange = |mode: &mut c_uint| call!(CUDA.loaded cuThreadExchangeStreamCaptureMode(mode => &mut c_uint));
+    let mut mode = RELAXED;
+    let is_relaxed = exchange(&mut mode) == Some(SUCCESS);
+    let outcome = work();
+    if is_relaxed {
+        exchange(&mut mode);
+    }
+    outcome
+}
+
+/// Starts NVML, which counts its users, so the program's own use of it is not disturbed.
+pub fn nvml_card(id: &str) -> Option<Handle> {
+    let (id, mut card) = (CString::new(id).ok()?, 0);
+    call!(NVML.needed nvmlInit_v2()).filter(|code| *code == SUCCESS)?;
+    let code = call!(NVML.needed nvmlDeviceGetHandleByUUID(id.as_ptr() => *const c_char, &mut card => &mut Handle));
+    (code == Some(SUCCESS)).then_some(card)
+}
+
+pub fn nvml_id(card: Handle, buffer: &mut [u8; 96]) -> Option<&str> {
+    let code =
+        call!(NVML.needed nvmlDeviceGetUUID(card => Handle, buffer => &mut [u8; 96], 96 => c_uint));
+    CStr::from_bytes_until_nul(buffer).ok().filter(|_| code == Some(SUCCESS))?.to_str().ok()
+}
+
+/// The processes that compute on a card.
+pub fn nvml_processes(card: Handle) -> Option<Vec<NvmlProcess>> {
+    const TOO_SMALL: Code = 7;
+    let mut count: c_uint = 32;
+    for _ in 0..3 {
+        count = count.saturating_mul(2);
+        let mut all = vec![NvmlProcess::default(); count as usize];
+        let list = all.as_mut_ptr();
+        let code = call!(NVML.needed nvmlDeviceGetComputeRunningProcesses_v3(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess))
+            .or_else(|| call!(NVML.needed nvmlDeviceGetComputeRunningProcesses_v2(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess)))?;
+        if code != TOO_SMALL {
+            all.truncate(count as usize);
+            all.retain(|process| process.bytes != u64::MAX);
+            return (code == SUCCESS).then_some(all);
+        }
+    }
+    None
+}

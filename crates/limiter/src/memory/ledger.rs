@@ -1,0 +1,120 @@
+//! This process's account with each card, which it publishes in the container's usage.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use super::audit::Unseen;
+use super::books::Books;
+use super::graphs::Need;
+use super::pools::Pool;
+use crate::ffi::types::{Device, Handle, NvmlProcess};
+use crate::ffi::{driver, os};
+use crate::process::Card;
+
+const AUDIT_PERIOD: u64 = 250_000_000;
+
+#[derive(Default)]
+pub struct Ledger {
+    pub books: Books,
+    accounts: BTreeMap<Device, Account>,
+    /// The card of each pool that the program made, or `None` for the host.
+    pub pool_homes: BTreeMap<Handle, Option<Device>>,
+    /// For each executable graph that allocates.
+    pub graph_needs: BTreeMap<Handle, Vec<Need>>,
+}
+
+pub struct Account {
+    card: &'static Card,
+    /// Set aside for calls that have not returned.
+    pub pending: u64,
+    pub unseen: Unseen,
+    /// What each holds of the card, whether or not it is handed out.
+    pub pools: BTreeMap<Pool, u64>,
+    /// Each with the estimate of its size.
+    pub contexts: BTreeMap<Handle, u64>,
+    pub primary: Option<Handle>,
+    nvml: Option<Option<Handle>>,
+    audited_at: u64,
+    audited_up_to: u64,
+}
+
+impl Account {
+    fn in_pools(&self) -> u64 {
+        self.pools.values().copied().fold(0, u64::saturating_add)
+    }
+
+    pub fn processes(&mut self) -> Option<Vec<NvmlProcess>> {
+        driver::nvml_processes(
+            (*self.nvml.get_or_insert_with(|| driver::nvml_card(&self.card.id)))?,
+        )
+    }
+
+    fn read_pools(&mut self) {
+        for (pool, reserved) in &mut self.pools {
+            *reserved = pool.reserved().unwrap_or(*reserved);
+        }
+    }
+}
+
+impl Ledger {
+    pub fn account(&mut self, card: &'static Card) -> &mut Account {
+        self.accounts.entry(card.device).or_insert_with(|| Account {
+            card,
+            pending: 0,
+            unseen: Unseen::default(),
+            pools: BTreeMap::new(),
+            contexts: BTreeMap::new(),
+            primary: None,
+            nvml: None,
+            audited_at: 0,
+            audited_up_to: 0,
+        })
+    }
+
+    pub fn cards(&self) -> Vec<&'static Card> {
+        self.accounts.values().map(|account| account.card).collect()
+    }
+
+    pub fn held(&self, card: &Card) -> u64 {
+        let (totals, account) = (self.books.totals(card.device), self.accounts.get(&card.device));
+        let others = account.map_or([0; 3], |it| [it.pending, it.unseen.bytes, it.in_pools()]);
+        others.into_iter().chain([totals.on_card, totals.managed]).fold(0, u64::saturating_add)
+    }
+
+    pub fn publish(&self, slot: usize) {
+        self.accounts
+            .values()
+            .for_each(|account| account.card.row.set(slot, self.held(account.card)));
+    }
+
+    pub fn read_pools(&mut self) {
+        self.accounts.values_mut().for_each(Account::read_pools);
+    }
+
+    /// NVML is slow, so it is asked only now and then, and for each hundredth of the cap by which
+    /// the process grows.
+    pub fn is_audit_due(&mut self, card: &'static Card, more: u64, cap: u64) -> bool {
+        let wanted = self.held(card).saturating_add(more);
+        let account = self.account(card);
+        let is_due = wanted > account.audited_up_to
+            || os::now().saturating_sub(account.audited_at) > AUDIT_PERIOD;
+        if is_due {
+            account.audited_up_to = wanted.saturating_add(cap / 100);
+        }
+        is_due
+    }
+
+    /// `is_changing` says, once NVML has answered, whether another thread is in the driver.
+    pub fn audit(&mut self, card: &'static Card, is_changing: impl FnOnce() -> bool) {
+        let on_card = self.books.totals(card.device).on_card;
+        let account = self.account(card);
+        account.read_pools();
+        account.audited_at = os::now();
+        if let Some(processes) =
+            (!account.contexts.is_empty()).then(|| account.processes()).flatten()
+        {
+            let booked = on_card.saturating_add(account.in_pools()).saturating_add(account.pending);
+            account.unseen.update(&processes, booked, is_changing());
+        }
+    }
+}

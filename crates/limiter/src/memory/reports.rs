@@ -1,0 +1,67 @@
+//! What a program is told of the card's memory, so that it sizes itself to its share.
+
+use super::{Capped, edit};
+use crate::ffi::driver;
+use crate::ffi::types::{Call, Code, Device, Handle, NvmlMemory, NvmlMemory2, Ptr, SUCCESS};
+use crate::process;
+
+/// Under overcommit the card can have less free than the share.
+fn as_share(real: NvmlMemory, cap: u64, used: u64) -> NvmlMemory {
+    let total = cap.min(real.total);
+    NvmlMemory { total, free: total.saturating_sub(used).min(real.free), used: used.min(total) }
+}
+
+pub fn free_and_total(free: Ptr<u64>, total: Ptr<u64>, call: Call<impl Fn() -> Code>) -> Code {
+    let code = call.run();
+    let Some(capped) = Capped::of(driver::device()).filter(|_| code == SUCCESS) else {
+        return code;
+    };
+    capped.process.reap(capped.card.row);
+    edit(capped.process, |ledger| capped.audit(ledger));
+    let real = NvmlMemory {
+        total: total.get().unwrap_or(u64::MAX),
+        free: free.get().unwrap_or(0),
+        used: 0,
+    };
+    let share = as_share(real, capped.cap, capped.card.row.used());
+    free.set(share.free);
+    total.set(share.total);
+    code
+}
+
+pub fn total(total: Ptr<u64>, device: Device, call: Call<impl Fn() -> Code>) -> Code {
+    let code = call.run();
+    if let Some((capped, real)) =
+        (code == SUCCESS).then(|| Capped::of(Some(device)).zip(total.get())).flatten()
+    {
+        total.set(real.min(capped.cap));
+    }
+    code
+}
+
+fn share_of(card: Handle, real: NvmlMemory) -> Option<NvmlMemory> {
+    let process = process::current()?;
+    let (cap, row) = process.cap_of(driver::nvml_id(card, &mut [0; 96])?)?;
+    process.reap(row);
+    Some(as_share(real, cap, row.used()))
+}
+
+pub fn nvml(card: Handle, out: Ptr<NvmlMemory>, call: Call<impl Fn() -> Code>) -> Code {
+    let code = call.run();
+    if let Some(share) = (code == SUCCESS).then(|| share_of(card, out.get()?)).flatten() {
+        out.set(share);
+    }
+    code
+}
+
+pub fn nvml_2(card: Handle, out: Ptr<NvmlMemory2>, call: Call<impl Fn() -> Code>) -> Code {
+    let code = call.run();
+    if let Some(NvmlMemory2 { version, total, free, used, .. }) =
+        (code == SUCCESS).then(|| out.get()).flatten()
+        && let Some(NvmlMemory { total, free, used }) =
+            share_of(card, NvmlMemory { total, free, used })
+    {
+        out.set(NvmlMemory2 { version, total, reserved: 0, free, used });
+    }
+    code
+}

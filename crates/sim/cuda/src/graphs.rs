@@ -1,0 +1,84 @@
+//! Graphs of kernels and of memory nodes.
+
+use std::collections::HashMap;
+
+use crate::driver::*;
+use crate::memory::{device_of, graph_pool};
+
+#[derive(Clone, Copy)]
+pub enum Node {
+    Kernel(u64),
+    Allocation { device: usize, address: u64, bytes: u64 },
+    Free(u64),
+}
+
+/// By the handles of graphs and of executable ones. A node's handle is its graph's and its position.
+#[derive(Default)]
+pub struct Graphs(pub HashMap<u64, Vec<Node>>);
+
+const POSITIONS: u64 = 1 << 20;
+
+impl Driver {
+    pub fn add_graph(&mut self, nodes: Vec<Node>) -> u64 {
+        let handle = self.handle();
+        self.graphs.0.insert(handle, nodes);
+        handle
+    }
+
+    fn nodes(&mut self, graph: u64) -> Answer<&mut Vec<Node>> {
+        self.graphs.0.get_mut(&graph).ok_or(INVALID_VALUE)
+    }
+
+    fn node(&mut self, handle: u64) -> Answer<Node> {
+        let position = usize::try_from(handle % POSITIONS).or(Err(INVALID_VALUE))?;
+        self.nodes(handle - handle % POSITIONS)?.get(position).copied().ok_or(INVALID_VALUE)
+    }
+
+    fn run(&mut self, graph: u64, stream: u64) -> Answer {
+        self.nodes(graph)?.clone().into_iter().try_for_each(|node| match node {
+            Node::Kernel(length) => self.launch(length, stream),
+            Node::Allocation { device, address, bytes } => {
+                self.draw(graph_pool(device), address, bytes)
+            }
+            Node::Free(address) => self.release(address),
+        })
+    }
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`: the place, and at the end the size and the address.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct AllocationNode([u32; 4], [u64; 11], u64, u64);
+
+calls! {
+    [cuGraphCreate] (out: Ptr<u64>) => with(|it| out.set(it.add_graph(Vec::new())));
+    [cuGraphAddMemAllocNode] (out: Ptr<u64>, graph: u64, _after: u64, _count: u64, node: Ptr<AllocationNode>) => with(|it| {
+        let (AllocationNode(placing, rest, bytes, _), address) = (node.get()?, it.handle());
+        let nodes = it.nodes(graph)?;
+        nodes.push(Node::Allocation { device: device_of(placing).ok_or(NOT_SUPPORTED)?, address, bytes });
+        node.set(AllocationNode(placing, rest, bytes, address)).and(out.set(graph + nodes.len() as u64 - 1))
+    });
+    [cuGraphGetNodes] (graph: u64, out: Ptr<u64>, count: Ptr<usize>) => with(|it| {
+        let (have, room) = (it.nodes(graph)?.len(), if out.0.is_null() { 0 } else { count.get()? });
+        (0..have.min(room)).try_for_each(|at| Ptr(out.0.wrapping_add(at)).set(graph + at as u64)).and(count.set(have))
+    });
+    [cuGraphNodeGetType] (node: u64, out: Ptr<u32>) => with(|it| out.set(match it.node(node)? {
+        Node::Kernel(_) => 0,
+        Node::Allocation { .. } => 10,
+        Node::Free(_) => 11,
+    }));
+    [cuGraphMemAllocNodeGetParams] (node: u64, out: Ptr<AllocationNode>) => with(|it| {
+        let Node::Allocation { device, address, bytes } = it.node(node)? else { return Err(INVALID_VALUE) };
+        out.set(AllocationNode([1, 0, 1, device.try_into().unwrap_or(0)], [0; 11], bytes, address))
+    });
+    [cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams] (out: Ptr<u64>, graph: u64)
+        => with(|it| it.nodes(graph).cloned().and_then(|nodes| out.set(it.add_graph(nodes))));
+    [cuGraphDestroy cuGraphExecDestroy] (graph: u64) => with(|it| it.graphs.0.remove(&graph).map(drop).ok_or(INVALID_VALUE));
+    [cuGraphLaunch] (graph: u64, stream: u64) => with(|it| it.run(graph, stream));
+    [cuDeviceGraphMemTrim] (ordinal: u32) => with(|it| it.trim(graph_pool(ordinal as usize), 0));
+    [cuDeviceGetGraphMemAttribute] (ordinal: u32, attribute: u32, out: Ptr<u64>) => with(|it| match attribute {
+        0 => out.set(it.pool(graph_pool(ordinal as usize)).used),
+        2 => out.set(it.pool(graph_pool(ordinal as usize)).reserved),
+        _ => Err(NOT_SUPPORTED),
+    });
+}

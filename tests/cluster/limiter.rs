@@ -1,0 +1,151 @@
+//! Shares hold in real containers, and a pod is told where they cannot.
+
+use std::fs;
+
+use aliquot_sim::Machine;
+use serde_json::{Value, json};
+use xtask::shell::Run;
+
+use crate::pods::{self, Report, container, simple, step};
+use crate::testbed::{Testbed, one_card, setup};
+
+const WORKER: &str = "/opt/cuda-worker";
+const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
+const HUNDRED_MIB: &str = "cuMemAlloc_v2 &p 104857600";
+
+/// Aliquot's own image has glibc. The worker waits on its input, and runs as nobody.
+fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
+    let mut pod = simple(name, limits);
+    let main = &mut pod["spec"]["containers"][0];
+    (main["image"], main["command"], main["stdin"]) =
+        (json!(xtask::image::NAME), json!([WORKER]), json!(true));
+    main["args"] = json!(lines);
+    main["env"] = json!([{"name": "CUDA_DISABLE_CONTROL", "value": "true"}, {"name": "ALIQUOT_LIMITS", "value": "/dev/null"}]);
+    main["securityContext"] = json!({"runAsUser": 65534, "readOnlyRootFilesystem": true});
+    main["volumeMounts"] = json!([{"name": "worker", "mountPath": WORKER}]);
+    pod["spec"]["volumes"] =
+        json!([{"name": "worker", "hostPath": {"path": "/usr/bin/cuda-worker"}}]);
+    pod
+}
+
+/// The code and the rounds of a second process in the container that fills it, with no environment.
+fn fill(testbed: &Testbed, pod: &str) -> String {
+    let output = testbed
+        .kubectl(&[
+            "exec",
+            pod,
+            "--",
+            WORKER,
+            "clearenv",
+            START,
+            &format!("loop 999 {HUNDRED_MIB}"),
+        ])
+        .unwrap();
+    output.lines().last().unwrap().split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
+    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir_all(root.path().join("usr/bin")).unwrap();
+    fs::copy(env!("CARGO_BIN_EXE_cuda-worker"), root.path().join("usr/bin/cuda-worker")).unwrap();
+    testbed.graft(root.path()).unwrap();
+    // As on most hosts.
+    testbed.shell("chmod 666 /usr/lib/*/cuda.state; mount -o remount,bind,noexec /run");
+
+    let hold = format!("loop 10 {HUNDRED_MIB}");
+    testbed.run(&cuda_pod("calm", "nvidia.com/gpumem=4000", &[START, &hold]));
+    testbed.run(&cuda_pod(
+        "greedy",
+        "nvidia.com/gpumem=2000",
+        &[START, &format!("loop 999 {HUNDRED_MIB}")],
+    ));
+    let log = |pod: &str, lines: usize| {
+        let read = || {
+            Ok(Some(testbed.kubectl(&["logs", pod])?).filter(|log| log.lines().count() >= lines))
+        };
+        testbed.until("the worker's answers", read).unwrap()
+    };
+    let overrun = log("greedy", 3);
+    assert!(
+        overrun.contains("\n2 17 ") && overrun.contains("2000 MiB of the cap of 2000 MiB"),
+        "{overrun}"
+    );
+    assert!(log("calm", 2).contains("\n0 10 "));
+    assert_eq!(fill(&testbed, "calm"), "2 24", "the cap is for both of its processes");
+
+    // A new agent rewrites no file that is in use, so the containers keep their mounts and books.
+    let files = || {
+        testbed.shell("stat -c '%n %i' /run/aliquot/*.so /run/aliquot/*/usage /run/aliquot/cards/*")
+    };
+    let before = files();
+    testbed
+        .kubectl(&["delete", "pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"])
+        .unwrap();
+    testbed.await_slots("nvidia.com/gpu", 10);
+    testbed.kill_container(
+        &testbed.get(&["pod", "greedy"]).unwrap()["status"]["containerStatuses"][0],
+    );
+    testbed.await_pods("greedy to restart", |all| {
+        all[1]["status"]["containerStatuses"][0]["restartCount"] == 1
+    });
+    assert!(log("greedy", 3).contains("\n2 17 "));
+    assert_eq!((files(), fill(&testbed, "calm")), (before, "2 24".to_owned()));
+
+    testbed.run(&simple("static", "nvidia.com/gpumem=1000"));
+    testbed.await_event("static", "is not held to its share");
+    let warned = [
+        "get",
+        "events",
+        "--field-selector=reason=GPUShareNotEnforced",
+        "-o=jsonpath={..involvedObject.name}",
+    ];
+    assert_eq!(testbed.command("kubectl").args(warned).read().unwrap(), "static");
+}
+
+#[test]
+fn only_shares_get_the_limiter_and_amd_shares_get_disjoint_masks() {
+    let mut machine = Machine::default().with_nvidia("NVIDIA A100", 40960, &[0, 1, 2]).with_amd(
+        "AMD Instinct MI210",
+        65520,
+        1,
+    );
+    machine.gpus[2].cut(&[3]);
+    let mut setup = setup(machine);
+    setup.values.push("gpus.uncappedNamespaces={kube-public}".into());
+    let Some(testbed) = Testbed::with_node(&setup) else { return };
+    let cases = [
+        ("share", "nvidia.com/gpumem=1000", 1),
+        ("whole", "nvidia.com/gpu=1", 0),
+        ("mig", "nvidia.com/mig-3g.20gb=1", 0),
+    ];
+    for (name, limits, count) in cases {
+        testbed.run(&simple(name, limits));
+        assert_eq!(Report::of(&testbed, name, "main").lines("preload ").len(), count, "{name}");
+    }
+    let mut exempt = simple("exempt", "nvidia.com/gpumem=1000");
+    exempt["metadata"]["namespace"] = json!("kube-public");
+    testbed.apply(&exempt.to_string()).unwrap();
+    let log = || {
+        Ok(Some(testbed.kubectl(&["logs", "-n=kube-public", "exempt"])?)
+            .filter(|log| log.ends_with("end\n")))
+    };
+    let log = testbed.until("the exempt pod's report", log).unwrap();
+    assert!(log.contains("memoryMiB=1000") && !log.contains("preload"), "{log}");
+
+    // The card has 104 units.
+    let part =
+        |percent: u32| format!("amd.com/gpu=1 amd.com/gpumem=1000 amd.com/gpucores={percent}");
+    let mask =
+        |pod: &str, container: &str| Report::of(&testbed, pod, container).lines("mask").concat();
+    let first = testbed.run(&pods::pod(
+        "first",
+        &[step("warm-up", &part(50))],
+        &[container("main", &part(25))],
+    ));
+    assert!(pods::assignment(&first).containers["main"][0].share.is_uncapped);
+    assert_eq!([mask("first", "warm-up"), mask("first", "main")], ["0:0-51", "0:0-25"]);
+    testbed.run(&simple("second", &part(50)));
+    assert_eq!(mask("second", "main"), "0:52-103");
+}
