@@ -74,8 +74,7 @@ fn start() -> Option<Driver> {
     let chosen = chosen.map(|list| list.split(',').map_while(|it| it.parse().ok()).collect());
     let order: Vec<usize> = chosen.unwrap_or_else(|| (0..cards::MAX_CARDS).collect());
     let sized = |card| Some((card, facts::get(&format!("gpus/{card}/memory_total_bytes"))?));
-    // NVML gives ids of the host, which a container does not know.
-    let own = cards.join(u64::from(std::process::id()) + 5_000_000)?;
+    let own = cards.join()?;
     let (last_handle, contexts, memory, work, graphs) = Default::default();
     Some(Driver {
         cards,

@@ -39,6 +39,7 @@ pub struct Shared {
     /// Up to when each card's work has been done.
     pub clocks: [AtomicU64; MAX_CARDS],
     slots: AtomicU64,
+    joined: AtomicU64,
     processes: [Process; MAX_PROCESSES],
 }
 
@@ -87,12 +88,13 @@ impl Cards {
     }
 
     /// A process lives for as long as it has the lock on its byte.
-    pub fn join(&self, pid: u64) -> Option<&'static Process> {
+    pub fn join(&self) -> Option<&'static Process> {
         let slot = (0..MAX_PROCESSES).find(|slot| self.lock(SET_LOCK, LOCKED, *slot).is_some())?;
         let process = &self.shared.processes[slot];
         let words = process.on.iter().flat_map(|it| [&it.bytes, &it.queued, &it.done]);
         words.chain([&process.arrivals]).for_each(|word| word.store(0, SeqCst));
-        process.pid.store(pid, SeqCst);
+        // NVML gives ids of the host, which are unique and which a container does not know.
+        process.pid.store(5_000_000 + self.shared.joined.fetch_add(1, SeqCst), SeqCst);
         self.shared.slots.fetch_max(slot as u64 + 1, SeqCst);
         Some(process)
     }
