@@ -21,7 +21,7 @@ fn await_percents(workers: &mut [Worker], expected: &[f64]) {
 
 #[test]
 fn a_hard_cap_holds_for_every_way_of_launching() {
-    for kind in ["short", "long", "flood", "legacy", "per-thread", "graph"] {
+    for kind in ["short", "long", "flood", "legacy", "per-thread", "fleeting", "graph"] {
         let host = Host::new();
         await_percents(&mut [load(host.sharing(25, 25).start(), kind)], &[25.0]);
     }

@@ -1,6 +1,7 @@
 //! The cap holds on every path, as the host sees it, and never refuses what fits.
 
 use std::fs;
+use std::time::Instant;
 
 use crate::workers::*;
 
@@ -41,6 +42,14 @@ fn paths() -> Vec<(&'static str, String, &'static str)> {
             "cuMipmappedArrayDestroy $p",
         ),
         ("a module", format!("cuModuleLoadData &m [{PIECE}]"), "cuModuleUnload $m"),
+        (
+            "an executable graph",
+            format!(
+                "cuStreamBeginCapture_v2 $stream 0; 1024* {}; cuStreamEndCapture $stream &g; cuGraphInstantiateWithFlags &e $g 0",
+                launch(1, "$stream")
+            ),
+            "",
+        ),
         (
             "a graph's node",
             format!(
@@ -111,6 +120,16 @@ fn what_the_driver_takes_with_no_hook_is_found_and_charged() {
     let tenant = host.capped(CAP);
     let mut worker = tenant.start().then(&format!("cuLibraryGetModule &m [{}]", 500 * MIB));
     assert_eq!((worker.fill_up(), host.used_mib(0)), (ROOM - 500, CAP));
+    drop(worker);
+
+    // Also in a program that allocates no more.
+    let mut worker = tenant.start().then("cuStreamSynchronize $stream");
+    worker.must(&format!("cuLibraryGetModule &m [{}]", 500 * MIB));
+    let (mut sibling, began) = (tenant.spawn(), Instant::now());
+    while sibling.nvml(0)[2] != CONTEXT_MIB + 500 {
+        worker.must("cuStreamSynchronize $stream");
+        assert!(began.elapsed().as_secs() < 60, "it was never found");
+    }
 }
 
 #[test]
@@ -158,6 +177,40 @@ fn memory_that_is_only_kept_for_reuse_is_won_back_before_a_refusal() {
         (worker.ask("cuGraphLaunch $e $stream").code, host.used_mib(0)),
         (OUT_OF_MEMORY, CAP)
     );
+}
+
+#[test]
+fn a_graph_cannot_run_in_memory_that_another_has_left_allocated() {
+    let (host, large) = (Host::new(), 1024 * MIB);
+    let tenant = host.capped(CAP);
+    let mut worker = tenant.start();
+    let graph = |name: &str, nodes: &str| {
+        format!(
+            "cuStreamBeginCapture_v2 $stream 0; {nodes}; cuStreamEndCapture $stream &g; cuGraphInstantiateWithFlags &{name} $g 0"
+        )
+    };
+    worker.must(&graph("keeps", &format!("cuMemAllocAsync &kept {large} $stream")));
+    worker.must(&graph(
+        "tidy",
+        &format!("cuMemAllocAsync &p {large} $stream; cuMemFreeAsync $p $stream"),
+    ));
+    worker.must(&graph("frees", "cuMemFreeAsync $kept $stream"));
+    for free in ["cuMemFree_v2 $kept", "cuGraphLaunch $frees $stream"] {
+        worker.must("cuGraphLaunch $keeps $stream");
+        assert_eq!(worker.ask("cuGraphLaunch $tidy $stream").code, OUT_OF_MEMORY);
+        worker.must(&format!("{free}; cuGraphLaunch $tidy $stream"));
+        assert_eq!(host.used_mib(0), CONTEXT_MIB + 1024);
+    }
+}
+
+#[test]
+fn keeping_the_books_spoils_no_capture() {
+    let host = Host::new();
+    let tenant = host.capped(CAP);
+    let mut worker = tenant.start().then(&format!("cuMemAllocAsync &p {PIECE} $stream"));
+    worker.must(&format!(
+        "cuStreamBeginCapture_v2 $stream 0; cuModuleLoadData &m [{PIECE}]; cuMemCreate &h {PIECE} {ON_CARD} 0; cuMemGetInfo_v2 &free &total; cuStreamEndCapture $stream &g"
+    ));
 }
 
 #[test]

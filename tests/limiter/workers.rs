@@ -219,6 +219,13 @@ pub fn load(mut worker: Worker, kind: &str) -> Worker {
         "long" => format!("2* {long}; cuStreamSynchronize $stream"),
         "flood" => long,
         "legacy" => format!("10* {}; cuStreamSynchronize 0", launch(400_000, "0")),
+        "fleeting" => {
+            worker.must("cuEventCreate &done 0");
+            let work = launch(5_000_000, "$s");
+            format!(
+                "cuStreamCreate &s 0; {work}; cuEventRecord $done $s; cuStreamDestroy_v2 $s; cuEventSynchronize $done"
+            )
+        }
         "per-thread" => {
             "10* cuLaunchKernel_ptsz 400000 1 1 1 1 1 1 0 0; cuStreamSynchronize_ptsz 0".to_owned()
         }

@@ -15,7 +15,7 @@ use crate::compute::{Meter, Throttle};
 use crate::ffi::driver;
 use crate::ffi::os::{self, Errno, File, Shared};
 use crate::ffi::sync::{Lazy, Mutex};
-use crate::ffi::types::Device;
+use crate::ffi::types::{Device, Handle};
 use crate::memory::Memory;
 
 const MAX_ORDINALS: usize = 64;
@@ -46,6 +46,8 @@ pub struct Card {
     pub cap: Option<u64>,
     pub row: &'static usage::Card,
     pub throttle: Throttle,
+    /// NVML's handle, from the first context on.
+    pub nvml: Lazy<Option<Handle>>,
 }
 
 /// `None` if the process has no limits.
@@ -102,10 +104,11 @@ impl Process {
     pub fn card(&self, device: Device) -> Option<&'static Card> {
         let open = || {
             let uuid = u128::from_be_bytes(driver::uuid(device)?);
+            driver::look_up_all();
             Some(self.limit(uuid).map(|(limit, row)| {
                 let id = spelt(uuid);
                 let throttle = Throttle::new(limit, self.activity(&id));
-                Card { device, id, cap: cap(limit), row, throttle }
+                Card { device, id, cap: cap(limit), row, throttle, nvml: Lazy::new() }
             }))
         };
         self.cards.get(usize::try_from(device).ok()?)?.get_or_make(open)?.as_ref()

@@ -44,6 +44,14 @@ impl Lane {
         Self { context, stream, card, tail, launched, settled, next_fence, fences, is_retired }
     }
 
+    /// A lane of no stream, which is busy until the work that is now on this one has ended.
+    pub fn remainder(&self) -> Option<Self> {
+        let tail = driver::create_event(NO_TIMING)?;
+        driver::record_event(tail, self.stream);
+        let empty = Self::new(self.context, Stream::NONE, self.card);
+        Some(Self { tail: Some(tail), launched: 1.into(), ..empty })
+    }
+
     pub fn is_retired(&self) -> bool {
         self.is_retired.load(Relaxed)
     }

@@ -121,13 +121,14 @@ pub fn launch(stream: Stream, call: impl Fn() -> Code) -> Code {
     known.with(|known| {
         // A profiler's callback can launch from inside a launch.
         let Ok(mut known) = known.try_borrow_mut() else { return call() };
-        if !known.iter().any(|lane| is_it(lane)) {
-            known.retain(|lane| !lane.is_retired());
-            known.extend(open(process, stream, is_it));
-        }
-        let Some(lane) =
-            known.iter().find(|lane| is_it(lane)).filter(|lane| lane.card.throttle.is_measured())
-        else {
+        let lane = match known.iter().position(|lane| is_it(lane)) {
+            Some(at) => known.get(at),
+            None => {
+                known.retain(|lane| !lane.is_retired());
+                open(process, stream, is_it).map(|lane| &*known.push_mut(lane))
+            }
+        };
+        let Some(lane) = lane.filter(|lane| lane.card.throttle.is_measured()) else {
             return call();
         };
         let (meter, throttle) = (&process.meter, &lane.card.throttle);
@@ -151,7 +152,7 @@ pub fn launch(stream: Stream, call: impl Fn() -> Code) -> Code {
 #[cold]
 fn open(process: &Process, stream: Stream, is_it: impl Fn(&Lane) -> bool) -> Option<Arc<Lane>> {
     let (card, context) = (process.card(driver::device_of(stream)?)?, driver::context()?);
-    // Those whose threads have all ended.
+    // Those whose streams or threads have all ended.
     process.meter.retire(false, |lane| Arc::strong_count(lane) == 1 && lane.is_settled());
     Some(process.meter.edit(|lanes| {
         let shared = lanes.all.iter().find(|lane| is_it(lane) && stream != Stream::PER_THREAD);
@@ -180,8 +181,15 @@ fn wake(process: &'static Process) {
     }
 }
 
+/// Its work runs on, and is still charged.
 pub fn end_stream(stream: Stream, call: impl FnOnce() -> Code) -> Code {
-    if let Some(process) = process::current() {
+    if let Some(process) = process::current().filter(|_| !stream.is_default()) {
+        process.meter.edit(|lanes| {
+            let at_work = lanes.all.iter().find(|lane| lane.stream == stream && !lane.is_settled());
+            let remainder =
+                at_work.filter(|_| lanes.captures.is_empty()).and_then(|it| it.remainder());
+            lanes.all.extend(remainder.map(Arc::new));
+        });
         process.meter.retire(false, |lane| lane.stream == stream);
         process.meter.edit(|lanes| lanes.captures.retain(|it| *it != stream));
     }
@@ -191,16 +199,15 @@ pub fn end_stream(stream: Stream, call: impl FnOnce() -> Code) -> Code {
 /// For a call that may end the primary context of `device`, or else any context. A lane that is
 /// still in use is made again at its next launch.
 pub fn end_contexts(device: Option<Device>, call: impl FnOnce() -> Code) -> Code {
-    // The sampler keeps away meanwhile, as it does from a capture.
-    const NO_STREAM: Stream = Stream(0);
     let Some(process) = process::current() else { return call() };
-    process.meter.edit(|lanes| lanes.captures.push(NO_STREAM));
+    // The sampler keeps away meanwhile, as it does from a capture.
+    process.meter.edit(|lanes| lanes.captures.push(Stream::NONE));
     let code = call();
     if device.and_then(driver::is_primary_active) != Some(true) {
         // The events may have ended with the context.
         process.meter.retire(true, |lane| device.is_none_or(|it| it == lane.card.device));
     }
-    forget_capture(process, NO_STREAM);
+    forget_capture(process, Stream::NONE);
     code
 }
 

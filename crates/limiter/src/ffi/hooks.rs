@@ -9,7 +9,7 @@ use core::mem;
 use super::symbol::{CUDA, NVML, Symbol};
 use super::types::*;
 use crate::compute;
-use crate::memory::{allocations, contexts, graphs, pools, reports};
+use crate::memory::{self, allocations, contexts, graphs, pools, reports};
 
 /// `CUDA_ERROR_NOT_FOUND`, and `NVML_ERROR_FUNCTION_NOT_FOUND`.
 const fn no_such_function(name: &str) -> Code {
@@ -119,8 +119,8 @@ hooks! {
         [cuMemPoolDestroy] (pool: Handle) => pools::destroy(pool, call);
         [cuMemPoolTrimTo] (pool: Handle, kept: u64) => pools::may_shrink(call);
         [cuDeviceGraphMemTrim] (device: Device) => pools::may_shrink(call);
-        [cuStreamSynchronize cuStreamSynchronize_ptsz cuEventSynchronize cuCtxSynchronize_v2] (what: Handle) => pools::may_shrink(call);
-        [cuCtxSynchronize] () => pools::may_shrink(call);
+        [cuStreamSynchronize cuStreamSynchronize_ptsz cuEventSynchronize cuCtxSynchronize_v2] (what: Handle) => memory::synchronise(call);
+        [cuCtxSynchronize] () => memory::synchronise(call);
 
         [cuGraphInstantiate cuGraphInstantiate_v2] (out: Ptr<Handle>, graph: Handle, node: Any, log: Any, room: u64)
             => graphs::instantiate(out, graph, call);

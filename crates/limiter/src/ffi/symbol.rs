@@ -2,7 +2,7 @@
 
 use core::ffi::{CStr, c_void};
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use super::{dlsym, libc};
 
@@ -31,6 +31,8 @@ pub struct Symbol {
     library: &'static Library,
     pub name: &'static CStr,
     address: AtomicPtr<c_void>,
+    /// The driver is too old to have it.
+    is_missing: AtomicBool,
 }
 
 impl Symbol {
@@ -40,13 +42,28 @@ impl Symbol {
             Ok(name) => name,
             Err(_) => c"",
         };
-        Self { library, name, address: AtomicPtr::new(ptr::null_mut()) }
+        Self {
+            library,
+            name,
+            address: AtomicPtr::new(ptr::null_mut()),
+            is_missing: AtomicBool::new(false),
+        }
     }
 
     /// If the program has loaded the driver, and that has it.
     #[inline]
     pub fn loaded(&self) -> Option<*mut c_void> {
-        remembered(&self.address, || self.find(self.library.open(libc::RTLD_NOLOAD)?))
+        remembered(&self.address, || self.find_in_library())
+    }
+
+    #[cold]
+    fn find_in_library(&self) -> Option<*mut c_void> {
+        if self.is_missing.load(Ordering::Relaxed) {
+            return None;
+        }
+        let found = self.find(self.library.open(libc::RTLD_NOLOAD)?);
+        self.is_missing.store(found.is_none(), Ordering::Relaxed);
+        found
     }
 
     /// For a call that must go somewhere. The program may have meant a stub that loads the driver.

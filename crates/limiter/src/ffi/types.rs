@@ -39,6 +39,8 @@ impl<T: Copy> Ptr<T> {
 pub struct Stream(pub Handle);
 
 impl Stream {
+    /// A hook has turned the null stream into one of the next two.
+    pub const NONE: Self = Self(0);
     pub const LEGACY: Self = Self(1);
     pub const PER_THREAD: Self = Self(2);
 

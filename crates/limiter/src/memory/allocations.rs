@@ -51,7 +51,13 @@ pub fn pitched(
 }
 
 pub fn free(address: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, seen| ledger.books.release(Key::Address(address), seen))
+    after(
+        || call.run(),
+        |ledger, seen| {
+            ledger.books.release(Key::Address(address), seen);
+            ledger.graphs.free(address);
+        },
+    )
 }
 
 pub fn array(

@@ -3,7 +3,7 @@
 use super::audit::Unseen;
 use super::books::Serial;
 use super::ledger::Ledger;
-use super::{Capped, after, edit};
+use super::{Capped, after, edit, unseen_growth};
 use crate::ffi::types::{Call, Code, Device, Handle, Ptr};
 use crate::ffi::{driver, os};
 
@@ -36,6 +36,7 @@ fn begin(
     if is_primary && edit(capped.process, |ledger| ledger.account(capped.card).primary.is_some()) {
         return call.run();
     }
+    capped.card.nvml.get_or_make(|| Some(driver::nvml_card(&capped.card.id)));
     let stacks = threads(device).saturating_mul(DEFAULT_STACK);
     let before = edit(capped.process, |ledger| {
         let account = ledger.account(capped.card);
@@ -123,12 +124,7 @@ pub fn set_limit(limit: u32, value: u64, call: Call<impl Fn() -> Code>) -> Code 
 }
 
 pub fn load_module(out: Ptr<Handle>, call: Call<impl Fn() -> Code>) -> Code {
-    let Some(capped) = Capped::of(driver::device()) else { return call.run() };
-    let undo = || {
-        driver::unload_module(out.get().unwrap_or(0));
-        edit(capped.process, |ledger| capped.audit(ledger));
-    };
-    capped.take_on_trial(0, || call.run(), |ledger| capped.audit(ledger), undo)
+    unseen_growth(|| call.run(), || _ = driver::unload_module(out.get().unwrap_or(0)))
 }
 
 pub fn unload_module(call: Call<impl Fn() -> Code>) -> Code {

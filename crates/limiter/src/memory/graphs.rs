@@ -1,60 +1,94 @@
 //! Graphs that allocate. Their nodes get addresses when they are added, and memory when the graph
-//! is uploaded or launched.
+//! is uploaded or launched. All of a card's graphs take turns in one pool, but for what one of them
+//! has left allocated.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::pools::Pool;
-use super::{Capped, after, sizes};
+use super::{Capped, after, edit, sizes, unseen_growth};
 use crate::ffi::driver;
-use crate::ffi::types::{Call, Code, Device, Handle, Ptr, SUCCESS};
+use crate::ffi::types::{AllocationNode, Call, Code, Device, Handle, Ptr, SUCCESS};
 use crate::process;
 
 const ALLOCATION_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
 
-#[derive(Clone, Copy)]
-pub struct Need {
-    device: Device,
-    bytes: u64,
-    /// Whether it can run in memory that graphs already have: it frees all that it allocates, or
-    /// it has run before.
-    can_reuse: bool,
+#[derive(Default)]
+pub struct Graphs {
+    /// For each executable graph that allocates or frees.
+    plans: BTreeMap<Handle, Arc<Plan>>,
+    /// What graphs have left allocated, by address.
+    left: BTreeMap<Handle, AllocationNode>,
 }
 
-pub fn instantiate(out: Ptr<Handle>, graph: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    let code = call.run();
-    let Some(process) = process::current().filter(|_| code == SUCCESS) else { return code };
-    let nodes: Vec<_> = driver::graph_nodes(graph)
-        .into_iter()
-        .map(|node| (node, driver::node_kind(node)))
-        .collect();
-    let of_kind =
-        |kind| nodes.iter().filter(move |(_, it)| *it == Some(kind)).map(|(node, _)| *node);
-    let allocations: Vec<_> =
-        of_kind(ALLOCATION_NODE).filter_map(driver::allocation_node).collect();
-    let can_reuse = of_kind(FREE_NODE).count() >= allocations.len();
-    let need = |device| {
-        let own = allocations.iter().filter(|node| node.placing.device() == Some(device));
-        Need {
-            device,
-            bytes: sizes::covered(own.map(|node| (node.address, node.bytes))),
-            can_reuse,
+struct Plan {
+    /// The most that it holds of each card.
+    needs: Vec<(Device, u64)>,
+    /// By address.
+    leaves: BTreeMap<Handle, AllocationNode>,
+    frees: Vec<Handle>,
+}
+
+impl Graphs {
+    pub fn free(&mut self, address: Handle) {
+        self.left.remove(&address);
+    }
+
+    fn left_by_others(&self, plan: &Plan, device: Device) -> u64 {
+        covered(self.left.values().filter(|node| !plan.leaves.contains_key(&node.address)), device)
+    }
+}
+
+fn covered<'a>(nodes: impl Iterator<Item = &'a AllocationNode>, device: Device) -> u64 {
+    let own = nodes.filter(|node| node.placing.device() == Some(device));
+    sizes::covered(own.map(|node| (node.address, node.bytes)))
+}
+
+impl Plan {
+    fn of(graph: Handle) -> Option<Self> {
+        let (mut allocations, mut frees) = (Vec::new(), Vec::new());
+        for node in driver::graph_nodes(graph) {
+            match driver::node_kind(node) {
+                Some(ALLOCATION_NODE) => allocations.extend(driver::allocation_node(node)),
+                Some(FREE_NODE) => frees.extend(driver::freed_address(node)),
+                _ => {}
+            }
         }
-    };
-    let devices: BTreeSet<_> =
-        allocations.iter().filter_map(|node| node.placing.device()).collect();
-    if !devices.is_empty() {
+        // A graph can use an address again once it has freed it.
+        let mut balances = BTreeMap::<Handle, i64>::new();
+        let changes = allocations.iter().map(|node| (node.address, 1));
+        for (address, change) in changes.chain(frees.iter().map(|address| (*address, -1))) {
+            let balance = balances.entry(address).or_default();
+            *balance = balance.saturating_add(change);
+        }
+        let left = allocations.iter().filter(|node| balances.get(&node.address) > Some(&0));
+        let devices: BTreeSet<_> =
+            allocations.iter().filter_map(|node| node.placing.device()).collect();
+        (!balances.is_empty()).then(|| Self {
+            needs: devices.into_iter().map(|it| (it, covered(allocations.iter(), it))).collect(),
+            leaves: left.map(|node| (node.address, *node)).collect(),
+            frees,
+        })
+    }
+}
+
+/// An executable graph itself takes memory of the card.
+pub fn instantiate(out: Ptr<Handle>, graph: Handle, call: Call<impl Fn() -> Code>) -> Code {
+    let code = unseen_growth(|| call.run(), || _ = driver::destroy_graph(out.get().unwrap_or(0)));
+    if let Some(process) = process::current().filter(|_| code == SUCCESS)
+        && let Some(plan) = Plan::of(graph)
+    {
         process.memory.has_pools.store(true, Relaxed);
-        let needs = devices.into_iter().map(need).collect();
-        process.memory.ledger.lock().graph_needs.insert(out.get().unwrap_or(0), needs);
+        process.memory.ledger.lock().graphs.plans.insert(out.get().unwrap_or(0), Arc::new(plan));
     }
     code
 }
 
 pub fn destroy(executable: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    process::current().inspect(|it| _ = it.memory.ledger.lock().graph_needs.remove(&executable));
+    process::current().inspect(|it| _ = it.memory.ledger.lock().graphs.plans.remove(&executable));
     after(|| call.run(), |ledger, _| ledger.read_pools())
 }
 
@@ -62,35 +96,29 @@ pub fn start(executable: Handle, call: &dyn Fn() -> Code) -> Code {
     let Some(process) = process::current().filter(|it| it.memory.has_pools.load(Relaxed)) else {
         return call();
     };
-    let Some(needs) = process.memory.ledger.lock().graph_needs.get(&executable).cloned() else {
+    let Some(plan) = process.memory.ledger.lock().graphs.plans.get(&executable).cloned() else {
         return call();
     };
-    let code = with_room(&needs, call);
+    let code = with_room(&plan, &plan.needs, call);
     if code == SUCCESS {
-        let mut ledger = process.memory.ledger.lock();
-        ledger
-            .graph_needs
-            .get_mut(&executable)
-            .into_iter()
-            .flatten()
-            .for_each(|need| need.can_reuse = true);
+        let graphs = &mut process.memory.ledger.lock().graphs;
+        plan.frees.iter().for_each(|address| graphs.free(*address));
+        graphs.left.extend(&plan.leaves);
     }
     code
 }
 
 /// A launch cannot be undone, and making room trims the pool. So the growth is worked out after that.
-fn with_room(needs: &[Need], call: &dyn Fn() -> Code) -> Code {
-    let Some((need, rest)) = needs.split_first() else { return call() };
-    let Some(capped) = Capped::of(Some(need.device)) else { return with_room(rest, call) };
-    let pool = Pool::OfGraphs(need.device);
-    let growth = || {
-        need.bytes.saturating_sub(
-            if need.can_reuse { pool.reserved() } else { pool.spare() }.unwrap_or(0),
-        )
-    };
+fn with_room(plan: &Plan, needs: &[(Device, u64)], call: &dyn Fn() -> Code) -> Code {
+    let Some((&(device, bytes), rest)) = needs.split_first() else { return call() };
+    let Some(capped) = Capped::of(Some(device)) else { return with_room(plan, rest, call) };
+    let pool = Pool::OfGraphs(device);
+    let taken = edit(capped.process, |ledger| ledger.graphs.left_by_others(plan, device));
+    let growth = || bytes.saturating_sub(pool.reserved().unwrap_or(0).saturating_sub(taken));
     if growth() > 0 {
         capped.persist(|_| capped.card.row.used().saturating_add(growth()) <= capped.cap);
     }
     let expected = growth();
-    capped.take(expected, || with_room(rest, call), |ledger| pool.book(capped, ledger, expected))
+    let book = |ledger: &mut _| pool.book(capped, ledger, expected);
+    capped.take(expected, || with_room(plan, rest, call), book)
 }

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use super::audit::Unseen;
 use super::books::Books;
-use super::graphs::Need;
+use super::graphs::Graphs;
 use super::pools::Pool;
 use crate::ffi::types::{Device, Handle, NvmlProcess};
 use crate::ffi::{driver, os};
@@ -19,8 +19,7 @@ pub struct Ledger {
     accounts: BTreeMap<Device, Account>,
     /// The card of each pool that the program made, or `None` for the host.
     pub pool_homes: BTreeMap<Handle, Option<Device>>,
-    /// For each executable graph that allocates.
-    pub graph_needs: BTreeMap<Handle, Vec<Need>>,
+    pub graphs: Graphs,
 }
 
 pub struct Account {
@@ -33,7 +32,6 @@ pub struct Account {
     /// Each with the estimate of its size.
     pub contexts: BTreeMap<Handle, u64>,
     pub primary: Option<Handle>,
-    nvml: Option<Option<Handle>>,
     audited_at: u64,
     audited_up_to: u64,
 }
@@ -43,10 +41,8 @@ impl Account {
         self.pools.values().copied().fold(0, u64::saturating_add)
     }
 
-    pub fn processes(&mut self) -> Option<Vec<NvmlProcess>> {
-        driver::nvml_processes(
-            (*self.nvml.get_or_insert_with(|| driver::nvml_card(&self.card.id)))?,
-        )
+    pub fn processes(&self) -> Option<Vec<NvmlProcess>> {
+        driver::nvml_processes((*self.card.nvml.get()?)?)
     }
 
     fn read_pools(&mut self) {
@@ -65,7 +61,6 @@ impl Ledger {
             pools: BTreeMap::new(),
             contexts: BTreeMap::new(),
             primary: None,
-            nvml: None,
             audited_at: 0,
             audited_up_to: 0,
         })

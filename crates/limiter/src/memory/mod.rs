@@ -14,19 +14,23 @@ pub mod reports;
 mod sizes;
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use books::Serial;
 use ledger::Ledger;
 
 use crate::ffi::sync::Mutex;
-use crate::ffi::types::{Code, Device, OUT_OF_MEMORY, SUCCESS};
+use crate::ffi::types::{Call, Code, Device, OUT_OF_MEMORY, SUCCESS};
 use crate::ffi::{driver, os};
 use crate::process::{self, Card, Process};
 
 /// A refusal can come of a race with a sibling, which then backs out too.
 const TRIES: u64 = 3;
 const PAUSE: u64 = 200_000;
+
+const SECOND: u64 = 1_000_000_000;
+/// However slow NVML is, a running program spends about a thousandth of its time on audits.
+const AUDIT_THRIFT: u64 = 1000;
 
 #[derive(Default)]
 pub struct Memory {
@@ -36,6 +40,7 @@ pub struct Memory {
     /// Whether anything was ever taken from a pool, or a graph ever allocated.
     has_pools: AtomicBool,
     has_explained: AtomicBool,
+    next_audit: AtomicU64,
 }
 
 /// A card whose memory is capped.
@@ -113,9 +118,7 @@ impl Capped {
             );
             self.process.reap(self.card.row);
             edit(self.process, |ledger| {
-                driver::beside_captures(|| {
-                    ledger.account(self.card).pools.keys().for_each(|pool| pool.trim())
-                });
+                ledger.account(self.card).pools.keys().for_each(|pool| pool.trim());
                 self.audit(ledger);
                 attempt(ledger)
             })
@@ -173,4 +176,32 @@ fn after(call: impl FnOnce() -> Code, book: impl FnOnce(&mut Ledger, Serial)) ->
             book(ledger, seen);
         }
     })
+}
+
+/// For a call whose cost only NVML shows.
+fn unseen_growth(call: impl FnOnce() -> Code, undo: impl FnOnce()) -> Code {
+    let Some(capped) = Capped::of(driver::device()) else { return call() };
+    let undo = || {
+        undo();
+        edit(capped.process, |ledger| capped.audit(ledger));
+    };
+    capped.take_on_trial(0, call, |ledger| capped.audit(ledger), undo)
+}
+
+/// A program that has stopped allocating can still grow, as a launch loads code and widens stacks.
+/// The audit comes before the wait, while the card is at work.
+pub fn synchronise(call: Call<impl Fn() -> Code>) -> Code {
+    let began = os::now();
+    if let Some(process) =
+        process::current().filter(|it| began > it.memory.next_audit.load(Relaxed))
+    {
+        edit(process, |ledger| {
+            let cards = ledger.cards().into_iter().filter_map(|card| Capped::of(Some(card.device)));
+            cards.for_each(|capped| capped.audit(ledger));
+        });
+        let pause =
+            os::now().saturating_sub(began).saturating_mul(AUDIT_THRIFT).clamp(SECOND, 10 * SECOND);
+        process.memory.next_audit.store(began.saturating_add(pause), Relaxed);
+    }
+    pools::may_shrink(call)
 }

@@ -17,27 +17,26 @@ pub enum Pool {
 }
 
 impl Pool {
+    /// Even to read a pool spoils an open capture.
     pub fn reserved(self) -> Option<u64> {
-        match self {
+        driver::beside_captures(|| match self {
             Self::OfStreams(pool) => driver::pool_attribute(pool, 5),
             Self::OfGraphs(device) => driver::graph_attribute(device, 2),
-        }
+        })
     }
 
-    /// What it holds and has not handed out.
-    pub fn spare(self) -> Option<u64> {
-        let used = match self {
-            Self::OfStreams(pool) => driver::pool_attribute(pool, 7),
-            Self::OfGraphs(device) => driver::graph_attribute(device, 0),
-        };
-        Some(self.reserved()?.saturating_sub(used?))
+    /// What a pool of streams holds and has not handed out.
+    fn spare(self) -> Option<u64> {
+        let Self::OfStreams(pool) = self else { return None };
+        let used = driver::beside_captures(|| driver::pool_attribute(pool, 7))?;
+        Some(self.reserved()?.saturating_sub(used))
     }
 
     pub fn trim(self) {
-        match self {
+        driver::beside_captures(|| match self {
             Self::OfStreams(pool) => driver::trim_pool(pool, 0),
             Self::OfGraphs(device) => driver::trim_graphs(device),
-        };
+        });
     }
 
     /// Books what it holds now, or else that it has grown as expected.

@@ -17,12 +17,21 @@ pub enum Node {
 pub struct Graphs(pub HashMap<u64, Vec<Node>>);
 
 const POSITIONS: u64 = 1 << 20;
+/// What an executable graph takes of the card.
+const BYTES_A_KERNEL: u64 = 64 << 10;
 
 impl Driver {
     pub fn add_graph(&mut self, nodes: Vec<Node>) -> u64 {
         let handle = self.handle();
         self.graphs.0.insert(handle, nodes);
         handle
+    }
+
+    fn instantiate(&mut self, graph: u64) -> Answer<u64> {
+        let nodes = self.nodes(graph)?.clone();
+        let kernels = nodes.iter().filter(|node| matches!(node, Node::Kernel(_))).count() as u64;
+        let executable = self.add_graph(nodes);
+        self.allocate_in(executable, self.current()?, kernels * BYTES_A_KERNEL).and(Ok(executable))
     }
 
     fn nodes(&mut self, graph: u64) -> Answer<&mut Vec<Node>> {
@@ -72,12 +81,18 @@ calls! {
         out.set(AllocationNode([1, 0, 1, device.try_into().unwrap_or(0)], [0; 11], bytes, address))
     });
     [cuGraphInstantiate_v2 cuGraphInstantiateWithFlags cuGraphInstantiateWithParams] (out: Ptr<u64>, graph: u64)
-        => with(|it| it.nodes(graph).cloned().and_then(|nodes| out.set(it.add_graph(nodes))));
-    [cuGraphDestroy cuGraphExecDestroy] (graph: u64) => with(|it| it.graphs.0.remove(&graph).map(drop).ok_or(INVALID_VALUE));
+        => with(|it| out.set(it.instantiate(graph)?));
+    [cuGraphDestroy cuGraphExecDestroy] (graph: u64) => with(|it| {
+        it.free_all_of(graph);
+        it.graphs.0.remove(&graph).map(drop).ok_or(INVALID_VALUE)
+    });
+    [cuGraphMemFreeNodeGetParams] (node: u64, out: Ptr<u64>) => with(|it| match it.node(node)? {
+        Node::Free(address) => out.set(address),
+        _ => Err(INVALID_VALUE),
+    });
     [cuGraphLaunch] (graph: u64, stream: u64) => with(|it| it.run(graph, stream));
     [cuDeviceGraphMemTrim] (ordinal: u32) => with(|it| it.trim(graph_pool(ordinal as usize), 0));
     [cuDeviceGetGraphMemAttribute] (ordinal: u32, attribute: u32, out: Ptr<u64>) => with(|it| match attribute {
-        0 => out.set(it.pool(graph_pool(ordinal as usize)).used),
         2 => out.set(it.pool(graph_pool(ordinal as usize)).reserved),
         _ => Err(NOT_SUPPORTED),
     });

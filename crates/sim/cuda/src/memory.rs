@@ -184,9 +184,12 @@ calls! {
     [cuMemPoolDestroy] (pool: u64) => with(|it| it.trim(pool, 0).map(|()| _ = it.memory.pools.remove(&pool)));
     [cuMemPoolTrimTo] (pool: u64, kept: u64) => with(|it| it.trim(pool, kept));
     [cuMemPoolSetAttribute] (pool: u64, _threshold: u32, kept: Ptr<u64>) => with(|it| kept.get().map(|kept| it.pool(pool).kept = kept));
-    [cuMemPoolGetAttribute] (pool: u64, attribute: u32, out: Ptr<u64>) => with(|it| match attribute {
-        5 => out.set(it.pool(pool).reserved),
-        7 => out.set(it.pool(pool).used),
-        _ => Err(NOT_SUPPORTED),
+    [cuMemPoolGetAttribute] (pool: u64, attribute: u32, out: Ptr<u64>) => with(|it| {
+        it.work.disturb(None);
+        match attribute {
+            5 => out.set(it.pool(pool).reserved),
+            7 => out.set(it.pool(pool).used),
+            _ => Err(NOT_SUPPORTED),
+        }
     });
 }

@@ -67,7 +67,7 @@ impl Work {
     }
 
     /// For a call that waits or asks. `stream` is the one that it names.
-    fn disturb(&mut self, stream: Option<u64>) {
+    pub fn disturb(&mut self, stream: Option<u64>) {
         let is_careless = CAPTURE_MODE.get() != RELAXED || matches!(stream, Some(0 | LEGACY));
         self.captures
             .iter_mut()
@@ -198,6 +198,7 @@ calls! {
         let mark = *it.event(event);
         it.has_passed(mark)
     });
+    [cuEventSynchronize] (event: u64) => with(|it| Ok(*it.event(event))).and_then(wait);
     [cuEventDestroy_v2] (event: u64) => with(|it| it.work.events.remove(&event).map_or_else(|| std::process::abort(), |_| Ok(())));
 
     [cuThreadExchangeStreamCaptureMode] (mode: Ptr<u32>) => mode.set(CAPTURE_MODE.replace(mode.get()?));
