@@ -23,7 +23,7 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
         ("aliquot.dev/gpu.memory", Some("16000")),
         ("aliquot.dev/gpu.product", None),
     ]);
-    let mut picky = simple("picky", "nvidia.com/gpumem=20000");
+    let mut picky = simple("picky", "nvidia.com/gpu=1");
     let large = json!({"matchExpressions": [{"key": "aliquot.dev/memory.Big", "operator": "Gt", "values": ["30000"]}]});
     picky["spec"]["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [large]}}});
     testbed.run(&picky);

@@ -75,6 +75,9 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
     assert!(log("calm", 2).contains("\n0 10 "));
     assert_eq!(fill(&testbed, "calm"), "2 24", "the cap is for both of its processes");
 
+    testbed.run(&simple("static", "nvidia.com/gpumem=1000"));
+    testbed.await_event("static", "is not held to its share");
+
     // A new agent rewrites no file that is in use, so the containers keep their mounts and books.
     let files = || {
         testbed.shell("stat -c '%n %i' /run/aliquot/*.so /run/aliquot/*/usage /run/aliquot/cards/*")
@@ -93,8 +96,7 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
     assert!(log("greedy", 3).contains("\n2 17 "));
     assert_eq!((files(), fill(&testbed, "calm")), (before, "2 24".to_owned()));
 
-    testbed.run(&simple("static", "nvidia.com/gpumem=1000"));
-    testbed.await_event("static", "is not held to its share");
+    // Only that pod was warned, and only by the first agent.
     let warned = [
         "get",
         "events",

@@ -106,7 +106,7 @@ impl Agent {
     }
 
     async fn keep_surveying(&self) -> anyhow::Result<()> {
-        let (mut reported, mut inspector) = (None, handover::Inspector::default());
+        let mut reported = None;
         loop {
             let survey = self.resurvey().await?;
             let publish = async {
@@ -118,7 +118,7 @@ impl Agent {
                         .await?;
                 }
                 reported.clone_from(&survey.complaint);
-                inspector.inspect(self).await
+                handover::inspect_limiters(self).await
             };
             if let Err(error) = publish.await {
                 tracing::warn!("{error:#}; trying again");

@@ -1,6 +1,5 @@
 //! Gets the limiter into a container, and tells the pod if it did not take hold.
 
-use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -9,6 +8,8 @@ use std::path::Path;
 use aliquot_devices::HostRoot;
 use aliquot_limiter_carrier::{FILE_NAME, NAME_PREFIX};
 use aliquot_usage::{CARDS_DIRECTORY, LIMITS_DIRECTORY, Limits, USAGE_FILE};
+use anyhow::Context;
+use k8s_openapi::api::core::v1::Pod;
 use kube::Resource;
 use kube::runtime::events::EventType;
 
@@ -19,6 +20,9 @@ use crate::{Agent, publish};
 
 /// Unlike `LD_PRELOAD`, it outlasts a cleared environment. musl does not read it.
 const PRELOAD_FILE: &str = "ld.so.preload";
+
+/// The id of the container that was last inspected, so that a new agent repeats no event.
+const INSPECTED_FILE: &str = "inspected";
 
 /// `directory` is the token's on the host, which the container has read-only.
 pub fn deliver(host: &HostRoot, directory: &Path, limits: &Limits) -> io::Result<Vec<Mount>> {
@@ -51,52 +55,38 @@ fn ensure_file(path: &Path) -> io::Result<()> {
         .set_permissions(Permissions::from_mode(0o666))
 }
 
-#[derive(Default)]
-pub struct Inspector {
-    /// The running containers that have been looked at, by id.
-    seen: HashSet<String>,
+/// Gives an event to each pod with a new container in which no process has loaded the limiter.
+pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
+    let (host, pods) = (&agent.config.host, super::live(agent.pods.state()));
+    for entry in checkpoint::read(host)?.unwrap_or_default() {
+        let directory = host.locate(STATE_DIRECTORY).join(entry.token.as_str());
+        let Some(pod) = pods.get(&entry.pod).filter(|_| directory.join(PRELOAD_FILE).exists())
+        else {
+            continue;
+        };
+        let inspected = directory.join(INSPECTED_FILE);
+        let is_new = |id: &&str| !fs::read_to_string(&inspected).is_ok_and(|last| last == *id);
+        let Some(id) = running_id(pod, &entry.container).filter(is_new) else { continue };
+        if lacks_limiter(host, id) {
+            let note = format!(
+                "container {:?} is not held to its share, as no program in it has loaded the limiter; a static or musl program cannot, so use an image with glibc",
+                entry.container
+            );
+            let about = pod.object_ref(&());
+            publish::event_about(agent, &about, EventType::Warning, "GPUShareNotEnforced", &note)
+                .await?;
+        }
+        fs::write(&inspected, id).with_context(|| format!("writing {}", inspected.display()))?;
+    }
+    Ok(())
 }
 
-impl Inspector {
-    /// Gives an event to each pod with a new container in which no process has loaded the limiter.
-    pub async fn inspect(&mut self, agent: &Agent) -> anyhow::Result<()> {
-        let (host, pods) = (&agent.config.host, super::live(agent.pods.state()));
-        let mut running = HashSet::new();
-        for entry in checkpoint::read(host)?.unwrap_or_default() {
-            let was_delivered =
-                host.has(Path::new(STATE_DIRECTORY).join(entry.token.as_str()).join(PRELOAD_FILE));
-            let Some(pod) = pods.get(&entry.pod).filter(|_| was_delivered) else { continue };
-            let statuses = pod
-                .status
-                .iter()
-                .flat_map(|it| [&it.init_container_statuses, &it.container_statuses]);
-            let status = statuses.flatten().flatten().find(|it| it.name == entry.container);
-            let status =
-                status.filter(|it| it.state.as_ref().is_some_and(|state| state.running.is_some()));
-            let Some((_, id)) = status.and_then(|it| it.container_id.as_ref()?.split_once("://"))
-            else {
-                continue;
-            };
-            if !self.seen.contains(id) && lacks_limiter(host, id) {
-                let note = format!(
-                    "container {:?} is not held to its share, as no program in it has loaded the limiter; a static or musl program cannot, so use an image with glibc",
-                    entry.container
-                );
-                publish::event_about(
-                    agent,
-                    &pod.object_ref(&()),
-                    EventType::Warning,
-                    "GPUShareNotEnforced",
-                    &note,
-                )
-                .await?;
-            }
-            self.seen.insert(id.to_owned());
-            running.insert(id.to_owned());
-        }
-        self.seen = running;
-        Ok(())
-    }
+fn running_id<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
+    let status = pod.status.as_ref()?;
+    let all = [&status.init_container_statuses, &status.container_statuses];
+    let own = all.into_iter().flatten().flatten().find(|it| it.name == container)?;
+    own.state.as_ref()?.running.as_ref()?;
+    Some(own.container_id.as_ref()?.split_once("://")?.1)
 }
 
 /// A static init with a glibc child is fine, and a container that has just ended says nothing.

@@ -24,7 +24,7 @@ pub use files::SPEC_PREFIX;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
-pub use limiter::Inspector;
+pub use limiter::inspect_limiters;
 pub use token::{Token, allocation};
 use tokio::time::{sleep, timeout};
 
