@@ -13,7 +13,7 @@ use crate::workers::*;
 
 /// `cargo test --workspace` builds it beside the tests.
 pub fn example(name: &str) -> PathBuf {
-    env::current_exe().unwrap().ancestors().nth(2).unwrap().join(format!("examples/lib{name}.so"))
+    Path::new(Worker::PROGRAM).with_file_name(format!("examples/lib{name}.so"))
 }
 
 /// Those that a library defines, or else those that it needs, each with the file and version that

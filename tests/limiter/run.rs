@@ -1,15 +1,16 @@
 //! `aliquot run`
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs};
 
 use crate::workers::*;
 
 fn run(host: &Host, flags: &str) -> Command {
-    let binary = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("aliquot");
+    let binary = Path::new(Worker::PROGRAM).with_file_name("aliquot");
     let mut command = host.native().command(binary);
     command
         .arg("run")

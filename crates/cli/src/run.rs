@@ -44,8 +44,7 @@ pub struct Arguments {
 }
 
 fn memory(text: &str) -> Result<Mib, String> {
-    let bytes = text.parse::<Quantity>().map_err(|error| error.to_string())?.thousandths() / 1000;
-    let memory = Mib::within_bytes(bytes.try_into().unwrap_or(u64::MAX));
+    let memory = text.parse::<Quantity>().map_err(|error| error.to_string())?.mebibytes();
     Some(memory)
         .filter(|it| !it.is_zero())
         .ok_or("it is less than 1Mi; give a unit, as in 4096Mi or 4Gi".into())

@@ -35,18 +35,22 @@ pub fn has_ended(pod: &Pod) -> bool {
     matches!(phase, Some("Succeeded" | "Failed"))
 }
 
+/// Those of its init containers, and then of the others.
+pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists =
+        pod.status.iter().flat_map(|it| [&it.init_container_statuses, &it.container_statuses]);
+    lists.flatten().flatten()
+}
+
 /// Whether any container whose name `has_gpus` accepts has ever run.
 pub fn has_used_gpus(pod: &Pod, has_gpus: impl Fn(&str) -> bool) -> bool {
-    let Some(status) = &pod.status else { return false };
     let has_run = |it: &ContainerStatus| {
         let state = it.state.as_ref();
         it.restart_count > 0
             || it.last_state.as_ref().is_some_and(|last| last.terminated.is_some())
             || state.is_some_and(|state| state.running.is_some() || state.terminated.is_some())
     };
-    let mut statuses =
-        status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    statuses.any(|it| has_run(it) && has_gpus(&it.name))
+    statuses(pod).any(|it| has_run(it) && has_gpus(&it.name))
 }
 
 pub fn unbound(pod: &Pod, request: Request) -> Unbound {

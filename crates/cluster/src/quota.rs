@@ -3,7 +3,6 @@
 use aliquot_core::dialect::Dialects;
 use aliquot_core::quantity::Quantity;
 use aliquot_core::quota::{Cap, Quota, ScopeRule, Scopes, Tenant};
-use aliquot_core::units::Mib;
 use aliquot_core::wishes::GROUP_POLICY;
 use k8s_openapi::api::core::v1::{PodSpec, ResourceQuotaSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -23,9 +22,10 @@ pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<St
         let meter = key.strip_prefix("limits.").and_then(|resource| dialects.meter(resource));
         let Some((meter, unit)) = meter else { continue };
         // The API server takes no malformed quantity, and none may mean "no cap".
-        let units = written.0.parse().map_or(0, Quantity::thousandths);
+        let quantity: Quantity = written.0.parse().unwrap_or_default();
+        let units = quantity.thousandths();
         if units / 1000 >= MEANT_AS_BYTES {
-            let meant = (units / 1000).div_ceil(u128::from(Mib::BYTES) * u128::from(unit));
+            let meant = quantity.bytes_in_units(unit);
             warnings.push(format!(
                 "{key}: {} looks like bytes, and caps nothing; write {meant}",
                 written.0

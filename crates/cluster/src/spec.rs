@@ -4,7 +4,9 @@ use aliquot_core::dialect::{Circumstances, Dialects, Refusal};
 use aliquot_core::quantity::Quantity;
 use aliquot_core::request::{ContainerAsk, Request, Role};
 use aliquot_core::wishes::{BadWish, Wishes};
-use k8s_openapi::api::core::v1::{Container, EnvVar, PodAffinityTerm, PodSpec};
+use k8s_openapi::api::core::v1::{
+    Container, EnvVar, PodAffinityTerm, PodSpec, TopologySpreadConstraint,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::quota;
@@ -124,18 +126,10 @@ pub(crate) fn read_limits<'a>(
         }
         let ask =
             reading.ask.map(|ask| ContainerAsk { container: name.clone(), role: member.role, ask });
-        let lifts_cap = |it: &&EnvVar| {
-            let value = it.value.as_deref().unwrap_or_default();
-            it.name == "CUDA_DISABLE_CONTROL"
-                || it.name == UTILIZATION_POLICY && value.eq_ignore_ascii_case("disable")
-        };
-        if let Some(variable) = env
-            .iter()
-            .flatten()
-            .find(lifts_cap)
-            .filter(|_| reading.ask.is_some_and(|it| !it.is_whole()))
+        if reading.ask.is_some_and(|it| !it.is_whole())
+            && let Some(EnvVar { name: variable, .. }) =
+                env.iter().flatten().find(|it| lifts_cap(it))
         {
-            let variable = &variable.name;
             pod.warnings.push(format!(
                 "container {name:?}: {variable} is ignored, as only an administrator can lift a cap"
             ));
@@ -154,6 +148,12 @@ pub(crate) fn read_limits<'a>(
         }));
     }
     Ok(pod)
+}
+
+/// Whether HAMi would take it as an opt-out.
+fn lifts_cap(EnvVar { name, value, .. }: &EnvVar) -> bool {
+    let disables = value.as_deref().is_some_and(|it| it.eq_ignore_ascii_case("disable"));
+    name == "CUDA_DISABLE_CONTROL" || name == UTILIZATION_POLICY && disables
 }
 
 /// One term of a pod's affinity or anti-affinity to other pods.
@@ -190,5 +190,9 @@ pub fn has_preferences(spec: &PodSpec) -> bool {
     let mut spreads = spec.topology_spread_constraints.iter().flatten();
     of_nodes.is_some_and(|terms| !terms.is_empty())
         || pod_terms(spec).any(|it| it.weight.is_some())
-        || spreads.any(|it| it.when_unsatisfiable == "ScheduleAnyway")
+        || spreads.any(is_soft)
+}
+
+pub fn is_soft(spread: &TopologySpreadConstraint) -> bool {
+    spread.when_unsatisfiable == "ScheduleAnyway"
 }

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use crate::units::Mib;
+
 /// A non-negative amount. Like Kubernetes, it rounds up what is finer than it keeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Quantity {
@@ -32,6 +34,16 @@ impl Quantity {
     /// The value, if it has no fraction.
     pub fn whole(self) -> Option<u128> {
         self.thousandths.is_multiple_of(1000).then_some(self.thousandths / 1000)
+    }
+
+    /// As bytes, rounded down.
+    pub fn mebibytes(self) -> Mib {
+        Mib::within_bytes((self.thousandths / 1000).try_into().unwrap_or(u64::MAX))
+    }
+
+    /// What to write for these bytes, in a resource whose unit is `unit_mib`.
+    pub fn bytes_in_units(self, unit_mib: u32) -> u128 {
+        (self.thousandths / 1000).div_ceil(u128::from(Mib::BYTES) * u128::from(unit_mib))
     }
 }
 

@@ -82,9 +82,7 @@ pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
 }
 
 fn running_id<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
-    let status = pod.status.as_ref()?;
-    let all = [&status.init_container_statuses, &status.container_statuses];
-    let own = all.into_iter().flatten().flatten().find(|it| it.name == container)?;
+    let own = aliquot_cluster::pod::statuses(pod).find(|it| it.name == container)?;
     own.state.as_ref()?.running.as_ref()?;
     Some(own.container_id.as_ref()?.split_once("://")?.1)
 }

@@ -240,14 +240,14 @@ impl Dialect {
     }
 
     fn amount(&self, text: &str) -> Result<Option<Mib>, Cause> {
-        let (value, unit) =
-            (text.parse::<Quantity>()?.thousandths() / 1000, self.memory_unit.get());
+        let (quantity, unit) = (text.parse::<Quantity>()?, self.memory_unit.get());
+        let value = quantity.thousandths() / 1000;
         match u64::try_from(value) {
             Ok(units) if value < MEANT_AS_BYTES => {
                 whole(text).map(|_| (units > 0).then_some(Mib(units * u64::from(unit))))
             }
             _ => {
-                let units = value.div_ceil(u128::from(Mib::BYTES) * u128::from(unit));
+                let units = quantity.bytes_in_units(unit);
                 Err(Cause::Bytes { written: text.to_owned(), unit: self.unit(), units })
             }
         }

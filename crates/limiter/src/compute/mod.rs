@@ -15,8 +15,9 @@ use core::sync::atomic::{AtomicBool, AtomicUsize};
 use aliquot_usage::CardLimit;
 use aliquot_usage::activity::Activity;
 use lane::Lane;
-use pace::{MILLISECOND, PERIOD, SECOND, Share, WHOLE};
+use pace::{PERIOD, Share, WHOLE};
 
+use crate::ffi::os::{MILLISECOND, SECOND};
 use crate::ffi::sync::{Mutex, PerThread, Semaphore};
 use crate::ffi::types::{Code, Device, SUCCESS, Stream};
 use crate::ffi::{driver, os};

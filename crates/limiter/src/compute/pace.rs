@@ -3,8 +3,7 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-pub const MILLISECOND: u64 = 1_000_000;
-pub const SECOND: u64 = 1000 * MILLISECOND;
+use crate::ffi::os::{MILLISECOND, SECOND};
 
 /// A card, in thousandths.
 pub const WHOLE: u64 = 1000;

@@ -6,7 +6,8 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use aliquot_usage::activity::State;
 
-use super::pace::{self, Gate, MILLISECOND, WHOLE};
+use super::pace::{self, Gate, WHOLE};
+use crate::ffi::os::MILLISECOND;
 use crate::ffi::{driver, os};
 use crate::process::{Card, Process};
 

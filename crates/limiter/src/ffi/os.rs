@@ -14,10 +14,13 @@ pub use super::libc::getpid as pid;
 use super::libc::{self, Timespec};
 pub use super::runtime::named_limits;
 
+pub const MILLISECOND: u64 = 1_000_000;
+pub const SECOND: u64 = 1000 * MILLISECOND;
+
 fn time(clock: c_int) -> u64 {
     let mut time = Timespec::default();
     libc::clock_gettime(clock, &mut time);
-    time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanoseconds)
+    time.seconds.saturating_mul(SECOND).saturating_add(time.nanoseconds)
 }
 
 /// Nanoseconds, the same for every process of the machine.

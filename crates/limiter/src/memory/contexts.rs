@@ -92,7 +92,7 @@ fn end_primary(device: Device, call: impl FnOnce() -> Code) -> Code {
 
 fn ended(ledger: &mut Ledger, context: Handle, seen: Serial) {
     ledger.books.end_context(context, seen);
-    for capped in ledger.cards().into_iter().filter_map(|card| Capped::of(Some(card.device))) {
+    for capped in Capped::all(ledger) {
         let account = ledger.account(capped.card);
         let Some(estimate) = account.contexts.remove(&context) else { continue };
         account.primary.take_if(|primary| *primary == context);

@@ -11,7 +11,7 @@ use crate::ffi::types::{Device, Handle, NvmlProcess};
 use crate::ffi::{driver, os};
 use crate::process::Card;
 
-const AUDIT_PERIOD: u64 = 250_000_000;
+const AUDIT_PERIOD: u64 = 250 * os::MILLISECOND;
 
 #[derive(Default)]
 pub struct Ledger {

@@ -19,6 +19,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use books::Serial;
 use ledger::Ledger;
 
+use crate::ffi::os::SECOND;
 use crate::ffi::sync::Mutex;
 use crate::ffi::types::{Call, Code, Device, OUT_OF_MEMORY, SUCCESS};
 use crate::ffi::{driver, os};
@@ -28,7 +29,6 @@ use crate::process::{self, Card, Process};
 const TRIES: u64 = 3;
 const PAUSE: u64 = 200_000;
 
-const SECOND: u64 = 1_000_000_000;
 /// However slow NVML is, a running program spends about a thousandth of its time on audits.
 const AUDIT_THRIFT: u64 = 1000;
 
@@ -56,6 +56,11 @@ impl Capped {
         let process = process::current()?;
         let card = process.card(device?)?;
         Some(Self { process, card, cap: card.cap? })
+    }
+
+    /// Those that the ledger has an account for.
+    fn all(ledger: &Ledger) -> impl Iterator<Item = Self> + use<> {
+        ledger.cards().into_iter().filter_map(|card| Self::of(Some(card.device)))
     }
 
     /// Runs `call` with `expected` set aside, and then `book` if it succeeded.
@@ -195,10 +200,7 @@ pub fn synchronise(call: Call<impl Fn() -> Code>) -> Code {
     if let Some(process) =
         process::current().filter(|it| began > it.memory.next_audit.load(Relaxed))
     {
-        edit(process, |ledger| {
-            let cards = ledger.cards().into_iter().filter_map(|card| Capped::of(Some(card.device)));
-            cards.for_each(|capped| capped.audit(ledger));
-        });
+        edit(process, |ledger| Capped::all(ledger).for_each(|capped| capped.audit(ledger)));
         let pause =
             os::now().saturating_sub(began).saturating_mul(AUDIT_THRIFT).clamp(SECOND, 10 * SECOND);
         process.memory.next_audit.store(began.saturating_add(pause), Relaxed);

@@ -25,13 +25,6 @@ impl Pool {
         })
     }
 
-    /// What a pool of streams holds and has not handed out.
-    fn spare(self) -> Option<u64> {
-        let Self::OfStreams(pool) = self else { return None };
-        let used = driver::beside_captures(|| driver::pool_attribute(pool, 7))?;
-        Some(self.reserved()?.saturating_sub(used))
-    }
-
     pub fn trim(self) {
         driver::beside_captures(|| match self {
             Self::OfStreams(pool) => driver::trim_pool(pool, 0),
@@ -45,6 +38,12 @@ impl Pool {
         let reserved = ledger.account(capped.card).pools.entry(self).or_default();
         *reserved = self.reserved().unwrap_or(reserved.saturating_add(expected));
     }
+}
+
+/// What a pool of streams holds and has not handed out.
+fn spare(pool: Handle) -> Option<u64> {
+    let used = driver::beside_captures(|| driver::pool_attribute(pool, 7))?;
+    Some(Pool::OfStreams(pool).reserved()?.saturating_sub(used))
 }
 
 /// `pool` is `None` for the current one of the stream's card.
@@ -63,8 +62,9 @@ pub fn allocate(
     let Some(capped) = Capped::of(pool.map_or_else(|| driver::device_of(stream), home)) else {
         return call.run();
     };
-    let pool = pool.or_else(|| driver::current_pool(capped.card.device)).map(Pool::OfStreams);
-    let Some((pool, spare)) = pool.and_then(|pool| Some((pool, pool.spare()?))) else {
+    let pool = pool.or_else(|| driver::current_pool(capped.card.device));
+    let Some((pool, spare)) = pool.and_then(|pool| Some((Pool::OfStreams(pool), spare(pool)?)))
+    else {
         return allocations::plain(out, bytes, call);
     };
     let expected = sizes::linear(bytes.saturating_sub(spare));
@@ -112,8 +112,10 @@ pub fn destroy(handle: Handle, call: Call<impl Fn() -> Code>) -> Code {
         ledger.pool_homes.remove(&handle);
         let account = ledger.account(capped.card);
         let reserved = account.pools.remove(&pool).unwrap_or(0);
-        account.unseen.bytes =
-            account.unseen.bytes.saturating_add(reserved.saturating_sub(pool.spare().unwrap_or(0)));
+        account.unseen.bytes = account
+            .unseen
+            .bytes
+            .saturating_add(reserved.saturating_sub(spare(handle).unwrap_or(0)));
     });
     after(|| call.run(), |ledger, _| capped.audit(ledger))
 }

@@ -81,7 +81,7 @@ impl NodeEntry {
         }
         // What is left out is not a constraint.
         let size = |key, given: &Option<Quantity>| {
-            given.as_ref().map_or(Ok(u128::MAX), |it| amount(key, it))
+            given.as_ref().map_or(Ok(u128::MAX), |it| Ok(amount(key, it)?.thousandths()))
         };
         let free = [("cpu", size("cpu", &self.cpu)?), ("memory", size("memory", &self.memory)?)];
         let mut labels = self.labels.clone().unwrap_or_default();
@@ -137,8 +137,7 @@ impl GpuEntry {
 }
 
 fn mebibytes(key: &str, quantity: &Quantity) -> Result<Mib, Flaw> {
-    let memory =
-        Mib::within_bytes(u64::try_from(amount(key, quantity)? / 1000).unwrap_or(u64::MAX));
+    let memory = amount(key, quantity)?.mebibytes();
     if memory.is_zero() {
         let cause = format!("{} is less than 1Mi; give a unit, as in 24000Mi or 80Gi", quantity.0);
         return Err(Flaw::new(key, cause));

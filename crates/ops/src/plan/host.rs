@@ -52,13 +52,12 @@ pub enum Objection<'a> {
     Repelled,
 }
 
-pub fn amount(key: &str, quantity: &Quantity) -> Result<u128, Flaw> {
-    let parsed = quantity.0.parse::<aliquot_core::quantity::Quantity>();
-    parsed.map(|quantity| quantity.thousandths()).map_err(|error| Flaw::at_key(key, error))
+pub fn amount(key: &str, quantity: &Quantity) -> Result<aliquot_core::quantity::Quantity, Flaw> {
+    quantity.0.parse().map_err(|error| Flaw::at_key(key, error))
 }
 
 fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Result<Amounts, Flaw> {
-    let parse = |(name, it): (&String, _)| Ok((name.clone(), amount(name, it)?));
+    let parse = |(name, it): (&String, _)| Ok((name.clone(), amount(name, it)?.thousandths()));
     quantities
         .into_iter()
         .flatten()

@@ -223,7 +223,7 @@ impl Census<'_> {
                 (count.is_some_and(|count| count > 0 || self.has_itself), "pod affinity")
             }
             Demand::Away => (count.is_none_or(|count| count == 0), "pod anti-affinity"),
-            Demand::Spread(it) if it.when_unsatisfiable != "ScheduleAnyway" => {
+            Demand::Spread(it) if !spec::is_soft(it) => {
                 let skew = count.map(|count| count + i64::from(self.has_itself) - self.least);
                 (skew.is_some_and(|skew| skew <= it.max_skew.into()), "topology spread")
             }

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use aliquot_cluster::spec;
+
 use super::host::{Host, Needs};
 use super::neighbours::{Census, Demand, Outlook};
 
@@ -43,9 +45,7 @@ fn scaled(raw: &[i64], floor: i64) -> Vec<i64> {
 #[expect(clippy::cast_possible_truncation, reason = "it is a few times a count of pods")]
 fn evenness(hosts: &[&Host], outlook: &Outlook) -> Vec<i64> {
     let soft = outlook.censuses.iter().filter_map(|census| match census.demand {
-        Demand::Spread(it) if it.when_unsatisfiable == "ScheduleAnyway" => {
-            Some((census, it.max_skew))
-        }
+        Demand::Spread(it) if spec::is_soft(it) => Some((census, it.max_skew)),
         _ => None,
     });
     // A pod counts for more where there are more domains to choose from.
