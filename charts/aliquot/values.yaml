@@ -31,7 +31,7 @@ requests:
   # The MiB in one unit of a memory resource, such as {volcano.sh/vgpu-memory: 10}.
   memoryFactors: {}
 
-# binpack or spread, for pods that name no policy. Empty is best fit, which packs tighter.
+# binpack or spread, for pods that name no policy. Empty is best fit.
 placement:
   nodePolicy: ""
   cardPolicy: ""
@@ -55,17 +55,23 @@ agent:
   runtimeSocket: ""
 
 scheduler:
+  # Each admits pods. One places them, and another takes over when it dies.
+  replicas: 2
   kubeSchedulerImage:
     repository: registry.k8s.io/kube-scheduler
     # The cluster's own version if empty.
     tag: ""
-  # Also serve pods that say `schedulerName: hami-scheduler`. Never while HAMi's scheduler runs.
+  # Also serve the pods that already wait for `hami-scheduler`. Never while HAMi's scheduler runs.
   serveHamiSchedulerName: false
   nodeSelector: {}
   tolerations: []
   # For each of the pod's two containers.
   resources:
     requests: {cpu: 50m, memory: 64Mi}
+
+volcanoExtender:
+  # A Service that tells Volcano's scheduler which nodes have room. See docs/migration/volcano.md.
+  enabled: false
 
 webhook:
   # GPU pods of other namespaces are not routed to Aliquot.

@@ -108,7 +108,7 @@ fn the_certificate_is_renewed_with_no_pod_refused_and_survives_an_upgrade() {
     assert_eq!(certificate(), current);
 
     let mut out_of_reach = simple("stray", "nvidia.com/gpumem=3000");
-    out_of_reach["metadata"]["namespace"] = json!("aliquot");
+    out_of_reach["metadata"]["labels"] = json!({"hami.io/webhook": "ignore"});
     let error = testbed.apply(&out_of_reach.to_string()).unwrap_err();
     assert!(error.to_string().contains("amount and no count"), "{error}");
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
+use aliquot_core::adoption;
 use aliquot_core::dialect::{Circumstances, Customs, Dialects, Peer};
 use aliquot_core::inventory::Vendor;
 use serde::de::DeserializeOwned;
@@ -55,6 +56,13 @@ fn the_chart_lists_the_resources_that_the_code_reads() {
         let count_of: BTreeMap<_, _> = amounts().filter_map(implied).collect();
         assert_eq!(count_of, json_after(&chart, "name: countOf\n      expression: \""));
     }
+}
+
+#[test]
+fn the_chart_guards_the_peers_records_that_give_amounts() {
+    let guarded: Vec<String> =
+        json_after(&rendered(&[]).unwrap(), "!has(oldObject.spec.nodeName) ||");
+    assert_eq!(guarded, adoption::RECORDS.map(|(key, ..)| key));
 }
 
 #[test]

@@ -41,9 +41,7 @@ fn survive(fault: impl Fn(&Testbed)) {
         pods::running(all) == ROOM && all.iter().filter(is_out_of_room).count() == 2
     });
     for pod in before.iter().filter(|pod| pods::is_running(pod)) {
-        let container = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
-        let is_untouched = |now: &Value| pods::is_running(now) && container(now) == container(pod);
-        assert!(after.iter().any(is_untouched), "{} was disturbed", pods::name(pod));
+        pods::assert_is_undisturbed(pod, &after);
     }
     for pod in after.iter().filter(|pod| pods::is_running(pod)) {
         pods::assert_holds_its_record(&testbed, &inventory, pod);
@@ -62,5 +60,5 @@ fn the_agent_is_killed() {
 
 #[test]
 fn the_kubelet_restarts() {
-    survive(|testbed| testbed.restart("kubelet").unwrap());
+    survive(Testbed::restart_kubelet);
 }

@@ -87,19 +87,13 @@ fn an_amd_pod_gets_kfd_and_only_its_own_cards_nodes() {
 }
 
 #[test]
-fn a_pod_that_bypasses_the_scheduler_waits_and_a_wiped_spec_comes_back() {
+fn a_wiped_spec_comes_back_and_goes_with_its_pod() {
     let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
-    testbed.await_slots("nvidia.com/gpu", 10);
-    let mut pinned = simple("pinned", "nvidia.com/gpu=1");
-    pinned["spec"]["nodeName"] = json!("ash");
-    testbed.apply(&pods::list(&[pinned, simple("oak", "nvidia.com/gpumem=3000")])).unwrap();
-    testbed.await_event("pinned", "Aliquot did not place the pod");
-    let all = testbed.await_pods("oak to run", |all| pods::is_running(&all[0]));
-    assert!(!pods::is_running(&all[1]));
+    let oak = testbed.run(&simple("oak", "nvidia.com/gpumem=3000"));
 
     // A reboot takes these files, and leaves the kubelet's checkpoint.
     testbed.shell("rm -r /run/cdi/aliquot-* /run/aliquot");
-    testbed.kill_container(&all[0]["status"]["containerStatuses"][0]);
+    testbed.kill_container(&oak["status"]["containerStatuses"][0]);
     let has_restarted =
         |all: &[serde_json::Value]| all[0]["status"]["containerStatuses"][0]["restartCount"] == 1;
     let all =

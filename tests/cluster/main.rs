@@ -3,16 +3,22 @@
 #![cfg(test)]
 
 mod admission;
+mod adoption;
+mod bypass;
 mod cards;
 mod chart;
 mod dialects;
 mod examples;
+mod failover;
 mod faults;
 mod handover;
 mod hosts;
 mod labels;
 mod limiter;
 mod pods;
+mod predecessor;
+mod preemption;
 mod rules;
+mod tenants;
 mod testbed;
 mod waiting;

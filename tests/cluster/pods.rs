@@ -77,6 +77,18 @@ pub fn running(pods: &[Value]) -> usize {
     pods.iter().filter(|pod| is_running(pod)).count()
 }
 
+pub fn names_running(pods: &[Value]) -> Vec<&str> {
+    pods.iter().filter(|pod| is_running(pod)).map(name).collect()
+}
+
+/// `now` has the pod, with the same container, and nobody has begun to delete it.
+pub fn assert_is_undisturbed(pod: &Value, now: &[Value]) {
+    let container = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
+    let now = now.iter().find(|it| name(it) == name(pod)).unwrap_or(&Value::Null);
+    let is_kept = is_running(now) && now["metadata"]["deletionTimestamp"].is_null();
+    assert!(is_kept && container(now) == container(pod), "{} was disturbed: {now:#}", name(pod));
+}
+
 pub fn assignment(pod: &Value) -> Assignment {
     let record = pod["metadata"]["annotations"][Assignment::NAME].as_str();
     record.map(|text| Assignment::decode(text).unwrap()).unwrap_or_default()

@@ -1,16 +1,11 @@
 //! Quota, preferences, privilege and other people's processes, through the real scheduler.
 
 use aliquot_core::units::Mib;
-use aliquot_sim::Machine;
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
 use crate::pods::{self, deployment, simple};
-use crate::testbed::{Testbed, one_card, setup};
-
-fn two_cards() -> Machine {
-    Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1])
-}
+use crate::testbed::{Testbed, one_card, setup, two_cards};
 
 /// Returns the pod once it has a node.
 fn await_placed(testbed: &Testbed, name: &str) -> Value {

@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use aliquot_core::inventory::Inventory;
 use aliquot_core::record::Record;
 use aliquot_sim::Machine;
-use serde_json::Value;
+use serde_json::{Value, json};
 use xtask::cluster::{Cluster, NODE, Setup};
 use xtask::shell::{Run, say};
 
@@ -17,6 +17,11 @@ use crate::pods;
 
 /// More would run into the kernel's limit on inotify instances.
 const CLUSTERS_AT_ONCE: usize = 2;
+
+pub const AS_SCHEDULER: &str = "--as=system:serviceaccount:aliquot:aliquot-scheduler";
+
+/// The API server's address for the kubelet alone, from `tests/rig/cluster.sh`.
+const KUBELETS_API: &str = "10.200.0.2/32";
 
 static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
@@ -65,8 +70,19 @@ pub fn one_card(memory_mib: u64) -> Machine {
     Machine::default().with_nvidia("NVIDIA A10", memory_mib, &[0])
 }
 
+pub fn two_cards() -> Machine {
+    Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1])
+}
+
 pub fn test_name() -> String {
     std::thread::current().name().unwrap_or_default().to_owned()
+}
+
+fn skip(why: &str) {
+    let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
+    let must_run = is_root && env::var("CI").is_ok_and(|value| value == "true");
+    assert!(!must_run, "under CI=true as root the node must start: {why}");
+    say(format_args!("SKIPPED in {}: all that needs a kubelet, because {why}", test_name()));
 }
 
 impl Testbed {
@@ -74,16 +90,15 @@ impl Testbed {
     pub fn start(setup: &Setup) -> Self {
         let _turn = Turn::wait();
         let cluster = Cluster::start(setup).unwrap();
-        if let Some(why) = &cluster.no_node {
-            let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
-            let must_run = is_root && env::var("CI").is_ok_and(|value| value == "true");
-            assert!(!must_run, "under CI=true as root the node must start: {why}");
-            say(format_args!(
-                "SKIPPED in {}: all that needs a kubelet, because {why}",
-                test_name()
-            ));
-        }
+        cluster.no_node.iter().for_each(|why| skip(why));
         Self { cluster, _turn }
+    }
+
+    /// A node with the machine's cards, and no Aliquot yet.
+    pub fn before_install(setup: &Setup) -> Option<Self> {
+        let _turn = Turn::wait();
+        let cluster = Cluster::bare(setup).map_err(|why| skip(&format!("{why:#}"))).ok()?;
+        Some(Self { cluster, _turn })
     }
 
     /// For a test that shows nothing without a kubelet.
@@ -167,7 +182,74 @@ impl Testbed {
     }
 
     pub fn kill_container(&self, status: &Value) {
+        self.signal(status, "SIGKILL");
+    }
+
+    pub fn signal(&self, status: &Value, signal: &str) {
         let id = status["containerID"].as_str().unwrap().trim_start_matches("containerd://");
-        self.shell(&format!("ctr tasks kill --signal=SIGKILL {id}"));
+        self.shell(&format!("ctr tasks kill --signal={signal} {id}"));
+    }
+
+    /// A restarting kubelet judges its pods without waiting for device plugins, and fails one that
+    /// has an ended GPU container if the plugin is not back yet. No plugin can be sure to win that
+    /// race, so here the kubelet is kept from its pods until all have registered.
+    pub fn restart_kubelet(&self) {
+        let registered = || {
+            let checkpoint =
+                self.shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
+            let devices =
+                serde_json::from_str::<Value>(&checkpoint).unwrap()["Data"]["RegisteredDevices"]
+                    .take();
+            let served = devices.as_object().unwrap().iter().filter(|(_, ids)| ids[0].is_string());
+            served.map(|(resource, _)| format!("resourceName=\"{resource}\"")).collect::<Vec<_>>()
+        };
+        let resources = registered();
+        self.shell(&format!("ip address del {KUBELETS_API} dev lo"));
+        self.restart("kubelet").unwrap();
+        let is_back = || {
+            let log = self.log("kubelet")?;
+            let latest = log.rsplit("\"Kubelet version\"").next().unwrap_or_default();
+            let updates =
+                || latest.lines().filter(|line| line.contains("Processed device updates"));
+            Ok(resources.iter().all(|it| updates().any(|line| line.contains(it))).then_some(()))
+        };
+        self.until("the agent to register again", is_back).unwrap();
+        self.shell(&format!("ip address add {KUBELETS_API} dev lo"));
+    }
+
+    /// As another scheduler would. `flags` are kubectl's.
+    pub fn bind(&self, pod: &str, annotations: Value, flags: &[&str]) -> anyhow::Result<String> {
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "target": {"name": NODE},
+            "metadata": {"name": pod, "annotations": annotations}});
+        let path = format!("--raw=/api/v1/namespaces/default/pods/{pod}/binding");
+        self.command("kubectl")
+            .args(["create", &path, "-f", "-"])
+            .args(flags)
+            .feed(&binding.to_string())?
+            .read()
+    }
+
+    /// One with slots and no kubelet.
+    pub fn add_node(&self, name: &str, annotations: Value) {
+        let capacity = json!({"cpu": 64, "memory": "256Gi", "pods": 110, "nvidia.com/gpu": 10});
+        let node = json!({"apiVersion": "v1", "kind": "Node", "status": {"capacity": capacity},
+            "metadata": {"name": name, "annotations": annotations}});
+        self.apply(&node.to_string()).unwrap();
+    }
+
+    /// Returns the whole reply. `target` is written as `ADDRESS/PORT/VERB`.
+    pub fn post(&self, target: &str, body: &Value) -> String {
+        self.exchange("exec 3<>/dev/tcp/$0; cat >&3; cat <&3", target, body)
+    }
+
+    pub fn post_over_tls(&self, target: &str, body: &Value) -> String {
+        self.exchange("openssl s_client -quiet -connect ${0/\\//:} || true", target, body)
+    }
+
+    fn exchange(&self, script: &str, target: &str, body: &Value) -> String {
+        let ((address, verb), body) = (target.rsplit_once('/').unwrap(), body.to_string());
+        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        let request = format!("POST /{verb} HTTP/1.0\r\n{headers}\r\n\r\n{body}");
+        self.command("bash").args(["-c", script, address]).feed(&request).unwrap().read().unwrap()
     }
 }

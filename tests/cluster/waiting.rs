@@ -1,8 +1,10 @@
 //! A pod with no room waits, says why, and runs once there is room.
 
+use aliquot_core::inventory::Inventory;
+use aliquot_core::record::Record;
+use aliquot_core::report::Report;
 use serde_json::{Value, json};
 use xtask::examples::why_waiting;
-use xtask::shell::Run;
 
 use crate::pods::{self, deployment, simple};
 use crate::testbed::{Testbed, one_card, setup};
@@ -44,10 +46,7 @@ fn the_third_replica_runs_when_one_has_really_ended_and_not_before() {
 fn room_that_only_the_books_show_wakes_a_waiting_pod() {
     let testbed = Testbed::without_node(&setup(one_card(24000)));
     let call = json!({"Pod": simple("never-bound", "nvidia.com/gpu=1"), "NodeNames": ["ash"]});
-    let post = r#"exec 3<>/dev/tcp/127.0.0.1/8780
-        printf 'POST /filter HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: %s\r\n\r\n%s' ${#0} "$0" >&3
-        cat <&3"#;
-    let reply = testbed.command("bash").args(["-c", post, &call.to_string()]).read().unwrap();
+    let reply = testbed.post("127.0.0.1/8780/filter", &call);
     assert!(reply.contains(r#""NodeNames":["ash"]"#), "{reply}");
 
     testbed.apply(&simple("yew", "nvidia.com/gpumem=3000").to_string()).unwrap();
@@ -66,4 +65,61 @@ fn a_pod_that_waits_for_an_agent_runs_when_it_is_back() {
     testbed.await_event("fir", "Insufficient nvidia.com/gpu");
     testbed.install(&[]).unwrap();
     testbed.await_pods("fir to run", |all| pods::running(all) == 1);
+}
+
+#[test]
+fn a_waiting_pod_runs_after_its_node_has_rebooted() {
+    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let mut oak = simple("oak", "nvidia.com/gpu=1");
+    oak["spec"]["restartPolicy"] = json!("Never");
+    testbed.run(&oak);
+    testbed.apply(&simple("fir", "nvidia.com/gpumem=3000").to_string()).unwrap();
+    testbed.await_event("fir", "has 0 MiB of memory free");
+
+    // The kubelet, every container and all of ours in /run are gone, and the checkpoint stays.
+    testbed.shell(
+        "kill -STOP $(cat $(dirname $KUBECONFIG)/cmd/kubelet.pid)
+        for task in $(ctr tasks ls -q); do ctr tasks kill --signal=SIGKILL $task || true; done
+        rm -r /run/cdi/aliquot-* /run/aliquot",
+    );
+    testbed.restart("kubelet").unwrap();
+    let all = testbed.await_pods("fir to run", |all| pods::names_running(all) == ["fir"]);
+    pods::assert_holds_its_record(&testbed, &testbed.inventory(), &all[0]);
+}
+
+#[test]
+fn a_node_takes_pods_while_its_agent_runs_whatever_its_clock_says() {
+    let testbed = Testbed::without_node(&setup(one_card(24000)));
+    testbed.kubectl(&["cordon", "ash"]).unwrap();
+    let mut agent = simple("agent", "");
+    agent["metadata"]["labels"] =
+        json!({"app.kubernetes.io/name": "aliquot", "app.kubernetes.io/component": "agent"});
+    agent["spec"]["nodeName"] = json!("birch");
+    testbed.apply(&agent.to_string()).unwrap();
+    let pod =
+        serde_json::from_value(testbed.get(&["pod", "agent"]).unwrap()["metadata"]["uid"].take())
+            .unwrap();
+    let report = Report { pod, ..Report::default() }.encode();
+    testbed.add_node(
+        "birch",
+        json!({Inventory::NAME: testbed.inventory().encode(), Report::NAME: report}),
+    );
+
+    for (name, time) in
+        [("behind", "2001-01-01T00:00:00-12:00"), ("far-ahead", "2099-01-01T00:00:00+14:00")]
+    {
+        let set_ready = |status: &str| {
+            let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": time, "lastProbeTime": time});
+            let patch = format!(
+                "--patch={}",
+                json!({"status": {"startTime": time, "conditions": [ready]}})
+            );
+            testbed.kubectl(&["patch", "pod", "agent", "--subresource=status", &patch]).unwrap();
+        };
+        set_ready("False");
+        testbed.apply(&simple(name, "nvidia.com/gpumem=3000").to_string()).unwrap();
+        testbed.await_event(name, "Aliquot agent is not running");
+        set_ready("True");
+        testbed.await_event(name, "to birch");
+    }
 }

@@ -18,6 +18,8 @@ RIG_DIR=$(readlink -m "${1:?usage: cluster.sh DIR COMMAND}")
 shift
 PKI=$RIG_DIR/pki
 NODE=ash NODE_IP=10.200.0.1 API_IP=10.96.0.1
+# The kubelet alone reaches the API server here, so that a test can cut it off.
+KUBELETS_API_IP=10.200.0.2
 if [[ -e $RIG_DIR/path ]]; then RIG_PATH=$(<"$RIG_DIR/path"); fi
 export PATH=${RIG_PATH:-}${RIG_PATH:+:}$PATH:/usr/sbin:/sbin
 

@@ -35,7 +35,7 @@ write_credentials() (
     "${req[@]}" -subj /CN=rig-ca -keyout ca.key -out ca.crt
     "${req[@]}" "${leaf[@]}" -subj /O=system:masters/CN=admin -keyout admin.key -out admin.crt
     "${req[@]}" "${leaf[@]}" -subj /CN=rig -keyout server.key -out server.crt -addext \
-      "subjectAltName=IP:127.0.0.1,IP:$NODE_IP,IP:$API_IP,DNS:localhost,DNS:kubernetes.default.svc"
+      "subjectAltName=IP:127.0.0.1,IP:$NODE_IP,IP:$API_IP,IP:$KUBELETS_API_IP,DNS:localhost,DNS:kubernetes.default.svc"
     openssl genrsa -out accounts.key 2048
   } 2>"$RIG_DIR/log/openssl.log"
   cat >"$RIG_DIR/kubeconfig" <<END
@@ -119,7 +119,8 @@ END
   start containerd --config "$RIG_DIR/containerd.toml"
   await containerd run ctr version
   for image in "$RIG_IMAGES"/*.tar; do run ctr images import "$image" >/dev/null; done
-  start kubelet --config="$RIG_DIR/kubelet.yaml" --kubeconfig="$RIG_DIR/kubeconfig" \
+  sed "s/127.0.0.1/$KUBELETS_API_IP/" "$RIG_DIR/kubeconfig" >"$RIG_DIR/kubelet.kubeconfig"
+  start kubelet --config="$RIG_DIR/kubelet.yaml" --kubeconfig="$RIG_DIR/kubelet.kubeconfig" \
     --hostname-override="$NODE" --node-ip="$NODE_IP" -v=2
   await kubelet node_is_schedulable
 }

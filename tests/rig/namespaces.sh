@@ -145,6 +145,7 @@ init() {
   mount -t proc proc /proc
   ip link set lo up
   ip addr add "$NODE_IP/32" dev lo
+  ip addr add "$KUBELETS_API_IP/32" dev lo
   ip addr add "$API_IP/32" dev lo # stands in for kube-proxy, so that in-cluster clients work
   if [[ $(<"$RIG_DIR/mode") == node ]]; then isolate_node; fi
   touch "$RIG_DIR/init.ready"

@@ -50,6 +50,8 @@ spec:
             - {{ include "aliquot.noDevices" . }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
           resources: {{ toJson .Values.agent.resources }}
           securityContext: {privileged: true}
           terminationMessagePolicy: FallbackToLogsOnError

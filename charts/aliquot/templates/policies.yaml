@@ -12,21 +12,40 @@ spec:
   matchConditions:
     - name: not-the-scheduler
       expression: request.userInfo.username != "{{ $account }}-scheduler"
-  variables:
-    - name: countOf
-      expression: {{ toJson $countOf | quote }}
   validations:
     - expression: >-
         object.metadata.?annotations[?"aliquot.dev/assignment"] ==
         (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?"aliquot.dev/assignment"])
       message: only Aliquot's scheduler may write the annotation aliquot.dev/assignment; leave it as it is
-    # The webhook adds the count. A pod that is out of its reach would run with no card.
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Release.Name }}-pods
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  matchConstraints:
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    resourceRules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status]}
+  variables:
+    - name: countOf
+      expression: {{ toJson $countOf | quote }}
+  validations:
+    # The webhook adds the count. A pod that has opted out of it would run with no card.
     - expression: >-
-        request.operation != "CREATE" || request.kind.kind != "Pod" ||
+        request.operation != "CREATE" ||
         [object.spec.containers, object.spec.?initContainers.orValue([])].all(list, list.all(container,
           [container.?resources.?limits.orValue({})].all(limits, limits.all(name,
             !(name in variables.countOf) || limits[name] == "0" || variables.countOf[name] in limits))))
       message: a container has a GPU amount and no count; add the number of cards to its limits
+    # A pod that a peer placed is booked by them. The peers themselves may all patch nodes.
+    - expression: >-
+        oldObject == null || !has(oldObject.spec.nodeName) ||
+        ["hami.io/vgpu-devices-allocated", "hami.io/amd-devices-allocated", "volcano.sh/vgpu-ids-new"].all(key,
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) ||
+        authorizer.group("").resource("nodes").check("patch").allowed()
+      message: the annotation says which GPUs the pod holds; leave it as it is
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -45,7 +64,7 @@ spec:
         object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
         && object.spec == oldObject.spec
       message: an Aliquot agent may change only the metadata and status of its own Node
-{{- range list "assignments" "agents" }}
+{{- range list "assignments" "pods" "agents" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

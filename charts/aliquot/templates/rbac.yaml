@@ -20,6 +20,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -33,7 +34,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $scheduler }}], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $scheduler }}], verbs: [get, list, watch, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -22,8 +22,6 @@ data:
       {{- range $profiles }}
       - schedulerName: {{ . }}
         plugins:
-          # It cannot see shares, so it would evict pods without making room.
-          postFilter: {disabled: [{name: DefaultPreemption}]}
           # One point of a pod's own preferences outweighs the extender's whole range, and one
           # step of that outweighs all the other scores.
           score:
@@ -45,6 +43,7 @@ data:
         filterVerb: filter
         prioritizeVerb: prioritize
         weight: 40
+        preemptVerb: preempt
         bindVerb: bind
         nodeCacheCapable: true
         httpTimeout: 30s
@@ -55,8 +54,9 @@ metadata:
   name: {{ $name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.scheduler.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
       app.kubernetes.io/component: scheduler
@@ -68,6 +68,14 @@ spec:
       serviceAccountName: {{ $name }}
       priorityClassName: system-cluster-critical
       {{- include "aliquot.controlPod" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "aliquot.labels" . | nindent 14 }}
+              app.kubernetes.io/component: scheduler
       containers:
         - name: aliquot
           {{- include "aliquot.image" . | nindent 10 }}
@@ -75,6 +83,10 @@ spec:
             - scheduler
             - --name={{ .Release.Name }}
             - --namespace={{ .Release.Namespace }}
+            - --lease={{ $name }}
+            {{- if .Values.volcanoExtender.enabled }}
+            - --volcano-address=0.0.0.0:8781
+            {{- end }}
             {{- range $profiles }}
             - --profile={{ . }}
             {{- end }}
@@ -92,6 +104,9 @@ spec:
           env: [{{ include "aliquot.noDevices" . }}]
           ports:
             - {name: webhook, containerPort: 8443}
+          # The API server calls the webhook until it has heard that the pod is going.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
           readinessProbe:
             httpGet: {path: /readyz, port: webhook, scheme: HTTPS}
             periodSeconds: 2
@@ -107,9 +122,11 @@ spec:
           {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
           image: "{{ .Values.scheduler.kubeSchedulerImage.repository }}:{{ .Values.scheduler.kubeSchedulerImage.tag | default $version }}"
           command: [kube-scheduler, --config=/etc/aliquot/config.yaml, --authentication-skip-lookup]
+          # Through the other container: with that one dead, this one must not keep the lease.
           livenessProbe:
-            httpGet: {path: /livez, port: 10259, scheme: HTTPS}
-            initialDelaySeconds: 30
+            httpGet: {path: /healthz/kube-scheduler, port: 8443, scheme: HTTPS}
+            initialDelaySeconds: 20
+            periodSeconds: 5
             timeoutSeconds: 5
           resources: {{ toJson .Values.scheduler.resources }}
           securityContext: {{ include "aliquot.confined" . }}
@@ -125,3 +142,15 @@ kind: Lease
 metadata:
   name: {{ $name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
+      app.kubernetes.io/component: scheduler

@@ -4,21 +4,23 @@
 //! kubelet's checkpoint, the node's pods and the hardware, so it may be killed at any time.
 
 mod cdi;
-
 mod handover;
 mod kubelet;
 pub mod labeller;
 mod publish;
 mod runtime;
 mod state;
+mod step;
 mod survey;
+mod tenants;
 
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_cluster::{node, pod};
+use aliquot_cluster::node;
+use aliquot_core::books::PodUid;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::settings::Settings;
 use aliquot_devices::HostRoot;
@@ -32,6 +34,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 pub use publish::withdraw;
 use serde::de::DeserializeOwned;
 use survey::{Circumstances, Survey, Surveyor};
+use tenants::Tenants;
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
 
@@ -41,6 +44,8 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug)]
 pub struct Config {
     pub node_name: String,
+    /// The agent's own, if it runs in one.
+    pub pod: Option<PodUid>,
     /// The ConfigMap in our own namespace that holds the settings.
     pub settings_name: String,
     pub dialects: Dialects,
@@ -59,6 +64,7 @@ struct Agent {
     surveyor: Arc<Mutex<Surveyor>>,
     survey: watch::Sender<Arc<Survey>>,
     slots: watch::Sender<kubelet::slots::Offer>,
+    findings: watch::Sender<Option<step::Findings>>,
     /// Held while specs are written, so that two pods are not both admitted to the same room.
     handover_lock: Mutex<()>,
     /// Rung when the pods, the kubelet's checkpoint or the survey have changed.
@@ -69,6 +75,11 @@ struct Agent {
 impl Agent {
     fn node(&self) -> Option<Arc<Node>> {
         self.node.state().pop()
+    }
+
+    fn tenants(&self) -> anyhow::Result<Tenants> {
+        let (dialects, pods) = (self.config.dialects.clone(), tenants::live(self.pods.state()));
+        Ok(Tenants { dialects, pods, checkpoint: kubelet::checkpoint::read(&self.config.host)? })
     }
 
     fn settings(&self) -> Result<Settings, String> {
@@ -93,9 +104,10 @@ impl Agent {
             runtime::probe(&self.config.host, self.config.runtime_socket.as_deref()).await;
         let pause = self.node().and_then(|node| node::operator_pause(&node.metadata));
         let mut surveyor = self.surveyor.clone().lock_owned().await;
-        let pods = handover::live(self.pods.state()).into_iter();
-        let pods = pods.map(|(uid, pod)| (uid, pod::footprint(&pod))).collect();
-        let circumstances = Circumstances { runtime, pause, settings: self.settings(), pods };
+        // The handover reports a checkpoint that cannot be read, and the cards are looked at all the same.
+        let unread = |_| Tenants { pods: tenants::live(self.pods.state()), ..Tenants::default() };
+        let tenants = self.tenants().unwrap_or_else(unread);
+        let circumstances = Circumstances { runtime, pause, settings: self.settings(), tenants };
         // The guard comes back, so that no older survey is sent after a newer one.
         let look = move || (Arc::new(surveyor.survey(circumstances)), surveyor);
         let (survey, _guard) = tokio::task::spawn_blocking(look).await?;
@@ -159,6 +171,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         surveyor: Arc::new(Mutex::new(Surveyor::new(&config))),
         survey: watch::Sender::default(),
         slots: watch::Sender::default(),
+        findings: watch::Sender::default(),
         handover_lock: Mutex::default(),
         handover_due: Notify::new(),
         survey_due: Notify::new(),
@@ -183,7 +196,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         tokio::try_join!(
             agent.keep_surveying(),
             kubelet::checkpoint::watch(&agent.config.host, &agent.handover_due),
-            handover::keep_in_step(&agent),
+            step::keep_in_step(&agent),
             kubelet::plugin::serve_all(&agent),
         )
     };

@@ -1,12 +1,13 @@
 //! Keeps the Node true to the survey. It writes only when something has changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::node;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
 use aliquot_core::record::Record;
+use aliquot_core::report::Report;
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{Node, ObjectReference};
 use kube::api::{ListParams, Patch, PatchParams};
@@ -15,6 +16,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use crate::Agent;
+use crate::step::Findings;
 use crate::survey::Survey;
 
 /// Ample, so that only the books ever refuse a pod. A true total could shrink with a lost card,
@@ -23,6 +25,8 @@ const AMPLE: &str = "1G";
 
 pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
+    // An inventory with no report would have a predecessor's pods taken for new ones.
+    let Some(Findings { report, counted }) = agent.findings.borrow().clone() else { return Ok(()) };
     let (inventory, published) = (survey.inventory(), node::inventory(&node.metadata));
     // While a driver is down its labels stay. They go in the same write as the vendor's last card.
     let is_kept_current = |vendor| {
@@ -36,23 +40,41 @@ pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
             || is_kept_current(Vendor::Amd) && amd::owns(key)
     };
     let labels = survey.labels.changes(node.labels(), owns);
-    if !labels.is_empty() || published.as_ref() != Ok(&inventory) {
-        let record = (!inventory.devices.is_empty()).then(|| inventory.encode());
-        set_metadata(&agent.client, &node, &labels, record).await?;
+    set_resources(
+        &agent.client,
+        &node,
+        resources(&agent.config.dialects, &node, &inventory, &counted),
+    )
+    .await?;
+    let report = Some(report).filter(|_| !inventory.devices.is_empty());
+    let is_reported = node::report(&node.metadata) == Ok(report.clone().unwrap_or_default());
+    if !labels.is_empty() || published.as_ref() != Ok(&inventory) || !is_reported {
+        let records = report.map(|report| [inventory.encode(), report.encode()]);
+        set_metadata(&agent.client, &node, &labels, records).await?;
         tracing::info!(devices = inventory.devices.len(), "published the inventory and the labels");
         for (kind, reason, note) in changes(&published.unwrap_or_default(), &inventory) {
             event(agent, kind, reason, &note).await?;
         }
     }
+    Ok(())
+}
 
-    // kube-scheduler ignores the amount resources when it places a pod, but not when it decides
-    // whether a changed Node is worth a retry. If no Node had them, a pod that waited for CPU or
-    // for slots would sleep through their arrival.
+/// Lists the amounts, and clears what a plugin left at 0. `counted` are the kubelet's to write.
+///
+/// Volcano refuses a pod for a resource that the Node lacks. kube-scheduler ignores the amounts
+/// when it places a pod, but not when it decides whether a changed Node is worth a retry.
+fn resources<'a>(
+    dialects: &'a Dialects,
+    node: &'a Node,
+    inventory: &Inventory,
+    counted: &BTreeSet<String>,
+) -> Changes<'a> {
     let spoken = Vendor::ALL.into_iter().filter(|vendor| inventory.of(*vendor).next().is_some());
-    let missing = spoken
-        .flat_map(|vendor| agent.config.dialects.amounts(vendor))
-        .filter(|name| !capacity(&node).any(|it| it == (name, AMPLE)));
-    set_resources(&agent.client, &node, missing.map(|name| (name, Some(AMPLE))).collect()).await
+    let amounts = spoken.flat_map(|vendor| dialects.amounts(vendor));
+    let missing = amounts.filter(|name| !capacity(node).any(|it| it == (name, AMPLE)));
+    let dead = capacity(node).filter(|(name, amount)| *amount == "0" && dialects.covers(name));
+    let changes = dead.map(|(name, _)| (name, None)).chain(missing.map(|name| (name, Some(AMPLE))));
+    changes.filter(|(name, _)| !counted.contains(*name)).collect()
 }
 
 /// Takes from every Node that has an inventory all that the agents put there.
@@ -90,10 +112,11 @@ async fn set_metadata(
     client: &Client,
     node: &Node,
     labels: &Changes<'_>,
-    record: Option<String>,
+    records: Option<[String; 2]>,
 ) -> anyhow::Result<()> {
+    let [inventory, report] = records.map_or([None, None], |records| records.map(Some));
     let patch = Patch::Merge(
-        json!({"metadata": {"labels": labels, "annotations": {Inventory::NAME: record}}}),
+        json!({"metadata": {"labels": labels, "annotations": {Inventory::NAME: inventory, Report::NAME: report}}}),
     );
     let (nodes, name) = (Api::<Node>::all(client.clone()), node.name_any());
     let patched = nodes.patch_metadata(&name, &PatchParams::default(), &patch).await;
@@ -129,8 +152,7 @@ pub async fn event_about(
     note: &str,
 ) -> anyhow::Result<()> {
     tracing::info!(object = object.name, "{note}");
-    // The API server refuses a longer note.
-    let note = Some(note[..note.floor_char_boundary(1024)].to_owned());
+    let note = aliquot_cluster::event_note(note);
     let event =
         Event { type_, reason: reason.into(), note, action: "Survey".into(), secondary: None };
     let reporter = Reporter {

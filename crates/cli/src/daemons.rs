@@ -4,6 +4,7 @@ use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use aliquot_core::books::PodUid;
 use clap::Args;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,6 +18,9 @@ pub struct AgentArguments {
     /// The Node that this machine is
     #[arg(long, env = "NODE_NAME")]
     node_name: String,
+    /// The UID of the agent's own pod. The node takes GPU pods only while that runs
+    #[arg(long, env = "POD_UID", value_name = "UID")]
+    pod_uid: Option<String>,
     /// The ConfigMap in the agent's namespace that holds the settings
     #[arg(long, default_value = "aliquot", value_name = "NAME")]
     settings: String,
@@ -49,6 +53,12 @@ pub struct SchedulerArguments {
     /// Where the webhook listens
     #[arg(long, default_value = "0.0.0.0:8443", value_name = "ADDRESS")]
     webhook_address: SocketAddr,
+    /// The Lease of the kube-scheduler beside it, which says which replica leads [default: it always leads]
+    #[arg(long, value_name = "NAME")]
+    lease: Option<String>,
+    /// Where to answer Volcano's extender protocol, over HTTP [default: nowhere]
+    #[arg(long, value_name = "ADDRESS")]
+    volcano_address: Option<SocketAddr>,
     #[command(flatten)]
     requests: Requests,
     #[command(flatten)]
@@ -56,19 +66,32 @@ pub struct SchedulerArguments {
 }
 
 pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
-    let AgentArguments { node_name, settings: settings_name, hardware, runtime_socket, requests } =
-        arguments;
+    let AgentArguments {
+        node_name,
+        pod_uid,
+        settings: settings_name,
+        hardware,
+        runtime_socket,
+        requests,
+    } = arguments;
     let (host, nvidia_driver_root) =
         (crate::host(&hardware.host_root)?, hardware.nvidia_driver_root);
     let config = aliquot_agent::Config {
         node_name,
+        pod: pod_uid.map(PodUid),
         settings_name,
         dialects: requests.dialects(),
         host,
         nvidia_driver_root,
         runtime_socket,
     };
-    on_one_thread(until_stopped(aliquot_agent::run(config)))
+    on_one_thread(async {
+        // It has nothing to save, so a signal ends it at once.
+        tokio::select! {
+            outcome = aliquot_agent::run(config) => outcome,
+            () = stop_signal()? => Ok(()),
+        }
+    })
 }
 
 pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
@@ -81,18 +104,22 @@ pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
         policy: arguments.policies.into(),
         extender_port: arguments.extender_port,
         webhook_address: arguments.webhook_address,
+        lease: arguments.lease,
+        volcano_address: arguments.volcano_address,
     };
-    block_on(Builder::new_multi_thread(), until_stopped(aliquot_scheduler::run(config)))
+    block_on(Builder::new_multi_thread(), async {
+        aliquot_scheduler::run(config, stop_signal()?).await
+    })
 }
 
-/// Neither has anything to save, so a signal ends it at once.
-async fn until_stopped(daemon: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        outcome = daemon => outcome,
-        _ = terminate.recv() => Ok(()),
-        _ = tokio::signal::ctrl_c() => Ok(()),
-    }
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+    })
 }
 
 pub fn on_one_thread(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {

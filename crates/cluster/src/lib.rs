@@ -1,5 +1,7 @@
 //! Turns Kubernetes objects into core values. It calls no API.
 
+pub mod budget;
+pub mod kubelet;
 pub mod node;
 pub mod pod;
 pub mod quota;
@@ -14,6 +16,11 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 pub fn namespace(metadata: &ObjectMeta) -> String {
     metadata.namespace.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| "default".to_owned())
+}
+
+/// The API server refuses an event with a longer note.
+pub fn event_note(text: &str) -> Option<String> {
+    Some(text[..text.floor_char_boundary(1024)].to_owned())
 }
 
 /// The record that an object carries, if it carries one.

@@ -2,6 +2,7 @@
 
 use aliquot_core::inventory::{DeviceId, Inventory};
 use aliquot_core::record::RecordError;
+use aliquot_core::report::Report;
 use aliquot_core::selection;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -12,8 +13,14 @@ pub fn inventory(node: &ObjectMeta) -> Result<Inventory, RecordError> {
     crate::record(node).unwrap_or_else(|| Ok(Inventory::default()))
 }
 
-/// The inventory as placement sees it: a cordoned card takes no new pods.
+pub fn report(node: &ObjectMeta) -> Result<Report, RecordError> {
+    crate::record(node).unwrap_or_else(|| Ok(Report::default()))
+}
+
+/// The inventory as placement sees it: a cordoned card takes no new pods, and nor does a node
+/// whose report cannot be read.
 pub fn offer(node: &ObjectMeta) -> Result<Inventory, RecordError> {
+    report(node)?;
     let mut inventory = inventory(node)?;
     let cordoned = node.annotations.as_ref().and_then(|all| all.get(HAMI_CORDON));
     for id in cordoned.into_iter().flat_map(|list| selection::items(list)) {

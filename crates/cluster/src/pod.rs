@@ -1,14 +1,15 @@
 //! What a Pod means for the books.
 
+use aliquot_core::adoption::{Annotations, Asker, Legacy};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::{Claim, Holding, PodUid};
 use aliquot_core::dialect::Dialects;
-use aliquot_core::ledger::{PodRef, PodState, Unbound};
+use aliquot_core::ledger::{Applicant, PodRef, PodState, Standing, Stray};
 use aliquot_core::load::Footprint;
 use aliquot_core::record::RecordError;
 use aliquot_core::request::{Request, Role};
 use aliquot_core::wishes::Wishes;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 
 use crate::{quota, spec};
 
@@ -31,8 +32,11 @@ pub fn assignment(pod: &Pod) -> Option<Result<Assignment, RecordError>> {
 /// The kubelet reports these phases only once every container has stopped. A pod that is being
 /// deleted has not ended: it uses its cards for as long as its grace period lasts.
 pub fn has_ended(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    matches!(phase, Some("Succeeded" | "Failed"))
+    matches!(phase(pod), Some("Succeeded" | "Failed"))
+}
+
+fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
 }
 
 /// Those of its init containers, and then of the others.
@@ -53,20 +57,43 @@ pub fn has_used_gpus(pod: &Pod, has_gpus: impl Fn(&str) -> bool) -> bool {
     statuses(pod).any(|it| has_run(it) && has_gpus(&it.name))
 }
 
-pub fn unbound(pod: &Pod, request: Request) -> Unbound {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    Unbound {
+fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
+}
+
+fn standing(pod: &Pod) -> Standing {
+    Standing {
         pod: reference(pod),
-        request,
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
-        parked: conditions
-            .any(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable")),
-        has_preferences: pod.spec.as_ref().is_some_and(spec::has_preferences),
+        labels: pod.metadata.labels.clone().unwrap_or_default(),
+        is_leaving: pod.metadata.deletion_timestamp.is_some(),
     }
 }
 
-/// What its record gives it, whatever its limits and annotations say.
+/// Those that its limits ask more than 0 of. A device plugin may serve any of them.
+pub fn extended_resources(pod: &Pod) -> impl Iterator<Item = &str> {
+    pod.spec.iter().flat_map(spec::members).flat_map(spec::Member::extended_resources)
+}
+
+/// It is taken for a pod of our own scheduler's.
+pub fn applicant(pod: &Pod, request: Request) -> Applicant {
+    let policy = pod.spec.as_ref().and_then(|spec| spec.preemption_policy.as_deref());
+    let nominated = pod.status.as_ref().and_then(|status| status.nominated_node_name.clone());
+    let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
+    Applicant {
+        standing: standing(pod),
+        request,
+        resources: extended_resources(pod).map(String::from).collect(),
+        is_foreign: false,
+        parked: reason == Some("Unschedulable"),
+        has_preferences: pod.spec.as_ref().is_some_and(spec::has_preferences),
+        may_preempt: policy != Some("Never"),
+        nominated: nominated.filter(|node| !node.is_empty()),
+    }
+}
+
+/// What its assignment gives it, whatever its limits and annotations say.
 pub fn footprint(pod: &Pod) -> Footprint {
     match (assignment(pod), &pod.spec) {
         (Some(Ok(assignment)), Some(spec)) => Footprint::new(&assignment, device_users(spec)),
@@ -77,51 +104,64 @@ pub fn footprint(pod: &Pod) -> Footprint {
 /// The containers that the kubelet may call a plugin for, under today's names or earlier ones.
 /// A record for any other could only take room from other pods.
 fn device_users(spec: &PodSpec) -> impl Iterator<Item = (&str, Role)> + Clone {
-    let users = spec::members(spec).filter(|member| {
-        let limits = member.container.resources.iter().flat_map(|it| it.limits.iter().flatten());
-        limits.into_iter().any(|(name, amount)| name.contains('/') && amount.0 != "0")
-    });
+    let users = spec::members(spec).filter(|member| member.extended_resources().next().is_some());
     users.map(|member| (member.container.name.as_str(), member.role))
+}
+
+fn askers(dialects: &Dialects, spec: &PodSpec) -> Vec<Asker> {
+    let asker = |member: spec::Member| {
+        let resources = member.extended_resources().filter(|name| dialects.covers(name));
+        let resources: Vec<_> = resources.map(String::from).collect();
+        let (name, role, position) = (member.container.name.clone(), member.role, member.position);
+        (!resources.is_empty()).then_some(Asker { name, role, position, resources })
+    };
+    spec::members(spec).filter_map(asker).collect()
+}
+
+/// Only a Node's report can make a pod count as its agent, so a forged label gains nothing.
+fn is_running_agent(pod: &Pod) -> bool {
+    let label = |key| Some(pod.metadata.labels.as_ref()?.get(key)?.as_str());
+    label("app.kubernetes.io/name") == Some("aliquot")
+        && label("app.kubernetes.io/component") == Some("agent")
+        && pod.metadata.deletion_timestamp.is_none()
+        && condition(pod, "Ready").is_some_and(|it| it.status == "True")
 }
 
 pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
+    let node = spec.node_name.clone().filter(|name| !name.is_empty());
+    if device_users(spec).next().is_none() {
+        let node = node.filter(|_| is_running_agent(pod));
+        return node.map_or(PodState::Absent, |node| PodState::Agent { node });
+    }
+    let reading = spec::read(dialects, &pod.metadata, spec);
+    let refusal = reading.as_ref().err().map(ToString::to_string);
     // A pod with a bad annotation still waits, as that can be corrected.
-    let request = spec::read(dialects, &pod.metadata, spec)
-        .or_else(|_| spec::read_limits(dialects, &pod.metadata, spec, Wishes::default()))
-        .map(spec::PodReading::as_the_kubelet_sees_it);
-    let Some(node) = spec.node_name.clone().filter(|name| !name.is_empty()) else {
-        return match request {
-            Ok(request) if !request.is_empty() && pod.metadata.deletion_timestamp.is_none() => {
-                PodState::Unbound(unbound(pod, request))
-            }
-            _ => PodState::Absent,
-        };
+    let lenient = |_| spec::read_limits(dialects, &pod.metadata, spec, Wishes::default());
+    let mut reading = reading.or_else(lenient).unwrap_or_default();
+    reading.request.tenant = quota::tenant(&pod.metadata, spec);
+    let request = reading.as_the_kubelet_sees_it();
+    let Some(node) = node else {
+        let waits = !request.is_empty() && pod.metadata.deletion_timestamp.is_none();
+        return if waits { PodState::Unbound(applicant(pod, request)) } else { PodState::Absent };
     };
-    let holding = match (assignment(pod), request) {
-        _ if device_users(spec).next().is_none() => return PodState::Absent,
-        (Some(Ok(assignment)), request) => {
-            let request = Request {
-                tenant: quota::tenant(&pod.metadata, spec),
-                ..request.unwrap_or_default()
-            };
-            Holding::Cards(Claim::new(&assignment, device_users(spec), &request))
-        }
-        // It has no GPU, or bypassed the scheduler, and the agent keeps it from starting.
-        (None, Ok(request)) if !has_used_gpus(pod, |name| request.vendor_of(name).is_some()) => {
-            return PodState::Absent;
-        }
-        (None, Err(_))
-            if pod.status.as_ref().is_none_or(|it| it.phase.as_deref() != Some("Running")) =>
-        {
-            return PodState::Absent;
-        }
-        _ => {
-            let PodRef { namespace, name, .. } = reference(pod);
-            Holding::Unknown { pod: format!("{namespace}/{name}") }
+    let PodRef { namespace, name, .. } = reference(pod);
+    let name = format!("{namespace}/{name}");
+    let holding = match (assignment(pod), askers(dialects, spec)) {
+        (Some(Ok(it)), _) => Holding::Cards(Claim::new(&it, device_users(spec), &request)),
+        (Some(Err(_)), _) => Holding::Unknown { pod: name },
+        (None, askers) if askers.is_empty() => return PodState::Absent,
+        (None, askers) => {
+            let has_run = phase(pod) == Some("Running")
+                || has_used_gpus(pod, |name| askers.iter().any(|it| it.name == name));
+            let (applicant, none) = (applicant(pod, request), Annotations::new());
+            let annotations = pod.metadata.annotations.as_ref().unwrap_or(&none);
+            let legacy = Legacy::read(dialects, name, askers, reading.request, annotations);
+            let stray = Stray { node, applicant, refusal, has_run, legacy };
+            return PodState::Unassigned(Box::new(stray));
         }
     };
-    PodState::Bound { node, holding }
+    PodState::Assigned { node, holding, standing: standing(pod) }
 }
 
 #[cfg(test)]
@@ -145,10 +185,19 @@ mod tests {
             ]},
             "status": status,
         });
-        match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
-            PodState::Bound { holding: Holding::Cards(_), .. } => "its cards",
-            PodState::Bound { holding: Holding::Unknown { .. }, .. } => "any card",
-            PodState::Absent | PodState::Unbound(_) => "nothing",
+        holds(pod)
+    }
+
+    fn holds(pod: Value) -> &'static str {
+        let holding = match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
+            PodState::Assigned { holding, .. } => holding,
+            PodState::Unassigned(stray) if stray.has_run => stray.legacy.holding(None, [].iter()),
+            _ => return "nothing",
+        };
+        match holding.footprint() {
+            Some(footprint) if footprint.iter().next().is_none() => "nothing",
+            Some(_) => "its cards",
+            None => "any card",
         }
     }
 
@@ -158,10 +207,7 @@ mod tests {
             "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpumem": 9}}}]},
             "status": {"containerStatuses": [{"name": "main", "state": {"running": {}}}]},
         });
-        assert_eq!(
-            state(&Dialects::default(), &serde_json::from_value(pod).unwrap()),
-            PodState::Absent
-        );
+        assert_eq!(holds(pod), "nothing");
     }
 
     #[test]
@@ -171,11 +217,7 @@ mod tests {
                 "metadata": {"annotations": {"aliquot.dev/assignment": RECORD, "nvidia.com/use-gpuindexes": list}},
                 "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": {resource: 1}}}]},
             });
-            let state = state(&Dialects::default(), &serde_json::from_value(pod).unwrap());
-            assert!(
-                matches!(state, PodState::Bound { holding: Holding::Cards(_), .. }),
-                "{state:?}"
-            );
+            assert_eq!(holds(pod), "its cards", "{resource}");
         }
     }
 

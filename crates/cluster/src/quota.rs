@@ -2,7 +2,8 @@
 
 use aliquot_core::dialect::Dialects;
 use aliquot_core::quantity::Quantity;
-use aliquot_core::quota::{Cap, Quota, ScopeRule, Scopes, Tenant};
+use aliquot_core::quota::{Cap, Quota, Scopes, Tenant};
+use aliquot_core::requirement::Requirement;
 use aliquot_core::wishes::GROUP_POLICY;
 use k8s_openapi::api::core::v1::{PodSpec, ResourceQuotaSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -33,15 +34,11 @@ pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<St
         }
         caps.push(Cap { key: key.clone(), meter, limit: units.saturating_mul(unit.into()) / 1000 });
     }
-    let named = spec.scopes.iter().flatten().map(|scope| (scope, "Exists", None));
+    let named = spec.scopes.iter().flatten().map(|scope| Requirement::new(scope, "Exists", None));
     let selected = spec.scope_selector.iter().flat_map(|it| it.match_expressions.iter().flatten());
-    let selected = selected.map(|it| (&it.scope_name, it.operator.as_str(), it.values.clone()));
-    let rule = |(scope, operator, values): (&String, &str, Option<Vec<String>>)| ScopeRule {
-        scope: scope.clone(),
-        values: values.filter(|_| matches!(operator, "In" | "NotIn")),
-        is_negated: matches!(operator, "NotIn" | "DoesNotExist"),
-    };
-    Quota { caps, rules: named.chain(selected).map(rule).collect() }
+    let selected =
+        selected.map(|it| Requirement::new(&it.scope_name, &it.operator, it.values.as_deref()));
+    Quota { caps, rules: named.chain(selected).collect() }
 }
 
 pub fn tenant(pod: &ObjectMeta, spec: &PodSpec) -> Tenant {

@@ -18,10 +18,17 @@ const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 pub struct Member<'a> {
     pub container: &'a Container,
     pub role: Role,
-    position: usize,
+    pub position: usize,
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    /// Those that its limits ask more than 0 of. A device plugin may serve any of them.
+    pub fn extended_resources(self) -> impl Iterator<Item = &'a str> {
+        let limits = self.container.resources.iter().flat_map(|it| it.limits.iter().flatten());
+        let asked = limits.filter(|(name, amount)| name.contains('/') && amount.0 != "0");
+        asked.map(|(name, _)| name.as_str())
+    }
+
     fn is_privileged(&self) -> bool {
         self.container.security_context.as_ref().and_then(|it| it.privileged) == Some(true)
     }
@@ -67,11 +74,12 @@ pub struct PodReading<'a> {
 
 impl PodReading<'_> {
     /// Without the containers that lack a count: the kubelet calls no plugin for those.
-    pub fn as_the_kubelet_sees_it(mut self) -> Request {
+    pub fn as_the_kubelet_sees_it(&self) -> Request {
         let lacks_count =
             |name: &str| self.missing_counts.iter().any(|(it, _)| it.container.name == name);
-        self.request.asks.retain(|each| !lacks_count(&each.container));
-        self.request
+        let mut request = self.request.clone();
+        request.asks.retain(|each| !lacks_count(&each.container));
+        request
     }
 }
 

@@ -27,6 +27,11 @@ pub struct Share {
 }
 
 impl Share {
+    pub fn whole(device: &Device) -> Self {
+        let (memory, compute) = (device.memory, Compute::WHOLE);
+        Self { memory, compute, ceiling: None, alone: false, is_uncapped: false }
+    }
+
     /// Whether it keeps everyone else off the card.
     pub fn is_exclusive(self) -> bool {
         self.alone || self.compute >= Compute::WHOLE

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use serde::{Deserialize, Serialize};
+
 use crate::assignment::Assignment;
 use crate::inventory::{Device, DeviceId, Health, Inventory, Vendor};
 use crate::load::{Footprint, Load};
@@ -16,7 +18,8 @@ use crate::request::{Request, Role};
 use crate::topology::Topology;
 use crate::units::{Compute, Mib};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct PodUid(pub String);
 
 impl fmt::Display for PodUid {
@@ -64,6 +67,15 @@ pub enum Holding {
     },
 }
 
+impl Holding {
+    pub fn footprint(&self) -> Option<&Footprint> {
+        match self {
+            Self::Cards(claim) => Some(&claim.footprint),
+            Self::Unknown { .. } => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Card {
     pub device: Device,
@@ -93,6 +105,11 @@ impl NodeBook {
         &self.cards
     }
 
+    /// Whether an agent of ours has published one, readable or not.
+    pub fn has_inventory(&self) -> bool {
+        !self.cards.is_empty() || self.unreadable.is_some()
+    }
+
     /// Why the node's inventory could not be read.
     pub fn unreadable(&self) -> Option<&RecordError> {
         self.unreadable.as_ref()
@@ -101,6 +118,19 @@ impl NodeBook {
     /// A pod whose cards are not known.
     pub fn unaccounted(&self) -> Option<&str> {
         self.unaccounted.as_deref()
+    }
+
+    pub(crate) fn holdings(&self) -> impl Iterator<Item = (&PodUid, &Holding)> {
+        self.holdings.iter()
+    }
+
+    /// Whether a card of `pod` cannot carry it beside the others that are not `ignored`.
+    pub(crate) fn is_overbooked_by(&self, pod: &PodUid, ignored: impl Fn(&PodUid) -> bool) -> bool {
+        let others = self.holdings.iter().filter(|(uid, _)| *uid != pod && !ignored(uid));
+        let others = others.filter_map(|(_, holding)| holding.footprint());
+        let devices = self.cards.iter().map(|card| &card.device);
+        let own = self.holdings.get(pod).and_then(Holding::footprint);
+        own.is_some_and(|own| own.overbooks(others, devices).is_some())
     }
 
     pub(crate) fn topology(&self) -> &Topology {
@@ -146,11 +176,12 @@ impl NodeBook {
         self.build = (!self.cards.is_empty()).then(|| hasher.finish());
     }
 
-    // Summing afresh keeps the loads free of drift, and a node has few pods.
-    fn recount(&mut self) {
+    /// Summing afresh keeps the loads free of drift, and a node has few pods. Only a copy of a
+    /// book may leave any out.
+    pub(crate) fn recount_without(&mut self, is_gone: impl Fn(&PodUid) -> bool) {
         self.unaccounted = None;
         self.cards.iter_mut().for_each(|card| card.load = Load::default());
-        for holding in self.holdings.values() {
+        for (_, holding) in self.holdings.iter().filter(|(uid, _)| !is_gone(uid)) {
             match holding {
                 Holding::Unknown { pod } => self.unaccounted = Some(pod.clone()),
                 Holding::Cards(claim) => self.cards.iter_mut().for_each(|card| {
@@ -186,7 +217,7 @@ impl NodeBook {
     }
 
     fn is_blank(&self) -> bool {
-        self.cards.is_empty() && self.unreadable.is_none() && self.holdings.is_empty()
+        !self.has_inventory() && self.holdings.is_empty()
     }
 }
 
@@ -257,6 +288,11 @@ impl Books {
         })
     }
 
+    /// Whether the namespace holds cards, or has a quota on them.
+    pub(crate) fn has_account(&self, namespace: &str) -> bool {
+        self.accounts.contains_key(namespace)
+    }
+
     pub fn allowances(&self, tenant: &Tenant) -> Vec<Allowance> {
         let account = self.accounts.get(&tenant.namespace);
         account.map(|account| account.allowances(&tenant.scopes)).unwrap_or_default()
@@ -301,7 +337,7 @@ impl Books {
     fn edit<T>(&mut self, node: &str, change: impl FnOnce(&mut NodeBook) -> T) -> T {
         let book = self.nodes.entry(node.to_owned()).or_default();
         let result = change(book);
-        book.recount();
+        book.recount_without(|_| false);
         if book.is_blank() {
             self.nodes.remove(node);
         }

@@ -3,6 +3,7 @@
 //! Nothing here reads a clock, a file or the API server, so the scheduler, the agent and
 //! `aliquot plan` reach the same verdict from the same facts.
 
+pub mod adoption;
 pub mod assignment;
 pub mod books;
 pub mod compute_units;
@@ -15,11 +16,14 @@ pub mod ledger;
 pub mod links;
 pub mod load;
 pub mod placement;
+pub mod preemption;
 pub mod profile;
 pub mod quantity;
 pub mod quota;
 pub mod record;
+pub mod report;
 pub mod request;
+pub mod requirement;
 pub mod selection;
 pub mod settings;
 pub mod topology;

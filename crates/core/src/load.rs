@@ -84,6 +84,20 @@ impl Footprint {
         Self(by_stage.into_iter().map(|(id, loads)| (id.clone(), peak(loads))).collect())
     }
 
+    /// A card that cannot carry this pod beside `others`. A node asks this before a pod first starts.
+    pub fn overbooks<'a, 'b>(
+        &self,
+        others: impl Iterator<Item = &'a Self> + Clone,
+        mut devices: impl Iterator<Item = &'b Device>,
+    ) -> Option<&'b DeviceId> {
+        let is_overbooked = |device: &&Device| {
+            let loads = others.clone().map(|other| other.on(&device.id));
+            let own = self.on(&device.id);
+            !own.is_idle() && !own.fits_beside(loads.fold(Load::default(), Load::plus), device)
+        };
+        devices.find(is_overbooked).map(|device| &device.id)
+    }
+
     pub fn on(&self, device: &DeviceId) -> Load {
         self.iter().find(|(id, _)| *id == device).map(|(_, load)| load).unwrap_or_default()
     }

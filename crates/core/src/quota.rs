@@ -5,6 +5,7 @@ use std::fmt;
 
 use crate::inventory::Vendor;
 use crate::load::Load;
+use crate::requirement::Requirement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dimension {
@@ -50,14 +51,6 @@ pub struct Tenant {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ScopeRule {
-    pub scope: String,
-    /// `None` for any.
-    pub values: Option<Vec<String>>,
-    pub is_negated: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cap {
     /// As the ResourceQuota has it.
     pub key: String,
@@ -69,15 +62,12 @@ pub struct Cap {
 pub struct Quota {
     pub caps: Vec<Cap>,
     /// It covers the pods that meet them all.
-    pub rules: Vec<ScopeRule>,
+    pub rules: Vec<Requirement>,
 }
 
 impl Quota {
     fn covers(&self, scopes: &Scopes) -> bool {
-        self.rules.iter().all(|ScopeRule { scope, values, is_negated }| {
-            let is_listed = |value| values.as_ref().is_none_or(|values| values.contains(value));
-            scopes.get(scope).is_some_and(is_listed) != *is_negated
-        })
+        Requirement::all_hold(&self.rules, scopes)
     }
 }
 

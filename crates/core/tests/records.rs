@@ -4,8 +4,10 @@ use aliquot_core::assignment::Assignment;
 use aliquot_core::faults::FaultLog;
 use aliquot_core::inventory::{Inventory, Mode};
 use aliquot_core::record::{Record, RecordError};
+use aliquot_core::report::Report;
 
 const INVENTORY_V1: &str = include_str!("samples/inventory-v1.json");
+const REPORT_V1: &str = include_str!("samples/report-v1.json");
 const FAULTS_V1: &str = include_str!("samples/faults-v1.json");
 const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 
@@ -13,6 +15,7 @@ const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 fn version_1_records_open_whole() {
     assert_eq!(Inventory::decode(INVENTORY_V1).unwrap().encode(), INVENTORY_V1.trim());
     assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
+    assert_eq!(Report::decode(REPORT_V1).unwrap().encode(), REPORT_V1.trim());
     assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());
 }
 

@@ -1,4 +1,4 @@
-//! kube-scheduler's extender protocol: `filter`, `prioritize` and `bind`.
+//! kube-scheduler's extender protocol: `filter`, `prioritize`, `preempt` and `bind`.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -9,9 +9,9 @@ use aliquot_cluster::pod;
 use aliquot_cluster::spec::{self, PodReading, Refused};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::PodUid;
-use aliquot_core::ledger::{PodRef, Rejection};
+use aliquot_core::ledger::{Ledger, PodRef, Rejection};
 use aliquot_core::record::Record;
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::post;
 use axum::{Json, Router};
@@ -22,17 +22,12 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
-use crate::{Scheduler, upkeep};
-
-const NOT_READY: &str = "Aliquot is still reading the cluster's pods, nodes and quotas";
+use crate::{MAX_BODY_BYTES, Scheduler, upkeep};
 
 const NO_COUNT: &str =
     "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
 
 const TOP_SCORE: u32 = 10;
-
-/// The largest pod that the API server takes, and the names of a very large fleet.
-const MAX_BODY_BYTES: usize = 16 << 20;
 
 pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let address = (Ipv4Addr::LOCALHOST, scheduler.config.extender_port);
@@ -42,6 +37,7 @@ pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let routes = Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
+        .route("/preempt", post(preempt))
         .route("/bind", post(bind));
     let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(scheduler);
     Ok(axum::serve(listener, routes).await?)
@@ -58,7 +54,10 @@ struct NodesCall {
 #[serde(rename_all = "PascalCase")]
 struct FilterReply {
     node_names: Vec<String>,
+    /// Only the node on which room is being made: kube-scheduler then keeps the pod's nomination.
     failed_nodes: BTreeMap<String, String>,
+    /// kube-scheduler's own preemption, which sees no shares, is of no use on these.
+    failed_and_unresolvable_nodes: BTreeMap<String, String>,
     error: String,
 }
 
@@ -72,22 +71,27 @@ async fn filter(
 ) -> Json<FilterReply> {
     let NodesCall { pod, node_names } = call;
     let mut reply = FilterReply::default();
+    let refused = &mut reply.failed_and_unresolvable_nodes;
     match read(&scheduler, &pod) {
-        _ if !scheduler.is_ready() => NOT_READY.clone_into(&mut reply.error),
-        Err(refused) => reply.failed_nodes = everywhere(&node_names, &refused.to_string()),
+        Err(why) => *refused = everywhere(&node_names, &why.to_string()),
         Ok(reading) if !reading.missing_counts.is_empty() => {
-            reply.failed_nodes = everywhere(&node_names, NO_COUNT)
+            *refused = everywhere(&node_names, NO_COUNT)
         }
         Ok(reading) if reading.request.is_empty() => reply.node_names = node_names,
         Ok(reading) => {
-            let unbound = pod::unbound(&pod, reading.request);
-            let verdict = scheduler.ledger().filter(unbound, &node_names, Instant::now());
-            match verdict {
-                Ok(nodes) => reply.node_names = nodes,
-                Err(rejections) => {
-                    let reasons = rejections.iter().map(ToString::to_string);
-                    reply.failed_nodes = node_names.into_iter().zip(reasons).collect();
+            let applicant = pod::applicant(&pod, reading.request);
+            let filter =
+                |ledger: &mut Ledger| ledger.filter(applicant, &node_names, Instant::now());
+            match scheduler.as_leader(filter).await {
+                Ok(Ok(nodes)) => reply.node_names = nodes,
+                Ok(Err(rejections)) => {
+                    for (node, why) in node_names.into_iter().zip(rejections) {
+                        let is_kept = why == Rejection::Nominated;
+                        if is_kept { &mut reply.failed_nodes } else { &mut *refused }
+                            .insert(node, why.to_string());
+                    }
                 }
+                Err(error) => reply.error = error.to_string(),
             }
         }
     }
@@ -107,7 +111,8 @@ async fn prioritize(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<NodesCall>,
 ) -> Json<Vec<Priority>> {
-    let ranked = scheduler.ledger().rank(&pod::uid(&call.pod), &call.node_names);
+    let rank = |ledger: &mut Ledger| ledger.rank(&pod::uid(&call.pod), &call.node_names);
+    let ranked = scheduler.as_leader(rank).await.unwrap_or_default();
     // The protocol has only eleven scores, so each covers twice the nodes of the one above it.
     let score = |rank: usize| TOP_SCORE.saturating_sub(usize::BITS - rank.leading_zeros());
     Json(
@@ -117,6 +122,60 @@ async fn prioritize(
             .map(|(rank, host)| Priority { host, score: score(rank) })
             .collect(),
     )
+}
+
+#[derive(Deserialize)]
+struct PreemptCall {
+    #[serde(rename = "Pod")]
+    pod: Pod,
+    #[serde(flatten)]
+    offer: Offer,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Offer {
+    #[serde(rename = "NodeNameToMetaVictims")]
+    victims: BTreeMap<String, Victims>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Victims {
+    #[serde(rename = "Pods")]
+    pods: Vec<Victim>,
+    #[serde(rename = "NumPDBViolations")]
+    over_budget: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Victim {
+    #[serde(rename = "UID")]
+    uid: PodUid,
+}
+
+/// kube-scheduler preempts for what it counts itself: CPU, memory and slots. It does not ask
+/// filter first, so without this a pod could die for one that then finds no card.
+async fn preempt(
+    State(scheduler): State<Arc<Scheduler>>,
+    Json(call): Json<PreemptCall>,
+) -> Json<Offer> {
+    let PreemptCall { pod, offer } = call;
+    let request = match read(&scheduler, &pod) {
+        Ok(reading) if reading.request.is_empty() => return Json(offer),
+        Ok(reading) if reading.missing_counts.is_empty() => reading.request,
+        _ => return Json(Offer { victims: BTreeMap::new() }),
+    };
+    let offers = offer.victims.into_iter().filter(|(_, victims)| victims.over_budget == 0);
+    let offers = offers.map(|(node, it)| (node, it.pods.into_iter().map(|it| it.uid).collect()));
+    let applicant = pod::applicant(&pod, request);
+    let amend = |ledger: &mut Ledger| ledger.amend_victims(&applicant, offers.collect());
+    let amended = scheduler.as_leader(amend).await.unwrap_or_default();
+    let spell = |(node, uids): (String, Vec<PodUid>)| {
+        (
+            node,
+            Victims { pods: uids.into_iter().map(|uid| Victim { uid }).collect(), over_budget: 0 },
+        )
+    };
+    Json(Offer { victims: amended.into_iter().map(spell).collect() })
 }
 
 #[derive(Deserialize)]
@@ -150,9 +209,8 @@ async fn bind(
 }
 
 async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Result<()> {
-    ensure!(scheduler.is_ready(), NOT_READY);
     let pods = Api::<Pod>::namespaced(scheduler.client.clone(), &pod.namespace);
-    let verdict = scheduler.ledger().bind(&pod.uid, node, Instant::now());
+    let verdict = scheduler.as_leader(|ledger| ledger.bind(&pod.uid, node, Instant::now())).await?;
     let record = match verdict {
         Ok(assignment) => Some(assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.
@@ -177,7 +235,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let sent =
         pods.create_subresource("binding", &pod.name, &PostParams::default(), &binding).await;
     if sent.is_err() {
-        upkeep::read_back(scheduler, pod).await;
+        let _ = upkeep::read_back(scheduler, pod).await;
     }
     let _: IgnoredAny = sent.context("sending the Binding")?;
     tracing::info!(pod.namespace, pod.name, node, assignment = record, "bound");

@@ -1,23 +1,34 @@
 //! The scheduler extender and the admission webhook.
 //!
 //! Watch events feed the core's synchronous ledger. Filter answers from it with no API call, and
-//! bind makes one write.
+//! bind makes one write. Every replica admits pods, and only the leader places them.
 
 mod admission;
 mod certificates;
 mod extender;
+mod leadership;
+mod probes;
 mod upkeep;
+mod volcano;
 mod watch;
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::Ledger;
 use aliquot_core::placement::Policy;
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use kube::Client;
+use leadership::Role;
+use tokio::time::timeout;
+
+/// Two of the largest objects that the API server takes, or the names of a very large fleet.
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+/// kube-scheduler knows that it leads a moment before we do, and our books then take a while.
+const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -34,15 +45,16 @@ pub struct Config {
     /// On loopback, because whoever reaches it can bind pods.
     pub extender_port: u16,
     pub webhook_address: SocketAddr,
+    /// That of the kube-scheduler in the same pod. With none, this is the only replica.
+    pub lease: Option<String>,
+    pub volcano_address: Option<SocketAddr>,
 }
 
 struct Scheduler {
     config: Config,
     client: Client,
     ledger: Mutex<Ledger>,
-    pods_listed: AtomicBool,
-    nodes_listed: AtomicBool,
-    quotas_listed: AtomicBool,
+    role: tokio::sync::watch::Sender<Role>,
 }
 
 impl Scheduler {
@@ -50,27 +62,29 @@ impl Scheduler {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Until all the lists are in, a full card would look free.
-    fn is_ready(&self) -> bool {
-        let lists = [&self.pods_listed, &self.nodes_listed, &self.quotas_listed];
-        lists.iter().all(|listed| listed.load(Ordering::Acquire))
+    /// Decides on whole books, as the leader, or not at all.
+    async fn as_leader<T>(&self, decide: impl FnOnce(&mut Ledger) -> T) -> anyhow::Result<T> {
+        let mut role = self.role.subscribe();
+        let _ = timeout(TAKEOVER_PATIENCE, role.wait_for(|it| *it == Role::Leader)).await;
+        let mut ledger = self.ledger();
+        ensure!(
+            *role.borrow() == Role::Leader,
+            "this replica of Aliquot does not lead, or is still reading the cluster"
+        );
+        Ok(decide(&mut ledger))
     }
 }
 
-/// Runs until it fails. It keeps nothing that the API server lacks, so it may be killed at any time.
-pub async fn run(config: Config) -> anyhow::Result<()> {
+/// Runs until `stop`, or until it fails. It keeps nothing that the API server lacks, so it may
+/// also be killed at any time.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
-    let (pods_listed, nodes_listed, quotas_listed) = Default::default();
-    let ledger = Mutex::new(Ledger::new(config.policy));
-    let scheduler =
-        Arc::new(Scheduler { config, client, ledger, pods_listed, nodes_listed, quotas_listed });
+    let (ledger, role) = Default::default();
+    let scheduler = Arc::new(Scheduler { config, client, ledger, role });
     tokio::select! {
         ended = extender::serve(scheduler.clone()) => ended,
-        ended = admission::serve(scheduler.clone()) => ended,
-        ended = watch::pods(&scheduler) => ended,
-        ended = watch::nodes(&scheduler) => ended,
-        ended = watch::quotas(&scheduler) => ended,
-        ended = upkeep::settle_promises(&scheduler) => ended,
-        ended = upkeep::offer_room(&scheduler) => ended,
+        ended = admission::serve(scheduler.clone(), stop) => ended,
+        ended = volcano::serve(scheduler.clone()) => ended,
+        ended = leadership::serve_terms(&scheduler) => ended,
     }
 }

@@ -1,13 +1,18 @@
-//! What the scheduler does unasked: it settles old promises, and offers freed room.
+//! What the leader does unasked: the ledger's chores, and offering freed room.
 
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::pod;
-use aliquot_core::ledger::{PodRef, PodState};
-use k8s_openapi::api::core::v1::Pod;
+use aliquot_cluster::{event_note, pod};
+use aliquot_core::assignment::Assignment;
+use aliquot_core::ledger::{Chore, PodRef, PodState};
+use aliquot_core::record::Record;
+use anyhow::Context;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Api;
-use kube::api::{Patch, PatchParams};
-use serde_json::json;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::runtime::events::{Event, EventType, Recorder};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::Scheduler;
@@ -15,44 +20,162 @@ use crate::Scheduler;
 /// Any change to a waiting pod makes kube-scheduler try it again.
 const RETRY_ANNOTATION: &str = "aliquot.dev/retry";
 
-const SWEEP_PERIOD: Duration = Duration::from_secs(5);
-const OFFER_PERIOD: Duration = Duration::from_millis(200);
+const PERIOD: Duration = Duration::from_millis(200);
 
 /// Time for a pod to take the room, so that a thousand others are not woken for it in vain.
 const OFFER_PAUSE: Duration = Duration::from_millis(50);
 
-pub async fn settle_promises(scheduler: &Scheduler) -> anyhow::Result<()> {
+pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
+    tokio::try_join!(do_chores(scheduler), offer_room(scheduler)).map(drop)
+}
+
+/// A follower has only Volcano's reservations to expire.
+pub async fn follow(scheduler: &Scheduler) -> anyhow::Result<()> {
     loop {
-        sleep(SWEEP_PERIOD).await;
-        let unsettled = scheduler.ledger().sweep(Instant::now());
-        for pod in unsettled {
-            read_back(scheduler, &pod).await;
+        sleep(PERIOD).await;
+        let mut ledger = scheduler.ledger();
+        ledger.sweep(Instant::now());
+        ledger.retry_round();
+    }
+}
+
+/// One by one, so that each preemption meets the budgets as the one before left them.
+async fn do_chores(scheduler: &Scheduler) -> anyhow::Result<()> {
+    loop {
+        sleep(PERIOD).await;
+        let chores = scheduler.ledger().chores(Instant::now());
+        for chore in chores {
+            if let Err(error) = perform(scheduler, &chore).await {
+                tracing::warn!(?chore, "{error:#}");
+            }
         }
     }
+}
+
+async fn perform(scheduler: &Scheduler, chore: &Chore) -> anyhow::Result<()> {
+    match chore {
+        Chore::ReadBack(pod) => read_back(scheduler, pod).await.map(drop),
+        Chore::Assign { pod, assignment } => assign(scheduler, pod, assignment).await,
+        Chore::Explain { pod, reason } => {
+            let note = format!("no GPU is assigned yet, and the containers wait: {reason}");
+            tell(scheduler, pod, "GPUUnassigned", &note).await
+        }
+        Chore::Preempt { pod, node, victims } => preempt(scheduler, pod, node, victims).await,
+        Chore::EvictOverbooked(pod) => {
+            evict(scheduler, pod, false).await?;
+            let note = "evicted before it started, as its card has no room for it beside the pods that came first";
+            tell(scheduler, pod, "GPUOverbooked", note).await
+        }
+    }
+}
+
+fn pods(scheduler: &Scheduler, pod: &PodRef) -> Api<Pod> {
+    Api::namespaced(scheduler.client.clone(), &pod.namespace)
 }
 
 /// Asks the API server what became of a pod. If it does not answer, the share stays booked.
-pub async fn read_back(scheduler: &Scheduler, pod: &PodRef) {
+pub async fn read_back(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+) -> anyhow::Result<Option<(Pod, PodState)>> {
     let began = Instant::now();
-    match Api::<Pod>::namespaced(scheduler.client.clone(), &pod.namespace).get_opt(&pod.name).await
-    {
-        Ok(found) => {
-            let same = found.filter(|found| pod::uid(found) == pod.uid);
-            let state =
-                same.map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, &it));
-            scheduler.ledger().settle(&pod.uid, &state, began);
+    let found = pods(scheduler, pod).get_opt(&pod.name).await.context("reading the pod back")?;
+    let same = found.filter(|found| pod::uid(found) == pod.uid);
+    let state =
+        same.as_ref().map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, it));
+    scheduler.ledger().settle(&pod.uid, &state, began);
+    Ok(same.map(|same| (same, state)))
+}
+
+async fn assign(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    assignment: &Assignment,
+) -> anyhow::Result<()> {
+    let found = read_back(scheduler, pod).await?;
+    let is_due = |state: &PodState| matches!(state, PodState::Unassigned(it) if !it.has_run);
+    let Some((found, _)) = found.filter(|(_, state)| is_due(state)) else { return Ok(()) };
+    // With the version that was read, no other leader's assignment can be overwritten.
+    let (version, record) = (found.metadata.resource_version, assignment.encode());
+    let metadata = json!({"resourceVersion": version, "annotations": {Assignment::NAME: record}});
+    match patch_metadata(scheduler, pod, metadata).await {
+        Err(kube::Error::Api(status)) if status.is_conflict() => {
+            scheduler.ledger().hurry(&pod.uid, Instant::now())
         }
-        Err(error) => tracing::warn!(pod.namespace, pod.name, %error, "reading a pod back failed"),
+        written => {
+            written.context("writing the assignment")?;
+            tracing::info!(pod.namespace, pod.name, assignment = record, "assigned late");
+        }
+    }
+    Ok(())
+}
+
+async fn preempt(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    node: &str,
+    victims: &[PodRef],
+) -> anyhow::Result<()> {
+    let Some((_, PodState::Unbound(applicant))) = read_back(scheduler, pod).await? else {
+        return Ok(());
+    };
+    // One refusal would leave the others dead in vain, so all are tried out first.
+    for victim in victims {
+        evict(scheduler, victim, true).await?;
+    }
+    // It keeps the node's CPU and memory for the pod, and tells the next leader.
+    let nomination = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
+    let (parameters, nomination) = (PatchParams::default(), Patch::Merge(nomination));
+    let nominated = pods(scheduler, pod).patch_status(&pod.name, &parameters, &nomination).await;
+    nominated.context("nominating the node")?;
+    for victim in victims {
+        evict(scheduler, victim, false).await?;
+        // The name of another tenant's pod is not the victim's to know.
+        let (uid, priority) = (&pod.uid, applicant.standing.priority);
+        let note =
+            format!("evicted from {node} to make GPU room for pod {uid}, of priority {priority}");
+        let _ = tell(scheduler, victim, "Preempted", &note).await;
+    }
+    Ok(())
+}
+
+/// The API server holds an eviction to the pod's disruption budget.
+async fn evict(scheduler: &Scheduler, pod: &PodRef, dry_run: bool) -> anyhow::Result<()> {
+    let eviction = json!({
+        "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    });
+    let (pods, parameters) = (pods(scheduler, pod), PostParams { dry_run, field_manager: None });
+    match pods.create_subresource("eviction", &pod.name, &parameters, &eviction).await {
+        Ok(IgnoredAny) => Ok(()),
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        Err(error) => {
+            scheduler.ledger().eviction_refused(&pod.uid, Instant::now());
+            Err(error).with_context(|| format!("evicting {}/{}", pod.namespace, pod.name))
+        }
     }
 }
 
+async fn tell(scheduler: &Scheduler, pod: &PodRef, reason: &str, note: &str) -> anyhow::Result<()> {
+    tracing::info!(pod.namespace, pod.name, "{note}");
+    let (type_, note, action) = (EventType::Warning, event_note(note), "Scheduling".into());
+    let event = Event { type_, reason: reason.into(), note, action, secondary: None };
+    let about = ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Pod".into()),
+        namespace: Some(pod.namespace.clone()),
+        name: Some(pod.name.clone()),
+        uid: Some(pod.uid.0.clone()),
+        ..ObjectReference::default()
+    };
+    let recorder = Recorder::new(scheduler.client.clone(), "aliquot-scheduler".into());
+    recorder.publish(&event, &about).await.context("recording an event")
+}
+
 /// kube-scheduler cannot see room appear in our books, and may see a deletion before we do.
-pub async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
+async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
     loop {
-        sleep(OFFER_PERIOD).await;
-        if !scheduler.is_ready() {
-            continue;
-        }
+        sleep(PERIOD).await;
         let round = scheduler.ledger().retry_round();
         for pod in &round.pods {
             if scheduler.ledger().would_fit(&pod.uid, &round.room) {
@@ -65,16 +188,15 @@ pub async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
 
 async fn wake(scheduler: &Scheduler, pod: &PodRef) {
     let now = jiff::Timestamp::now().to_string();
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {RETRY_ANNOTATION: now}}}));
-    let pods = Api::<Pod>::namespaced(scheduler.client.clone(), &pod.namespace);
-    match pods.patch_metadata(&pod.name, &PatchParams::default(), &patch).await {
-        Ok(_) => {}
-        Err(kube::Error::Api(status)) if status.is_not_found() => {
-            scheduler.ledger().observe_pod(&pod.uid, PodState::Absent, Instant::now());
-        }
-        // kube-scheduler tries every waiting pod again within five minutes anyway.
-        Err(error) => {
-            tracing::warn!(pod.namespace, pod.name, %error, "waking a waiting pod failed")
-        }
+    let metadata = json!({"uid": pod.uid, "annotations": {RETRY_ANNOTATION: now}});
+    let Err(error) = patch_metadata(scheduler, pod, metadata).await else { return };
+    // Most likely it is gone. If not, kube-scheduler tries it again within five minutes anyway.
+    if !matches!(read_back(scheduler, pod).await, Ok(None)) {
+        tracing::warn!(pod.namespace, pod.name, %error, "waking a waiting pod failed");
     }
+}
+
+async fn patch_metadata(scheduler: &Scheduler, pod: &PodRef, metadata: Value) -> kube::Result<()> {
+    let (pods, patch) = (pods(scheduler, pod), Patch::Merge(json!({"metadata": metadata})));
+    pods.patch_metadata(&pod.name, &PatchParams::default(), &patch).await.map(drop)
 }

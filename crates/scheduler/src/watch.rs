@@ -4,27 +4,29 @@ use std::collections::HashSet;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use aliquot_cluster::{namespace, node, pod, quota};
-use aliquot_core::inventory::Inventory;
+use aliquot_cluster::{budget, namespace, node, pod, quota};
 use aliquot_core::ledger::PodState;
 use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
-use kube::core::PartialObjectMeta;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::core::{ObjectMeta, PartialObjectMeta};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 
 use crate::Scheduler;
+
+pub const KINDS: u32 = 4;
 
 /// Gives `observe` each object by its key, or `None` once it is gone. At the end of each full
 /// list, `retain` gets the keys in it and when it began.
 async fn follow<K, Key: Eq + Hash>(
-    (api, config, is_listed): (Api<K>, Config, &AtomicBool),
+    (scheduler, config, lists): (&Scheduler, Config, &Semaphore),
     key: impl Fn(&K) -> Key,
     observe: impl Fn(&Key, Option<&K>),
     retain: impl Fn(&HashSet<Key>, Instant),
@@ -32,6 +34,7 @@ async fn follow<K, Key: Eq + Hash>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
+    let (api, mut is_first) = (Api::<K>::all(scheduler.client.clone()), true);
     let (mut events, kind) = (pin!(watcher(api, config).default_backoff()), K::plural(&()));
     let (mut listed, mut began) = (HashSet::new(), Instant::now());
     while let Some(event) = events.next().await {
@@ -43,7 +46,7 @@ where
             }
             Ok(Event::InitDone) => {
                 retain(&std::mem::take(&mut listed), began);
-                is_listed.store(true, Ordering::Release);
+                lists.add_permits(std::mem::take(&mut is_first).into());
             }
             Ok(Event::Apply(object)) => observe(&key(&object), Some(&object)),
             Ok(Event::Delete(object)) => observe(&key(&object), None),
@@ -53,41 +56,62 @@ where
     bail!("the watch of {kind} ended")
 }
 
-pub async fn pods(scheduler: &Scheduler) -> anyhow::Result<()> {
+/// Adds a permit to `lists` for each kind, when its first list is in.
+pub async fn all(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
+    tokio::select! {
+        ended = pods(scheduler, lists) => ended,
+        ended = nodes(scheduler, lists) => ended,
+        ended = quotas(scheduler, lists) => ended,
+        ended = budgets(scheduler, lists) => ended,
+    }
+}
+
+async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     // A pod that ends leaves this selection, which the watch shows as a deletion.
     let live = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
     let observe = |uid: &_, pod: Option<&Pod>| {
-        let profile = pod.and_then(|pod| pod.spec.as_ref()?.scheduler_name.as_ref());
-        let is_ours = profile.is_some_and(|name| scheduler.config.profiles.contains(name));
-        match pod.map_or(PodState::Absent, |pod| pod::state(&scheduler.config.dialects, pod)) {
-            PodState::Unbound(_) if !is_ours => {}
-            state => scheduler.ledger().observe_pod(uid, state, Instant::now()),
+        let mut state =
+            pod.map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, it));
+        if let PodState::Unbound(applicant) = &mut state {
+            let profile = pod.and_then(|pod| pod.spec.as_ref()?.scheduler_name.as_ref());
+            applicant.is_foreign =
+                !profile.is_some_and(|it| scheduler.config.profiles.contains(it));
         }
+        scheduler.ledger().observe_pod(uid, state, Instant::now());
     };
-    let source = (Api::all(scheduler.client.clone()), live, &scheduler.pods_listed);
-    follow(source, pod::uid, observe, |listed, began| scheduler.ledger().retain_pods(listed, began))
-        .await
+    let retain = |listed: &_, began| scheduler.ledger().retain_pods(listed, began);
+    follow((scheduler, live, lists), pod::uid, observe, retain).await
 }
 
-pub async fn nodes(scheduler: &Scheduler) -> anyhow::Result<()> {
+async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let observe = |name: &String, node: Option<&PartialObjectMeta<Node>>| {
-        let inventory = node.map_or(Ok(Inventory::default()), |node| node::offer(&node.metadata));
-        scheduler.ledger().observe_node(name, inventory);
+        let gone = ObjectMeta::default();
+        let node = node.map_or(&gone, |node| &node.metadata);
+        let (inventory, report) = (node::offer(node), node::report(node).unwrap_or_default());
+        scheduler.ledger().observe_node(name, inventory, report, Instant::now());
     };
-    let source = (Api::all(scheduler.client.clone()), Config::default(), &scheduler.nodes_listed);
-    follow(source, ResourceExt::name_any, observe, |listed, _| {
-        scheduler.ledger().retain_nodes(listed)
-    })
-    .await
+    let retain = |listed: &_, _| scheduler.ledger().retain_nodes(listed, Instant::now());
+    follow((scheduler, Config::default(), lists), ResourceExt::name_any, observe, retain).await
 }
 
-pub async fn quotas(scheduler: &Scheduler) -> anyhow::Result<()> {
-    let key = |quota: &ResourceQuota| (namespace(&quota.metadata), quota.name_any());
+async fn quotas(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let observe = |(namespace, name): &(String, String), object: Option<&ResourceQuota>| {
         let read = |spec| quota::read(&scheduler.config.dialects, spec, &mut Vec::new());
         let quota = object.and_then(|it| it.spec.as_ref()).map(read).unwrap_or_default();
         scheduler.ledger().observe_quota(namespace, name, quota);
     };
-    let source = (Api::all(scheduler.client.clone()), Config::default(), &scheduler.quotas_listed);
-    follow(source, key, observe, |listed, _| scheduler.ledger().retain_quotas(listed)).await
+    let retain = |listed: &_, _| scheduler.ledger().retain_quotas(listed);
+    follow((scheduler, Config::default(), lists), qualified_name, observe, retain).await
+}
+
+async fn budgets(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
+    let observe = |(namespace, name): &(String, String), object: Option<&PodDisruptionBudget>| {
+        scheduler.ledger().observe_budget(namespace, name, object.and_then(budget::read));
+    };
+    let retain = |listed: &_, _| scheduler.ledger().retain_budgets(listed);
+    follow((scheduler, Config::default(), lists), qualified_name, observe, retain).await
+}
+
+fn qualified_name(object: &impl Resource) -> (String, String) {
+    (namespace(object.meta()), object.name_any())
 }

@@ -49,20 +49,26 @@ pub struct Cluster {
 impl Cluster {
     /// With a kubelet where one can start, and with the control plane alone elsewhere.
     pub fn start(setup: &Setup) -> anyhow::Result<Self> {
-        let rig = match node(setup) {
-            Ok(rig) => rig,
-            Err(why) => return Self::start_without_node(setup, format!("{why:#}")),
-        };
-        let cluster = Self { rig, no_node: None };
-        cluster.change_machine(&setup.machine)?;
-        cluster.install(&setup.values)?;
-        cluster.await_scheduler()?;
-        cluster.until("the agent to publish its cards", || {
-            Ok(cluster.get(&["node", NODE])?["metadata"]["annotations"]
-                .get("aliquot.dev/inventory")
-                .cloned())
-        })?;
-        Ok(cluster)
+        match Self::bare(setup) {
+            Ok(cluster) => cluster.move_in(&setup.values).map(|()| cluster),
+            Err(why) => Self::start_without_node(setup, format!("{why:#}")),
+        }
+    }
+
+    /// A node with the machine's cards, and no Aliquot.
+    pub fn bare(setup: &Setup) -> anyhow::Result<Self> {
+        let cluster = Self { rig: node(setup)?, no_node: None };
+        cluster.change_machine(&setup.machine).map(|()| cluster)
+    }
+
+    /// Installs the chart, and waits until it works.
+    pub fn move_in(&self, values: &[String]) -> anyhow::Result<()> {
+        self.install(values)?;
+        self.await_scheduler()?;
+        self.until("the agent to publish its cards", || {
+            let node = self.get(&["node", NODE])?;
+            Ok(node["metadata"]["annotations"].get("aliquot.dev/inventory").map(drop))
+        })
     }
 
     pub fn start_without_node(setup: &Setup, why: String) -> anyhow::Result<Self> {
@@ -94,6 +100,8 @@ impl Cluster {
             .arg("--set=image.repository=localhost/aliquot");
         helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
         helm.arg(format!("--set=scheduler.kubeSchedulerImage.tag=v{}", tools::KUBERNETES_VERSION));
+        // A second replica on the same node would only slow every test down.
+        helm.arg("--set=scheduler.replicas=1");
         helm.args(values.iter().map(|value| format!("--set={value}"))).read().map(drop)
     }
 
@@ -129,7 +137,11 @@ impl Cluster {
 
     /// The API server's record of each write by Aliquot's accounts, one JSON object a line.
     pub fn writes(&self) -> anyhow::Result<String> {
-        Ok(fs::read_to_string(self.rig.directory().join("log/writes.log"))?)
+        self.log("writes")
+    }
+
+    pub fn log(&self, component: &str) -> anyhow::Result<String> {
+        Ok(fs::read_to_string(self.rig.directory().join(format!("log/{component}.log")))?)
     }
 
     /// Kills a component, such as `kubelet`, and starts it again.

@@ -21,12 +21,19 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     let chart = |kind| cluster.get(&[kind, "aliquot-scheduler", "--namespace", NAMESPACE]);
 
     // The chart's policy lets only this account write an assignment.
-    let account = format!("user: {{as: 'system:serviceaccount:{NAMESPACE}:aliquot-scheduler', ");
+    let token = cluster.kubectl(&[
+        "create",
+        "token",
+        "aliquot-scheduler",
+        "--namespace",
+        NAMESPACE,
+        "--duration=48h",
+    ])?;
+    let admins = fs::read_to_string(directory.join("kubeconfig"))?;
+    let (all_but_users, _) = admins.split_once("users:").context("the kubeconfig has no users")?;
     let kubeconfig = directory.join("scheduler.kubeconfig");
-    fs::write(
-        &kubeconfig,
-        fs::read_to_string(directory.join("kubeconfig"))?.replace("user: {", &account),
-    )?;
+    let users = json!([{"name": "admin", "user": {"token": token.trim()}}]);
+    fs::write(&kubeconfig, format!("{all_but_users}users: {users}\n"))?;
     let arguments =
         chart("deployment")?["spec"]["template"]["spec"]["containers"][0]["args"].take();
     let mut aliquot = cluster.rig.command("start");

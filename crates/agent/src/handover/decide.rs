@@ -5,16 +5,16 @@ use aliquot_cluster::pod::{self, footprint};
 use aliquot_core::assignment::Grant;
 use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
-use aliquot_core::load::Load;
 use aliquot_core::record::RecordError;
 use aliquot_devices::Gpu;
 use aliquot_usage::{CardLimit, Limits};
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{Pods, masks};
+use super::masks;
 use crate::cdi::Edits;
 use crate::kubelet::checkpoint::Entry;
 use crate::survey::Survey;
+use crate::tenants::Tenants;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Delivery {
@@ -30,7 +30,7 @@ pub type Prepared<'a> = [(&'a Entry, Limits)];
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Withheld {
     #[error(
-        "no GPU is assigned to container {container:?}, as Aliquot did not place the pod; create it again, with no nodeName or schedulerName, in a namespace that Aliquot's webhook selects"
+        "no GPU is assigned to container {container:?} yet; the pod's GPUUnassigned event says why, and if it has none, check that Aliquot's scheduler runs"
     )]
     Unassigned { container: String },
     #[error("the pod's {0}; delete the pod, so that it is placed anew")]
@@ -40,17 +40,18 @@ pub enum Withheld {
     #[error("card {id} is unavailable: {reason}")]
     Unavailable { id: DeviceId, reason: String },
     #[error(
-        "card {0} has no room for the pod beside those that already use it; wait for one to end, or delete the pod"
+        "card {0} has no room for the pod beside those that already use it; the scheduler evicts it, so that it is placed anew"
     )]
     Overbooked(DeviceId),
 }
 
 pub fn delivery(
     entry: &Entry,
-    pods: &Pods,
+    tenants: &Tenants,
     prepared: &Prepared,
     survey: &Survey,
 ) -> Result<Delivery, Withheld> {
+    let pods = &tenants.pods;
     let unassigned = || Withheld::Unassigned { container: entry.container.clone() };
     let pod = pods.get(&entry.pod).ok_or_else(unassigned)?;
     let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
@@ -64,12 +65,12 @@ pub fn delivery(
     };
     if !is_admitted(&entry.pod, pod) {
         let admitted = pods.iter().filter(|(uid, other)| is_admitted(uid, other));
-        let others: Vec<_> = admitted.map(|(_, other)| footprint(other)).collect();
-        for (id, own) in footprint(pod).iter() {
-            let taken = others.iter().map(|other| other.on(id)).fold(Load::default(), Load::plus);
-            if !own.fits_beside(taken, &usable(survey, id)?.device) {
-                return Err(Withheld::Overbooked(id.clone()));
-            }
+        let adopted = tenants.adopted(&survey.gpus).into_iter().map(|(_, footprint)| footprint);
+        let others: Vec<_> = admitted.map(|(_, other)| footprint(other)).chain(adopted).collect();
+        let own = footprint(pod);
+        own.iter().try_for_each(|(id, _)| usable(survey, id).map(drop))?;
+        if let Some(id) = own.overbooks(others.iter(), survey.gpus.iter().map(|gpu| &gpu.device)) {
+            return Err(Withheld::Overbooked(id.clone()));
         }
     }
 

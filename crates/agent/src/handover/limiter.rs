@@ -14,8 +14,8 @@ use kube::Resource;
 use kube::runtime::events::EventType;
 
 use crate::cdi::Mount;
-use crate::kubelet::checkpoint;
 use crate::state::{STATE_DIRECTORY, replace};
+use crate::tenants::Tenants;
 use crate::{Agent, publish};
 
 /// Unlike `LD_PRELOAD`, it outlasts a cleared environment. musl does not read it.
@@ -57,8 +57,8 @@ fn ensure_file(path: &Path) -> io::Result<()> {
 
 /// Gives an event to each pod with a new container in which no process has loaded the limiter.
 pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
-    let (host, pods) = (&agent.config.host, super::live(agent.pods.state()));
-    for entry in checkpoint::read(host)?.unwrap_or_default() {
+    let (host, Tenants { pods, checkpoint, .. }) = (&agent.config.host, agent.tenants()?);
+    for entry in checkpoint.own {
         let directory = host.locate(STATE_DIRECTORY).join(entry.token.as_str());
         let Some(pod) = pods.get(&entry.pod).filter(|_| directory.join(PRELOAD_FILE).exists())
         else {

@@ -9,9 +9,9 @@ use aliquot_devices::Gpu;
 use aliquot_usage::Limits;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::Pods;
 use super::decide::Prepared;
 use crate::kubelet::checkpoint::Entry;
+use crate::tenants::Pods;
 
 pub fn units(
     entry: &Entry,

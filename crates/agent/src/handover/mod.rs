@@ -12,13 +12,13 @@ mod masks;
 pub(crate) mod tests;
 mod token;
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use aliquot_cluster::pod;
 use aliquot_core::books::PodUid;
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
+use decide::Withheld;
 use files::Files;
 pub use files::SPEC_PREFIX;
 use k8s_openapi::api::core::v1::Pod;
@@ -29,54 +29,39 @@ pub use token::{Token, allocation};
 use tokio::time::{sleep, timeout};
 
 use crate::Agent;
-use crate::kubelet::checkpoint::{self, Entry};
-use crate::kubelet::slots;
+use crate::kubelet::checkpoint::{Checkpoint, Entry};
 use crate::survey::Survey;
+use crate::tenants::{Tenants, live};
 
 const WATCH_POLL: Duration = Duration::from_millis(50);
 /// The kubelet gives PreStart 30 seconds, and tries again after an error.
 const WATCH_PATIENCE: Duration = Duration::from_secs(10);
-
-type Pods = HashMap<PodUid, Arc<Pod>>;
-
-pub fn live(pods: impl IntoIterator<Item = Arc<Pod>>) -> Pods {
-    pods.into_iter().filter(|it| !pod::has_ended(it)).map(|it| (pod::uid(&it), it)).collect()
-}
+const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Writes specs as soon as their tokens are known, because containerd takes a moment to notice a
-/// new file. Also removes those of ended pods, and keeps the slots current.
-pub async fn keep_in_step(agent: &Agent) -> anyhow::Result<()> {
-    loop {
-        agent.handover_due.notified().await;
-        let _alone = agent.handover_lock.lock().await;
-        if let Err(error) = step(agent) {
-            tracing::warn!("{error:#}");
-        }
-    }
-}
-
-fn step(agent: &Agent) -> anyhow::Result<()> {
-    let (survey, pods) = (agent.survey.borrow().clone(), live(agent.pods.state()));
-    let checkpoint = checkpoint::read(&agent.config.host)?;
-    let entries = checkpoint.as_deref().unwrap_or_default();
-    let held: Vec<_> = entries.iter().filter(|entry| pods.contains_key(&entry.pod)).collect();
-    let footprints: Vec<_> = pods.values().map(|pod| pod::footprint(pod)).collect();
-    let booked = |id: &_| footprints.iter().map(|footprint| footprint.on(id).slots).sum();
-    let offer = slots::offer(&agent.config.dialects, &survey.inventory(), &held, booked);
-    agent.slots.send_if_modified(|current| std::mem::replace(current, offer) != *current);
-
-    let Some(runtime) = &survey.runtime else { return Ok(()) };
+/// new file, and removes those of ended pods. Returns the pods whose cards have no room for them.
+pub fn prepare_all(
+    agent: &Agent,
+    tenants: &Tenants,
+    survey: &Survey,
+) -> anyhow::Result<BTreeSet<PodUid>> {
+    let mut overbooked = BTreeSet::new();
+    let Some(runtime) = &survey.runtime else { return Ok(overbooked) };
     let files = Files::new(&agent.config.host, runtime);
-    for entry in held.iter().filter(|entry| !files.has(&entry.token)) {
+    let held = || tenants.checkpoint.own.iter().filter(|it| tenants.pods.contains_key(&it.pod));
+    for entry in held().filter(|entry| !files.has(&entry.token)) {
         // The same refusal reaches the pod's events at PreStart.
-        if let Err(error) = prepare(&files, entry, entries, &pods, &survey) {
+        if let Err(error) = prepare(&files, entry, tenants, survey) {
             tracing::debug!(%entry.pod, entry.container, "not prepared: {error:#}");
+            if let Some(Withheld::Overbooked(_)) = error.downcast_ref() {
+                overbooked.insert(entry.pod.clone());
+            }
         }
     }
-    if checkpoint.is_some() {
-        files.retain(&held.iter().map(|entry| &entry.token).collect())?;
+    if tenants.checkpoint.exists {
+        files.retain(&held().map(|entry| &entry.token).collect())?;
     }
-    Ok(())
+    Ok(overbooked)
 }
 
 /// Succeeds once every container that holds exactly `slots` has a current spec.
@@ -86,13 +71,17 @@ pub async fn before_start(
     slots: &BTreeSet<String>,
 ) -> anyhow::Result<()> {
     let survey = agent.resurvey().await?;
-    let entries = checkpoint::read(&agent.config.host)?.unwrap_or_default();
+    let mut tenants = agent.tenants()?;
+    let Checkpoint { own, foreign, .. } = &tenants.checkpoint;
     // One pod's init and app containers can hold the same slots.
     let holders: Vec<_> =
-        entries.iter().filter(|it| it.resource == resource && it.slots == *slots).collect();
-    let uid = &holders.first().context(
-        "the container's slots were given out by another device plugin; delete the pod, so that it is placed anew",
-    )?.pod;
+        own.iter().filter(|it| it.resource == resource && it.slots == *slots).collect();
+    let Some(Entry { pod: uid, .. }) = holders.first() else {
+        // Its cards come with the reply of the plugin that gave them, which the kubelet has kept.
+        let is_inherited = foreign.iter().any(|it| it.resource == resource && it.ids == *slots);
+        ensure!(is_inherited, "the kubelet's checkpoint does not show the container yet");
+        return Ok(());
+    };
 
     // The kubelet's watch can be ahead of ours.
     let seen = async {
@@ -106,6 +95,13 @@ pub async fn before_start(
     let pod = timeout(WATCH_PATIENCE, seen)
         .await
         .context("the API server does not show the pod; a static pod cannot have GPUs")?;
+    let assigned = async {
+        while live(agent.pods.state()).get(uid).is_some_and(|it| pod::assignment(it).is_none()) {
+            sleep(WATCH_POLL).await;
+        }
+    };
+    // A pod that came by another way than our scheduler gets its assignment a moment later.
+    let _ = timeout(ASSIGNMENT_PATIENCE, assigned).await;
     let runtime = survey
         .runtime
         .as_ref()
@@ -116,8 +112,11 @@ pub async fn before_start(
     }
 
     let _alone = agent.handover_lock.lock().await;
-    let (files, pods) = (Files::new(&agent.config.host, runtime), live(agent.pods.state()));
-    holders.iter().try_for_each(|entry| prepare(&files, entry, &entries, &pods, &survey))
+    let (files, holders) =
+        (Files::new(&agent.config.host, runtime), Vec::from_iter(holders.into_iter().cloned()));
+    // Others may have been admitted while this one waited.
+    tenants = agent.tenants()?;
+    holders.iter().try_for_each(|entry| prepare(&files, entry, &tenants, &survey))
 }
 
 async fn handler(agent: &Agent, pod: &Pod) -> anyhow::Result<Option<String>> {
@@ -128,15 +127,13 @@ async fn handler(agent: &Agent, pod: &Pod) -> anyhow::Result<Option<String>> {
     Ok(Some(class.with_context(|| format!("reading the RuntimeClass {name}"))?.handler))
 }
 
-fn prepare(
-    files: &Files,
-    entry: &Entry,
-    entries: &[Entry],
-    pods: &Pods,
-    survey: &Survey,
-) -> anyhow::Result<()> {
-    let prepared: Vec<_> =
-        entries.iter().filter_map(|other| Some((other, files.limits(&other.token)?))).collect();
-    let delivery = decide::delivery(entry, pods, &prepared, survey)?;
+fn prepare(files: &Files, entry: &Entry, tenants: &Tenants, survey: &Survey) -> anyhow::Result<()> {
+    let prepared: Vec<_> = tenants
+        .checkpoint
+        .own
+        .iter()
+        .filter_map(|other| Some((other, files.limits(&other.token)?)))
+        .collect();
+    let delivery = decide::delivery(entry, tenants, &prepared, survey)?;
     files.write(&entry.token, delivery).context("writing the container's CDI spec")
 }

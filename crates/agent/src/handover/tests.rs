@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
 use aliquot_core::units::Mib;
 use aliquot_devices::{DeviceNode, Gpu};
@@ -20,7 +22,7 @@ pub fn gpu(id: &str, minor: u32) -> Gpu {
     Gpu::new(device, vec![DeviceNode { path: path.clone().into(), host_path: path.into() }])
 }
 
-pub fn entry(uid: &str, container: &str) -> Entry {
+fn entry(uid: &str, container: &str) -> Entry {
     let (pod, container, resource) =
         (PodUid(uid.into()), container.into(), "nvidia.com/gpu".into());
     Entry { pod, container, resource, slots: BTreeSet::new(), token: Token::fresh() }
@@ -48,7 +50,8 @@ fn nodes(
     let entries: Vec<_> = prepared.iter().map(|uid| entry(uid, "main")).collect();
     let prepared: Vec<_> =
         entries.iter().map(|entry| (entry, Limits { cards: Vec::new() })).collect();
-    let edits = delivery(&entry(uid, container), &live(pods.to_vec()), &prepared, &survey)?.edits;
+    let tenants = Tenants { pods: live(pods.to_vec()), ..Tenants::default() };
+    let edits = delivery(&entry(uid, container), &tenants, &prepared, &survey)?.edits;
     Ok(edits.device_nodes.iter().map(|node| node.path.display().to_string()).collect())
 }
 

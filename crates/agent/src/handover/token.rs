@@ -40,6 +40,7 @@ pub fn allocation(token: &Token, survey: &Survey) -> proto::Allocation {
     proto::Allocation {
         envs: [(VISIBLE_DEVICES.to_owned(), name.clone())].into(),
         mounts: if is_containerd { tripwire() } else { Vec::new() },
+        devices: Vec::new(),
         cdi_devices: vec![proto::CdiDevice { name }],
     }
 }

@@ -6,17 +6,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
+use aliquot_cluster::VISIBLE_DEVICES;
 use aliquot_core::books::PodUid;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, bail};
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
 use prost::Message;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokio::sync::Notify;
 
-use super::{PLUGIN_DIRECTORY, proto};
+use super::{PLUGIN_DIRECTORY, proto, slots};
 use crate::handover::Token;
 
 const FILE: &str = "kubelet_internal_checkpoint";
@@ -31,6 +33,35 @@ pub struct Entry {
     pub token: Token,
 }
 
+/// What one container got of one resource, with no token.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Foreign {
+    pub pod: PodUid,
+    pub container: String,
+    pub resource: String,
+    pub ids: BTreeSet<String>,
+    /// The reply's `NVIDIA_VISIBLE_DEVICES`, and its device nodes.
+    pub visible: String,
+    pub nodes: Vec<String>,
+}
+
+impl Foreign {
+    /// Whether it is our own answer, for a resource that is served only to do nothing.
+    pub fn is_filler(&self) -> bool {
+        self.ids.iter().all(|id| slots::filler_number(id).is_some())
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Checkpoint {
+    /// There is none on a node where no device plugin has registered yet.
+    pub exists: bool,
+    pub own: Vec<Entry>,
+    pub foreign: Vec<Foreign>,
+    /// The resources that a plugin serves, or did until lately.
+    pub registered: BTreeSet<String>,
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct File {
@@ -41,6 +72,7 @@ struct File {
 #[serde(rename_all = "PascalCase")]
 struct Data {
     pod_device_entries: Option<Vec<RawEntry>>,
+    registered_devices: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -56,30 +88,36 @@ struct RawEntry {
     alloc_resp: Option<String>,
 }
 
-fn parse(text: &[u8]) -> serde_json::Result<Vec<Entry>> {
-    let entries = serde_json::from_slice::<File>(text)?.data.pod_device_entries;
-    let ours = |raw: RawEntry| {
-        let reply = base64::engine::general_purpose::STANDARD.decode(raw.alloc_resp?).ok()?;
-        let devices = proto::Allocation::decode(&reply[..]).ok()?.cdi_devices;
-        Some(Entry {
-            token: devices.iter().find_map(|device| Token::from_cdi_name(&device.name))?,
-            pod: PodUid(raw.pod_uid),
-            container: raw.container_name,
-            resource: raw.resource_name,
-            slots: raw.device_ids?.into_values().flatten().collect(),
-        })
-    };
-    Ok(entries.into_iter().flatten().filter_map(ours).collect())
+fn parse(text: &[u8]) -> serde_json::Result<Checkpoint> {
+    let Data { pod_device_entries, registered_devices } =
+        serde_json::from_slice::<File>(text)?.data;
+    let registered = registered_devices.into_iter().flat_map(BTreeMap::into_keys).collect();
+    let mut checkpoint = Checkpoint { exists: true, registered, ..Checkpoint::default() };
+    for raw in pod_device_entries.into_iter().flatten() {
+        let reply = raw.alloc_resp.and_then(|text| BASE64_STANDARD.decode(text).ok());
+        let reply = reply.and_then(|bytes| proto::Allocation::decode(&bytes[..]).ok());
+        let proto::Allocation { mut envs, devices, cdi_devices, .. } = reply.unwrap_or_default();
+        let (pod, container, resource) =
+            (PodUid(raw.pod_uid), raw.container_name, raw.resource_name);
+        let ids = raw.device_ids.into_iter().flat_map(BTreeMap::into_values).flatten().collect();
+        if let Some(token) = cdi_devices.iter().find_map(|it| Token::from_cdi_name(&it.name)) {
+            checkpoint.own.push(Entry { pod, container, resource, slots: ids, token });
+        } else {
+            let visible = envs.remove(VISIBLE_DEVICES).unwrap_or_default();
+            let nodes = devices.into_iter().map(|node| node.host_path).collect();
+            checkpoint.foreign.push(Foreign { pod, container, resource, ids, visible, nodes });
+        }
+    }
+    Ok(checkpoint)
 }
 
-/// `None` on a node where no device plugin has registered yet.
-pub fn read(host: &HostRoot) -> anyhow::Result<Option<Vec<Entry>>> {
+pub fn read(host: &HostRoot) -> anyhow::Result<Checkpoint> {
     let path = Path::new(PLUGIN_DIRECTORY).join(FILE);
     if !host.has(&path) {
-        return Ok(None);
+        return Ok(Checkpoint::default());
     }
-    let entries = fs::read(host.locate(&path)).and_then(|text| Ok(parse(&text)?));
-    entries.map(Some).with_context(|| format!("reading the kubelet's {}", path.display()))
+    let checkpoint = fs::read(host.locate(&path)).and_then(|text| Ok(parse(&text)?));
+    checkpoint.with_context(|| format!("reading the kubelet's {}", path.display()))
 }
 
 /// Rings `bell` whenever the kubelet has written the file.

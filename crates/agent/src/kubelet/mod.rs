@@ -2,10 +2,14 @@
 
 pub mod checkpoint;
 pub mod plugin;
+pub mod retirement;
 pub mod slots;
 
 use std::path::Path;
+use std::time::Duration;
 
+use aliquot_devices::HostRoot;
+use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 
 #[allow(clippy::all, dead_code)]
@@ -13,9 +17,28 @@ pub mod proto {
     tonic::include_proto!("v1beta1");
 }
 
+#[allow(clippy::all, dead_code)]
+mod pod_resources {
+    tonic::include_proto!("v1");
+}
+
+const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
+
 /// The kubelet uses it whatever its root directory is.
 const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
 pub async fn connect(socket: &Path) -> Result<Channel, tonic::transport::Error> {
     Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await
+}
+
+/// Has the kubelet drop the entries of pods that have ended, which it does before it lists the
+/// others. While one is left, it takes that resource for a plugin's.
+pub async fn drop_ended_entries(host: &HostRoot) -> anyhow::Result<()> {
+    let list = async {
+        let kubelet = connect(&host.locate(POD_RESOURCES_SOCKET)).await?;
+        let mut client =
+            pod_resources::pod_resources_lister_client::PodResourcesListerClient::new(kubelet);
+        anyhow::Ok(client.list(pod_resources::Empty {}).await.map(drop)?)
+    };
+    timeout(Duration::from_secs(2), list).await?
 }

@@ -18,47 +18,73 @@ use tonic::{Request, Response, Status};
 
 use super::proto::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::proto::registration_client::RegistrationClient;
+use super::slots::Listing;
 use super::{PLUGIN_DIRECTORY, proto};
 use crate::{Agent, handover};
 
-const OPTIONS: proto::Options = proto::Options { pre_start_required: true };
-
-/// Short, because a restarted kubelet fails the pods that it admits before we are back.
-const KUBELET_POLL: Duration = Duration::from_millis(50);
+/// Short, because a restarted kubelet fails some of the pods that it admits before we are back.
+const KUBELET_POLL: Duration = Duration::from_millis(5);
 const STREAM_DEADLINE: Duration = Duration::from_secs(10);
-const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Starts a plugin for each resource as soon as the node has slots of it.
+/// Runs a plugin for each resource, for as long as it is offered.
 pub async fn serve_all(agent: &Arc<Agent>) -> anyhow::Result<()> {
     let (mut offers, mut served, mut plugins) =
         (agent.slots.subscribe(), BTreeSet::new(), FuturesUnordered::new());
     loop {
-        for (resource, slots) in offers.borrow_and_update().iter() {
-            if !slots.is_empty() && served.insert(resource.clone()) {
-                plugins.push(serve(agent, resource.clone()));
+        for resource in offers.borrow_and_update().keys() {
+            if served.insert(resource.clone()) {
+                plugins.push(serve_while_offered(agent, resource.clone()));
             }
         }
         tokio::select! {
             changed = offers.changed() => changed?,
-            Some(()) = plugins.next() => {}
+            Some(resource) = plugins.next() => drop(served.remove(&resource)),
         }
     }
 }
 
+async fn serve_while_offered(agent: &Arc<Agent>, resource: String) -> String {
+    let mut offers = agent.slots.subscribe();
+    tokio::select! {
+        () = serve(agent, &resource) => {}
+        _ = offers.wait_for(|offer| !offer.contains_key(&resource)) => {}
+    }
+    tracing::info!(resource, "no longer served");
+    resource
+}
+
 /// Registers again whenever the kubelet hangs up.
-async fn serve(agent: &Arc<Agent>, resource: String) {
-    let directory = agent.config.host.locate(PLUGIN_DIRECTORY);
+async fn serve(agent: &Arc<Agent>, resource: &str) {
+    let (directory, mut pause) = (agent.config.host.locate(PLUGIN_DIRECTORY), KUBELET_POLL);
     loop {
         // A starting kubelet removes every socket here, so ours is made only once it answers.
         let Ok(kubelet) = super::connect(&directory.join("kubelet.sock")).await else {
             sleep(KUBELET_POLL).await;
             continue;
         };
-        if let Err(error) = serve_once(agent, &resource, &directory, kubelet).await {
-            tracing::warn!(resource, "{error:#}; registering again");
-            sleep(FAILURE_PAUSE).await;
+        match serve_once(agent, resource, &directory, kubelet).await {
+            Ok(()) => pause = KUBELET_POLL,
+            Err(error) => {
+                tracing::warn!(resource, "{error:#}; registering again");
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
         }
     }
+}
+
+/// An amount is served only so that the kubelet has a plugin for it, and gives nothing.
+fn options(agent: &Agent, resource: &str) -> proto::Options {
+    proto::Options { pre_start_required: !agent.config.dialects.is_amount(resource) }
+}
+
+pub fn slot_list(listing: &Listing) -> proto::SlotList {
+    let slot = |(id, is_healthy)| proto::Slot {
+        id,
+        health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
+    };
+    proto::SlotList { slots: listing.slots().map(slot).collect() }
 }
 
 async fn serve_once(
@@ -83,8 +109,8 @@ async fn serve_once(
     let server = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener));
     let registration = async {
         let (version, resource_name) = ("v1beta1".to_owned(), resource.to_owned());
-        let request =
-            proto::RegisterRequest { version, endpoint, resource_name, options: Some(OPTIONS) };
+        let options = Some(options(agent, resource));
+        let request = proto::RegisterRequest { version, endpoint, resource_name, options };
         let stream = timeout(STREAM_DEADLINE, async {
             RegistrationClient::new(kubelet).register(request).await?;
             opened.recv().await.context("the server stopped")
@@ -114,7 +140,7 @@ impl DevicePlugin for Plugin {
     type ListAndWatchStream = BoxStream<'static, Result<proto::SlotList, Status>>;
 
     async fn get_device_plugin_options(&self, _: Request<proto::Empty>) -> Reply<proto::Options> {
-        Ok(Response::new(OPTIONS))
+        Ok(Response::new(options(&self.agent, &self.resource)))
     }
 
     async fn list_and_watch(&self, _: Request<proto::Empty>) -> Reply<Self::ListAndWatchStream> {
@@ -122,15 +148,15 @@ impl DevicePlugin for Plugin {
         self.streams
             .send(closes)
             .map_err(|_| Status::unavailable("this registration has ended"))?;
-        let resource = self.resource.clone();
-        let lists = WatchStream::new(self.agent.slots.subscribe()).map(move |mut offer| {
+        let (resource, mut sent) = (self.resource.clone(), None);
+        // Its end is how the kubelet learns that the plugin has gone.
+        let offers = WatchStream::new(self.agent.slots.subscribe());
+        let listings =
+            tokio_stream::StreamExt::map_while(offers, move |mut it| it.remove(&resource));
+        let lists = listings.filter_map(move |listing| {
             let _kept_alive = &with_the_stream;
-            let slots =
-                offer.remove(&resource).into_iter().flatten().map(|(id, is_healthy)| proto::Slot {
-                    id,
-                    health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
-                });
-            Ok(proto::SlotList { slots: slots.collect() })
+            let is_news = sent.replace(listing.clone()).as_ref() != Some(&listing);
+            std::future::ready(is_news.then(|| Ok(slot_list(&listing))))
         });
         Ok(Response::new(lists.boxed()))
     }
@@ -140,7 +166,10 @@ impl DevicePlugin for Plugin {
         request: Request<proto::AllocateRequest>,
     ) -> Reply<proto::AllocateReply> {
         let survey = self.agent.survey.borrow().clone();
-        let fresh = |_| handover::allocation(&handover::Token::fresh(), &survey);
+        let fresh = |_| match self.agent.config.dialects.is_amount(&self.resource) {
+            true => proto::Allocation::default(),
+            false => handover::allocation(&handover::Token::fresh(), &survey),
+        };
         let containers = request.get_ref().containers.iter().map(fresh).collect();
         Ok(Response::new(proto::AllocateReply { containers }))
     }

@@ -1,32 +1,57 @@
 //! The devices that the kubelet is told of. They are interchangeable, and name no card.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use aliquot_core::dialect::{Counted, Dialects};
-use aliquot_core::inventory::{DeviceId, Health, Inventory};
+use aliquot_core::inventory::{Device, DeviceId, Health, Inventory};
+use aliquot_core::quota::Dimension;
 
-use super::checkpoint::Entry;
+/// The kubelet takes a list of up to 4 MiB.
+const MAX_LIST_BYTES: usize = 4_190_000;
+const BYTES_BESIDE_AN_ID: usize = 13;
+const MAX_FILLER_BYTES: usize = BYTES_BESIDE_AN_ID + 6;
 
-/// Whether each slot is healthy, by resource and slot id.
-pub type Offer = BTreeMap<String, BTreeMap<String, bool>>;
+/// By resource. Each has a plugin for as long as it is here.
+pub type Offer = BTreeMap<String, Arc<Listing>>;
 
-#[derive(Default)]
-struct Pool {
-    listed: u32,
-    healthy: u32,
-    held: BTreeSet<String>,
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Listing {
+    /// Whether each is healthy, by id.
+    named: BTreeMap<String, bool>,
+    /// For an amount, how many more there are. They stand for nothing, and have short ids.
+    fillers: usize,
 }
 
-/// `held` are the entries of pods that have not ended, and `booked` gives how many containers
-/// are assigned to a device.
+impl Listing {
+    pub fn slots(&self) -> impl Iterator<Item = (String, bool)> {
+        let fillers = (0..self.fillers).map(|number| (format!("~{number:x}"), true));
+        self.named.iter().map(|(id, is_healthy)| (id.clone(), *is_healthy)).chain(fillers)
+    }
+}
+
+pub fn filler_number(id: &str) -> Option<usize> {
+    usize::from_str_radix(id.strip_prefix('~')?, 16).ok()
+}
+
+#[derive(Default)]
+struct Pool<'a> {
+    listed: u32,
+    healthy: u32,
+    held: BTreeSet<&'a str>,
+}
+
+/// `held` are the resources and ids of pods that have not ended, whichever plugin gave them out.
+/// `booked` gives how many containers are on a device. `amounts` are served only to do nothing.
 ///
 /// A held slot stays healthy whatever happens to the cards: a restarting kubelet kills a pod
 /// whose slot is not, and the slot does not say which card that pod has.
-pub fn offer(
+pub fn offer<'a>(
     dialects: &Dialects,
     inventory: &Inventory,
-    held: &[&Entry],
+    held: impl Iterator<Item = (&'a String, &'a BTreeSet<String>)>,
     booked: impl Fn(&DeviceId) -> u32,
+    amounts: &BTreeSet<String>,
 ) -> Offer {
     let mut pools = BTreeMap::<String, Pool>::new();
     for device in &inventory.devices {
@@ -41,48 +66,103 @@ pub fn offer(
             pool.healthy += in_units(healthy);
         }
     }
-    for entry in held {
-        pools.entry(entry.resource.clone()).or_default().held.extend(entry.slots.iter().cloned());
+    for (resource, ids) in held {
+        pools.entry(resource.clone()).or_default().held.extend(ids.iter().map(String::as_str));
     }
-    pools.into_iter().map(|(resource, pool)| (resource, pool.slots())).collect()
+    pools.retain(|_, pool| pool.listed > 0 || !pool.held.is_empty());
+    for amount in amounts {
+        pools.entry(amount.clone()).or_default();
+    }
+    let listing = |(resource, pool): (String, Pool)| {
+        let listing = match amounts.contains(&resource) {
+            true => pool.fillers(units(dialects, inventory, &resource)),
+            false => pool.slots(),
+        };
+        (resource, Arc::new(listing))
+    };
+    pools.into_iter().map(listing).collect()
 }
 
-impl Pool {
-    fn slots(self) -> BTreeMap<String, bool> {
+/// As many of an amount as the books could ever give out.
+fn units(dialects: &Dialects, inventory: &Inventory, amount: &str) -> usize {
+    let of = |device: &Device| match dialects.meter(amount) {
+        Some((meter, _)) if meter.vendor != device.vendor => 0,
+        Some((meter, unit)) if meter.dimension == Dimension::Memory => {
+            device.bookable().0 / u64::from(unit)
+        }
+        _ => 100,
+    };
+    inventory.devices.iter().map(of).fold(0, u64::saturating_add).try_into().unwrap_or(usize::MAX)
+}
+
+impl Pool<'_> {
+    fn slots(self) -> Listing {
         let spare = (self.healthy as usize).saturating_sub(self.held.len());
         let free = (0..self.listed)
             .map(|number| format!("slot-{number}"))
-            .filter(|id| !self.held.contains(id));
-        let mut slots: BTreeMap<_, _> =
+            .filter(|id| !self.held.contains(id.as_str()));
+        let mut named: BTreeMap<_, _> =
             free.enumerate().map(|(rank, id)| (id, rank < spare)).collect();
-        slots.extend(self.held.into_iter().map(|id| (id, true)));
-        slots
+        named.extend(self.held.into_iter().map(|id| (id.to_owned(), true)));
+        Listing { named, fillers: 0 }
+    }
+
+    fn fillers(mut self, wanted: usize) -> Listing {
+        let inherited = self.held.iter().filter(|id| filler_number(id).is_none());
+        let taken: usize = inherited.map(|id| id.len() + BYTES_BESIDE_AN_ID).sum();
+        let fillers = wanted.min(MAX_LIST_BYTES.saturating_sub(taken) / MAX_FILLER_BYTES);
+        self.held.retain(|id| filler_number(id).is_none_or(|number| number >= fillers));
+        Listing { named: self.held.into_iter().map(|id| (id.to_owned(), true)).collect(), fillers }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use aliquot_core::units::Mib;
+    use prost::Message;
+
     use super::*;
-    use crate::handover::tests::{entry, gpu};
+    use crate::handover::tests::gpu;
+    use crate::kubelet::plugin::slot_list;
+
+    fn listed(devices: Vec<Device>, resource: &str, held: BTreeSet<String>) -> Offer {
+        let (dialects, resource) = (Dialects::default(), resource.to_owned());
+        let amounts = [resource.clone()].into_iter().filter(|it| dialects.is_amount(it)).collect();
+        let booked = |id: &DeviceId| u32::from(id.0 == "b");
+        offer(&dialects, &Inventory { devices }, [(&resource, &held)].into_iter(), booked, &amounts)
+    }
 
     #[test]
     fn a_withdrawn_card_takes_away_its_own_free_slots_and_no_others() {
-        let held = Entry { slots: ["slot-19".to_owned()].into(), ..entry("oak", "main") };
+        let held = BTreeSet::from(["slot-19".to_owned()]);
         let (mut failed, mut kept) = (gpu("b", 1).device, gpu("b", 1).device);
         failed.fail(String::new());
         kept.slots = 0;
         for withdrawn in [failed, kept] {
-            let inventory = Inventory { devices: vec![gpu("a", 0).device, withdrawn] };
-            let offer =
-                offer(&Dialects::default(), &inventory, &[&held], |id| u32::from(id.0 == "b"));
-            let slots = &offer["nvidia.com/gpu"];
-            assert_eq!(offer["tencent.com/vcuda-core"].len(), 200);
+            let offer = listed(vec![gpu("a", 0).device, withdrawn], "nvidia.com/gpu", held.clone());
+            let slots = &offer["nvidia.com/gpu"].named;
+            assert_eq!(offer["tencent.com/vcuda-core"].named.len(), 200);
             assert_eq!(
                 (slots.values().filter(|is_healthy| **is_healthy).count(), slots["slot-19"]),
                 (11, true)
             );
         }
-        let with_no_cards = offer(&Dialects::default(), &Inventory::default(), &[&held], |_| 0);
-        assert_eq!(with_no_cards["nvidia.com/gpu"], [("slot-19".to_owned(), true)].into());
+        let with_no_cards = listed(Vec::new(), "nvidia.com/gpu", held);
+        assert_eq!(with_no_cards["nvidia.com/gpu"].named, [("slot-19".to_owned(), true)].into());
+    }
+
+    #[test]
+    fn an_inherited_amount_has_its_held_ids_once_and_as_many_more_as_the_kubelet_takes() {
+        const MEMORY: &str = "volcano.sh/vgpu-memory";
+        let inherited = |count| (0..count).map(|it| format!("GPU-{:036}-memory-{it}", 0));
+        let held = inherited(3000).chain(["~5".to_owned(), "~fffff".to_owned()]).collect();
+        let offer = listed(vec![gpu("a", 0).device], MEMORY, held);
+        let ids: Vec<_> = offer[MEMORY].slots().map(|(id, _)| id).collect();
+        assert_eq!((ids.len(), BTreeSet::from_iter(&ids).len()), (27001, 27001));
+
+        let huge = Device { memory: Mib(8 * 81920), ..gpu("a", 0).device };
+        let offer = listed(vec![huge], MEMORY, inherited(50_000).collect());
+        let bytes = slot_list(&offer[MEMORY]).encoded_len();
+        assert!((4_000_000..4 << 20).contains(&bytes), "{bytes}");
     }
 }

@@ -7,16 +7,15 @@ mod nvidia;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{Device, DeviceId, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, neutral};
-use aliquot_core::load::Footprint;
 use aliquot_core::settings::Settings;
 use aliquot_devices::{Gpu, HostRoot, LOST, Scan, amd};
 
 use crate::Config;
 use crate::cdi::Edits;
 use crate::runtime::{ProbeError, Runtime};
+use crate::tenants::Tenants;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Survey {
@@ -44,8 +43,7 @@ pub struct Circumstances {
     pub runtime: Result<Runtime, ProbeError>,
     pub pause: Option<String>,
     pub settings: Result<Settings, String>,
-    /// Those that have not ended.
-    pub pods: Vec<(PodUid, Footprint)>,
+    pub tenants: Tenants,
 }
 
 /// What one vendor's driver says.
@@ -91,7 +89,7 @@ impl Surveyor {
     }
 
     pub fn survey(&mut self, circumstances: Circumstances) -> Survey {
-        let Circumstances { runtime, pause, settings, pods } = circumstances;
+        let Circumstances { runtime, pause, settings, tenants } = circumstances;
         let runtime = match (runtime, self.runtime.take()) {
             // No container starts while the runtime restarts, so its last answer can stand.
             (Ok(runtime), _) | (Err(ProbeError::Silent(_)), Some(runtime)) => Ok(runtime),
@@ -139,6 +137,7 @@ impl Surveyor {
             }
         }
         survey.labels.merge(neutral::labels(survey.gpus.iter().map(|gpu| &gpu.device)));
+        let pods = tenants.footprints(&survey.gpus);
         let devices = survey.gpus.iter_mut().map(|gpu| &mut gpu.device);
         self.census.take(&self.host, devices, &usage, &pods, &self.known);
         survey.gpus.extend(lost);

@@ -93,6 +93,29 @@ impl Dialects {
             || Profile::of_resource(resource).is_some()
     }
 
+    /// Whether pods get cards by this resource, from Aliquot or from a plugin that it replaces.
+    pub fn covers(&self, resource: &str) -> bool {
+        self.has(unshared(resource))
+    }
+
+    /// Whether a container that asks for this resource cannot start without a card.
+    pub fn is_count(&self, resource: &str) -> bool {
+        let resource = unshared(resource);
+        self.counts().any(|it| it == resource) || Profile::of_resource(resource).is_some()
+    }
+
+    /// Whether it is one of [`Self::amounts`], for either vendor.
+    pub fn is_amount(&self, resource: &str) -> bool {
+        self.has(resource) && !self.is_count(resource)
+    }
+
+    /// The MiB in a unit of memory, if `resource` asks for cards in a dialect of this peer's.
+    pub(crate) fn unit_in(&self, peer: Peer, vendor: Vendor, resource: &str) -> Option<u32> {
+        let mut rows = self.of(vendor).filter(|row| row.peer == peer);
+        let row = rows.find(|row| row.count == resource || row.memory == resource)?;
+        Some(row.memory_unit.get())
+    }
+
     /// The resources that the agent serves as a device plugin, but for the profiles'.
     pub fn counts(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|row| row.count.as_str())
@@ -134,6 +157,11 @@ impl Dialects {
     fn of(&self, vendor: Vendor) -> impl Iterator<Item = &Dialect> {
         self.0.iter().filter(move |row| row.vendor == vendor)
     }
+}
+
+/// NVIDIA's plugin can rename the cards that it time-slices.
+fn unshared(resource: &str) -> &str {
+    resource.strip_suffix(".shared").unwrap_or(resource)
 }
 
 fn is_extended_resource(name: &str) -> bool {

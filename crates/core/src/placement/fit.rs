@@ -91,8 +91,7 @@ pub(super) fn free(device: &Device, load: Load) -> Mib {
 
 pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
     if card.device.is_instance() {
-        let (memory, compute) = (card.device.memory, Compute::WHOLE);
-        return Share { memory, compute, ceiling: None, alone: false, is_uncapped: false };
+        return Share::whole(&card.device);
     }
     let alone = wishes.exclusive && ask.compute < Compute::WHOLE;
     let memory = need(ask, card);

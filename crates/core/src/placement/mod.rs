@@ -89,6 +89,10 @@ impl<'a> Placer<'a> {
         costs.into_iter().map(|(_, name)| name).collect()
     }
 
+    pub fn fits(&mut self, book: &NodeBook) -> bool {
+        self.cost(book).is_some()
+    }
+
     /// Why the pod does not fit a node, given that it does not.
     pub fn explain(&mut self, book: Option<&NodeBook>) -> Misfit {
         explain::misfit(&mut self.search, book.unwrap_or(&NodeBook::default()))

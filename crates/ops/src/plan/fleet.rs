@@ -91,7 +91,8 @@ impl NodeEntry {
             labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
         }
         let free = free.map(|(resource, size)| (resource.to_owned(), size)).into();
-        Ok(Host { name, labels, taints: Vec::new(), free, inventory: Ok(inventory) })
+        let (taints, report) = Default::default();
+        Ok(Host { name, labels, taints, free, inventory: Ok(inventory), report })
     }
 }
 

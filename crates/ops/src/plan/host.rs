@@ -6,7 +6,9 @@ use aliquot_cluster::{node, spec};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::Inventory;
 use aliquot_core::record::RecordError;
+use aliquot_core::report::Report;
 use aliquot_core::request::stages;
+use aliquot_core::requirement;
 use k8s_openapi::api::core::v1::{
     Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
     Toleration,
@@ -26,6 +28,7 @@ pub struct Host {
     pub taints: Vec<Taint>,
     pub free: Amounts,
     pub inventory: Result<Inventory, RecordError>,
+    pub report: Report,
 }
 
 /// What a pod needs of a node, GPUs aside.
@@ -129,6 +132,7 @@ impl Host {
         }
         Ok(Self {
             inventory: node::offer(&node.metadata),
+            report: node::report(&node.metadata).unwrap_or_default(),
             name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
             labels: node.metadata.labels.unwrap_or_default(),
             taints,
@@ -198,18 +202,7 @@ impl Host {
 
 fn holds(requirement: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
-    let number = |text: Option<&String>| text?.parse::<i64>().ok();
-    let order =
-        number(actual).zip(number(values.first())).map(|(actual, bound)| actual.cmp(&bound));
-    match requirement.operator.as_str() {
-        "In" => actual.is_some_and(|actual| values.contains(actual)),
-        "NotIn" => actual.is_none_or(|actual| !values.contains(actual)),
-        "Exists" => actual.is_some(),
-        "DoesNotExist" => actual.is_none(),
-        "Gt" => order.is_some_and(std::cmp::Ordering::is_gt),
-        "Lt" => order.is_some_and(std::cmp::Ordering::is_lt),
-        _ => false,
-    }
+    requirement::holds(&requirement.operator, values, actual)
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {

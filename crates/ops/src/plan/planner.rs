@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use aliquot_core::assignment::{Assignment, Grant};
 use aliquot_core::books::{Books, PodUid};
+use aliquot_core::ledger::Stray;
 use aliquot_core::placement::{Placer, Policy};
 use aliquot_core::request::Request;
 
@@ -66,6 +67,11 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
     for ((namespace, name), quota) in quotas {
         books.set_quota(&namespace, &name, quota);
     }
+    for workload in &mut workloads {
+        if let Standing::Stray(stray) = &workload.standing {
+            workload.standing = adopt(stray, hosts.get(&stray.node));
+        }
+    }
     let turns = hosts.keys().cloned().collect();
     let mut planner = Planner {
         hosts,
@@ -96,6 +102,20 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
         }
     }
     Plan { pods, notes: notes.into_iter().collect() }
+}
+
+/// A manifest has no status to show that it has run, so here a peer's record is enough.
+fn adopt(stray: &Stray, host: Option<&Host>) -> Standing {
+    let Stray { applicant, has_run, legacy, .. } = stray;
+    let sighting = host.and_then(|host| host.report.inherited.get(&applicant.standing.pod.uid));
+    if !has_run && sighting.is_none() && !legacy.has_record() {
+        return Standing::New;
+    }
+    let devices = host.iter().flat_map(|host| &host.inventory).flat_map(|it| &it.devices);
+    Standing::Running {
+        holding: Some(legacy.holding(sighting, devices.clone())),
+        assignment: legacy.assignment(sighting, devices).unwrap_or_default(),
+    }
 }
 
 impl<'a> Planner<'a> {

@@ -8,7 +8,7 @@ use aliquot_cluster::{namespace, pod, spec};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::Holding;
 use aliquot_core::dialect::Dialects;
-use aliquot_core::ledger::PodState;
+use aliquot_core::ledger::{PodState, Stray};
 use aliquot_core::request::Request;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -29,7 +29,12 @@ pub enum Copies {
 pub enum Standing {
     New,
     Ended,
-    Running { holding: Option<Holding>, assignment: Assignment },
+    Running {
+        holding: Option<Holding>,
+        assignment: Assignment,
+    },
+    /// It has no assignment. What it holds depends on its node's cards and report.
+    Stray(Box<Stray>),
 }
 
 pub struct Workload {
@@ -140,7 +145,8 @@ impl Workload {
 fn standing(dialects: &Dialects, pod: &Pod, has_node: bool) -> Standing {
     let holding = match pod::state(dialects, pod) {
         _ if pod::has_ended(pod) => return Standing::Ended,
-        PodState::Bound { holding, .. } => Some(holding),
+        PodState::Assigned { holding, .. } => Some(holding),
+        PodState::Unassigned(stray) => return Standing::Stray(stray),
         _ if has_node && pod.status.is_some() => None,
         _ => return Standing::New,
     };

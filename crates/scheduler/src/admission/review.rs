@@ -17,6 +17,9 @@ use serde_json::{Value, json};
 
 use crate::Config;
 
+/// The scheduler names that express no choice of a pod's author.
+const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
+
 const TASK_PRIORITY: &str = "CUDA_TASK_PRIORITY";
 
 #[derive(Debug, Default)]
@@ -84,18 +87,10 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
         verdict.remove("/metadata/annotations", Assignment::NAME);
     }
 
-    let named = spec.scheduler_name.as_deref().filter(|name| *name != "default-scheduler");
-    let bypass = match (&spec.node_name, named) {
-        (Some(_), _) => Some("nodeName; select the node by its kubernetes.io/hostname label"),
-        (None, Some(name)) if !config.profiles.iter().any(|ours| ours == name) => {
-            Some("another schedulerName; leave it out")
-        }
-        (None, _) => None,
-    };
-    if let Some(bypass) = bypass.filter(|_| !request.is_empty()) {
-        verdict.warnings.push(format!("Aliquot gives no GPU to a pod with {bypass}"));
-    }
-    if let (None, Some(profile)) = (named, config.profiles.first()) {
+    // HAMi's webhook may have been called before ours.
+    let named = spec.scheduler_name.as_deref().unwrap_or(UNNAMED[0]);
+    let is_unrouted = UNNAMED.contains(&named) && !config.profiles.iter().any(|ours| ours == named);
+    if let Some(profile) = config.profiles.first().filter(|_| is_unrouted) {
         verdict.set("/spec", "schedulerName", profile.as_str());
     }
 
@@ -157,11 +152,13 @@ mod tests {
         let config = Config {
             name: "aliquot".into(),
             namespace: "aliquot".into(),
-            profiles: vec!["aliquot".into(), "hami-scheduler".into()],
+            profiles: vec!["aliquot".into(), "second".into()],
             runtime_class: Some("nvidia".into()),
             dialects: Default::default(),
             policy: Default::default(),
             extender_port: 0,
+            lease: None,
+            volcano_address: None,
             webhook_address: ([127, 0, 0, 1], 0).into(),
         };
         let request = json!({
@@ -199,15 +196,13 @@ mod tests {
     }
 
     #[test]
-    fn a_named_scheduler_is_kept_and_only_a_strange_one_is_warned_of() {
-        for (name, warning_count) in [("hami-scheduler", 0), ("volcano", 1)] {
+    fn a_named_scheduler_is_kept_unless_hamis_webhook_named_it() {
+        for (name, routed) in
+            [("hami-scheduler", "aliquot"), ("second", "second"), ("volcano", "volcano")]
+        {
             let mut pod = pod(json!({"nvidia.com/gpu": "1"}));
             pod["spec"]["schedulerName"] = name.into();
-            let (pod, warnings) = admit(pod, None).unwrap();
-            assert_eq!(
-                (&pod["spec"]["schedulerName"], warnings.len()),
-                (&json!(name), warning_count)
-            );
+            assert_eq!(admit(pod, None).unwrap().0["spec"]["schedulerName"], routed);
         }
     }
 

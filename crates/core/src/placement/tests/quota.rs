@@ -3,7 +3,8 @@
 use super::*;
 use crate::fixtures::quota;
 use crate::quota::Dimension::{self, Compute, Memory as Mebibytes};
-use crate::quota::{Quota, ScopeRule};
+use crate::quota::Quota;
+use crate::requirement::Requirement;
 
 fn capped(sizes: &[u64], dimension: Dimension, limit: u128) -> Books {
     let mut books = ash(sizes);
@@ -66,11 +67,7 @@ fn a_cap_of_zero_keeps_out_its_vendors_pods_and_no_others() {
 #[test]
 fn all_quotas_apply_and_each_only_to_its_scope() {
     let mut books = capped(&[1000], Mebibytes, 300);
-    let rule = ScopeRule {
-        scope: "PriorityClass".into(),
-        values: Some(vec!["high".into()]),
-        is_negated: true,
-    };
+    let rule = Requirement::new("PriorityClass", "NotIn", Some(&["high".into()]));
     books.set_quota("", "others", Quota { rules: vec![rule], ..quota(Mebibytes, 100) });
     let mut next = |class: &str, memory| {
         let mut request = app(share(memory, 0));

@@ -1,0 +1,134 @@
+//! Who is on the node, by the API server and the kubelet's checkpoint, and on which cards.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use aliquot_cluster::pod;
+use aliquot_core::books::PodUid;
+use aliquot_core::dialect::Dialects;
+use aliquot_core::inventory::{Device, DeviceId, Mode, Vendor};
+use aliquot_core::ledger::PodState;
+use aliquot_core::load::Footprint;
+use aliquot_core::report::Sighting;
+use aliquot_devices::Gpu;
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::kubelet::checkpoint::{Checkpoint, Foreign};
+
+pub type Pods = HashMap<PodUid, Arc<Pod>>;
+
+pub fn live(pods: impl IntoIterator<Item = Arc<Pod>>) -> Pods {
+    pods.into_iter().filter(|it| !pod::has_ended(it)).map(|it| (pod::uid(&it), it)).collect()
+}
+
+#[derive(Default)]
+pub struct Tenants {
+    pub dialects: Dialects,
+    /// Those that have not ended.
+    pub pods: Pods,
+    pub checkpoint: Checkpoint,
+}
+
+impl Tenants {
+    /// The live pods' entries for GPU resources that have no token of ours.
+    pub fn foreign(&self) -> impl Iterator<Item = &Foreign> {
+        let entries = self.checkpoint.foreign.iter();
+        entries.filter(|it| self.pods.contains_key(&it.pod) && self.dialects.covers(&it.resource))
+    }
+
+    /// The pods that another plugin gave their cards.
+    pub fn inherited(&self, gpus: &[Gpu]) -> BTreeMap<PodUid, Sighting> {
+        let mut pods = BTreeMap::<_, Sighting>::new();
+        for entry in self.foreign().filter(|entry| !entry.is_filler()) {
+            let containers = pods.entry(entry.pod.clone()).or_default();
+            let cards = containers.entry(entry.container.clone()).or_default();
+            cards.extend(
+                cards_of(entry, gpus)
+                    .into_iter()
+                    .filter(|id| !cards.contains(id))
+                    .collect::<Vec<_>>(),
+            );
+        }
+        pods
+    }
+
+    /// What the pods that Aliquot did not place hold, where that can be told.
+    pub fn adopted(&self, gpus: &[Gpu]) -> Vec<(PodUid, Footprint)> {
+        let (inherited, devices) = (self.inherited(gpus), gpus.iter().map(|gpu| &gpu.device));
+        let footprint = |(uid, pod): (&PodUid, &Arc<Pod>)| {
+            let PodState::Unassigned(stray) = pod::state(&self.dialects, pod) else { return None };
+            let holding = stray.holding(inherited.get(uid), devices.clone())?;
+            Some((uid.clone(), holding.footprint()?.clone()))
+        };
+        self.pods.iter().filter_map(footprint).collect()
+    }
+
+    pub fn footprints(&self, gpus: &[Gpu]) -> Vec<(PodUid, Footprint)> {
+        let assigned = self.pods.iter().map(|(uid, pod)| (uid.clone(), pod::footprint(pod)));
+        assigned.chain(self.adopted(gpus)).collect()
+    }
+}
+
+/// The vendors' plugins name cards by their ids. The peers' ids name none, but their replies do.
+fn cards_of(entry: &Foreign, gpus: &[Gpu]) -> Vec<DeviceId> {
+    let ids = |is_meant: &dyn Fn(&Gpu) -> bool| -> Vec<_> {
+        let meant = gpus.iter().filter(|gpu| gpu.device.mode != Mode::Mig && is_meant(gpu));
+        meant.map(|gpu| gpu.device.id.clone()).collect()
+    };
+    let by_uuid = |names: Vec<&str>| {
+        let found = ids(&|gpu| names.contains(&gpu.device.id.0.as_str()));
+        // A part of the cards would pass for all of them.
+        let is_whole = names.iter().all(|name| found.iter().any(|id| id.0 == *name));
+        if is_whole { found } else { Vec::new() }
+    };
+    // A time-sliced card's ids end in `::` and a number.
+    let unsliced = entry.ids.iter().map(|id| id.split_once("::").map_or(&**id, |(card, _)| card));
+    let is_rendering = |gpu: &Gpu| {
+        let node = format!("/renderD{}", gpu.device.minor.0);
+        gpu.device.vendor == Vendor::Amd && entry.nodes.iter().any(|path| path.ends_with(&node))
+    };
+    let is_at_address = |Device { pci, .. }: &Device| pci.iter().any(|it| entry.ids.contains(it));
+    let witnesses = [
+        by_uuid(unsliced.collect()),
+        by_uuid(entry.visible.split(',').map(str::trim).collect()),
+        ids(&is_rendering),
+        ids(&|gpu| is_at_address(&gpu.device)),
+    ];
+    witnesses.into_iter().find(|cards| !cards.is_empty()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::handover::tests::gpu;
+
+    #[test]
+    fn each_predecessors_entry_shows_its_cards_or_none() {
+        let mut gpus = [gpu("GPU-a", 0), gpu("GPU-b", 1), gpu("amd-0", 128), gpu("amd-1", 129)];
+        for Gpu { device, .. } in &mut gpus[2..] {
+            (device.vendor, device.pci) = (Vendor::Amd, Some("0000:1a:00.0".into()));
+        }
+        let cases = [
+            ("NVIDIA's", "GPU-b", "1", "", "GPU-b"),
+            ("NVIDIA's, time-sliced", "GPU-a::3 GPU-a::4", "void", "", "GPU-a"),
+            ("HAMi's, whose id is of another card", "GPU-a-7", "GPU-b", "", "GPU-b"),
+            ("tkestack's", "tencent.com/vcuda-core-1", "GPU-a,GPU-b", "", "GPU-a GPU-b"),
+            ("a card that is gone", "GPU-a GPU-c", "GPU-a,GPU-c", "", ""),
+            ("an amount", "GPU-a-memory-1", "", "", ""),
+            ("an AMD partition", "amdgpu_xcp_1", "", "/dev/dri/renderD129", "amd-1"),
+            ("an AMD address alone", "0000:1a:00.0", "", "", "amd-0 amd-1"),
+        ];
+        for (case, ids, visible, node, cards) in cases {
+            let entry = Foreign {
+                pod: PodUid(String::new()),
+                container: String::new(),
+                resource: String::new(),
+                ids: ids.split(' ').map(String::from).collect(),
+                visible: visible.into(),
+                nodes: vec![node.into()],
+            };
+            let found: Vec<_> = cards_of(&entry, &gpus).into_iter().map(|id| id.0).collect();
+            assert_eq!(found.join(" "), cards, "{case}");
+        }
+    }
+}

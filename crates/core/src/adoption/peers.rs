@@ -1,0 +1,102 @@
+//! The records that HAMi, Volcano vGPU and tkestack leave on their pods.
+
+use std::collections::BTreeMap;
+
+use super::{Asker, CardName, Recorded};
+use crate::dialect::{Dialects, Peer};
+use crate::inventory::{DeviceId, Index, Minor, Vendor};
+use crate::request::Role;
+use crate::selection::items;
+use crate::units::{Compute, Mib};
+
+pub type Annotations = BTreeMap<String, String>;
+
+/// The records that give amounts as well as cards.
+pub const RECORDS: [(&str, Peer, Vendor); 3] = [
+    ("hami.io/vgpu-devices-allocated", Peer::Hami, Vendor::Nvidia),
+    ("hami.io/amd-devices-allocated", Peer::Hami, Vendor::Amd),
+    ("volcano.sh/vgpu-ids-new", Peer::Volcano, Vendor::Nvidia),
+];
+
+/// Volcano's older record: one list for the whole pod.
+const POD_INDEXES: &str = "volcano.sh/gpu-index";
+
+/// It ends in the container's position.
+const CONTAINER_MINORS: &str = "tencent.com/predicate-gpu-idx-";
+
+pub(super) fn read(
+    dialects: &Dialects,
+    askers: &[Asker],
+    annotations: &Annotations,
+) -> BTreeMap<String, Vec<Recorded>> {
+    let speaking = |peer, vendor| {
+        askers.iter().filter_map(move |asker| {
+            let unit = asker.resources.iter().find_map(|it| dialects.unit_in(peer, vendor, it))?;
+            Some((asker, unit))
+        })
+    };
+    let mut record = BTreeMap::new();
+    for (key, peer, vendor) in RECORDS {
+        let Some(text) = annotations.get(key) else { continue };
+        // Empty entries come and go between versions, and so do the init containers'.
+        let entries: Vec<_> = text.split(';').filter(|it| cards_in(it).next().is_some()).collect();
+        let mut owners: Vec<_> = speaking(peer, vendor).collect();
+        if owners.len() != entries.len() {
+            owners.retain(|(asker, _)| asker.role == Role::App);
+        }
+        let is_aligned = owners.len() == entries.len();
+        for (at, (asker, unit)) in owners.into_iter().enumerate() {
+            // HAMi writes MiB, whatever its factor.
+            let unit = if peer == Peer::Hami { 1 } else { unit };
+            let cards = |entry: &&str| cards_in(entry).map(|it| card(it, vendor, unit)).collect();
+            let cards = entries.get(at).filter(|_| is_aligned).and_then(cards);
+            record.insert(asker.name.clone(), cards.unwrap_or_default());
+        }
+    }
+    if let Some(text) = annotations.get(POD_INDEXES) {
+        for (asker, _) in speaking(Peer::Volcano, Vendor::Nvidia) {
+            let cards = || numbered(text, |number| CardName::Index(Index(number)));
+            record.entry(asker.name.clone()).or_insert_with(cards);
+        }
+    }
+    for (asker, _) in speaking(Peer::Tkestack, Vendor::Nvidia) {
+        let text = annotations.get(&format!("{CONTAINER_MINORS}{}", asker.position));
+        if let Some(text) = text.filter(|_| asker.role == Role::App) {
+            let cards = numbered(text, |number| CardName::Minor(Minor(number)));
+            record.insert(asker.name.clone(), cards);
+        }
+    }
+    record
+}
+
+/// An id may hold colons, as a PCI address does, so a card ends at the first after its last field.
+fn cards_in(entry: &str) -> impl Iterator<Item = &str> {
+    let mut commas = 0;
+    let is_end = move |character| {
+        commas += usize::from(character == ',');
+        let is_end = character == ':' && commas >= 3;
+        commas *= usize::from(!is_end);
+        is_end
+    };
+    entry.split(is_end).map(str::trim).filter(|card| !card.is_empty() && !card.starts_with(','))
+}
+
+/// `GPU-a,NVIDIA,3000,30`. A MIG instance is written as its card and a `[slot]`.
+fn card(text: &str, vendor: Vendor, unit: u32) -> Option<Recorded> {
+    let [id, _, memory, compute] = text.split(',').collect::<Vec<_>>()[..] else { return None };
+    let id = id.split_once('[').map_or(id, |(card, _)| card);
+    let memory = Mib(memory.parse::<u64>().ok()?.saturating_mul(unit.into()));
+    let compute = Compute(compute.parse::<u32>().ok()?.min(100) * 10);
+    Some(Recorded {
+        card: CardName::Id(DeviceId(id.to_owned())),
+        memory: Some(memory).filter(|it| !it.is_zero()),
+        // AMD's is a count of compute units.
+        compute: (vendor == Vendor::Nvidia).then_some(compute),
+    })
+}
+
+fn numbered(text: &str, name: fn(u32) -> CardName) -> Vec<Recorded> {
+    let card =
+        |item: &str| Some(Recorded { card: name(item.parse().ok()?), memory: None, compute: None });
+    items(text).map(card).collect::<Option<_>>().unwrap_or_default()
+}

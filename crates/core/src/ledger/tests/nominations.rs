@@ -1,0 +1,155 @@
+use super::nominate::REPRIEVE;
+use super::*;
+use crate::fixtures::quota;
+use crate::quota::Dimension;
+use crate::requirement::Requirement;
+
+/// `moth`, of priority 1, holds 20000 of the one card's 24000.
+fn with_moth() -> (Ledger, Instant) {
+    let (mut ledger, now) = ash(&[24000]);
+    ledger.observe_pod(&uid("moth"), running("moth", 1, 0, 20000), now);
+    (ledger, now)
+}
+
+fn hawk() -> Applicant {
+    ranked("hawk", 9, share(16000, 0))
+}
+
+fn leaving(mut state: PodState) -> PodState {
+    if let PodState::Assigned { standing, .. } = &mut state {
+        standing.is_leaving = true;
+    }
+    state
+}
+
+fn evicted(ledger: &mut Ledger, now: Instant) -> Vec<String> {
+    let victims = ledger.chores(now).into_iter().flat_map(|chore| match chore {
+        Chore::Preempt { victims, .. } => victims,
+        _ => Vec::new(),
+    });
+    victims.map(|victim| victim.name).collect()
+}
+
+#[test]
+fn the_room_is_kept_for_the_pod_that_asked_however_long_its_victim_takes() {
+    let (mut ledger, now) = with_moth();
+    for _ in 0..2 {
+        assert_eq!(verdict(&mut ledger, hawk(), now), Err(Rejection::Nominated));
+    }
+    assert_eq!(evicted(&mut ledger, now), ["moth"]);
+    ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 20000)), now);
+    let later = now + 100 * RESERVATION_LIFE;
+    assert!(evicted(&mut ledger, later).is_empty() && !is_offered_room(&mut ledger, "hawk"));
+    assert_eq!(verdict(&mut ledger, hawk(), later), Err(Rejection::Nominated));
+
+    ledger.observe_pod(&uid("moth"), PodState::Absent, later);
+    for priority in [1, 9] {
+        let rival = ranked(&format!("rival-{priority}"), priority, share(20000, 0));
+        assert!(matches!(verdict(&mut ledger, rival, later), Err(Rejection::Misfit(_))));
+    }
+    assert!(is_offered_room(&mut ledger, "hawk"));
+    assert_eq!(verdict(&mut ledger, hawk(), later), Ok(()));
+}
+
+#[test]
+fn nobody_is_evicted_in_vain_or_against_the_rules() {
+    let guard = |ledger: &mut Ledger| {
+        let selector = vec![Requirement::new("app", "In", Some(&["moth".into()]))];
+        ledger.observe_budget("default", "guard", Some(Budget { selector, allowed: 0 }));
+    };
+    let cap =
+        |ledger: &mut Ledger| ledger.observe_quota("", "cap", quota(Dimension::Memory, 30000));
+    let cases: [(_, _, fn(&mut Ledger)); 5] = [
+        ("too large anyway", ranked("hawk", 9, share(24001, 0)), |_| {}),
+        ("an equal", ranked("hawk", 1, share(16000, 0)), |_| {}),
+        ("it never preempts", Applicant { may_preempt: false, ..hawk() }, |_| {}),
+        ("a disruption budget", hawk(), guard),
+        ("over quota", hawk(), cap),
+    ];
+    for (case, pod, arrange) in cases {
+        let (mut ledger, now) = with_moth();
+        arrange(&mut ledger);
+        assert!(matches!(verdict(&mut ledger, pod, now), Err(Rejection::Misfit(_))), "{case}");
+        assert_eq!(ledger.chores(now), [], "{case}");
+    }
+}
+
+#[test]
+fn a_victim_that_cannot_be_evicted_is_passed_over_for_a_while() {
+    let (mut ledger, now) = with_moth();
+    verdict(&mut ledger, hawk(), now).unwrap_err();
+    ledger.eviction_refused(&uid("moth"), now);
+    assert!(is_offered_room(&mut ledger, "hawk"), "it may find room elsewhere");
+    assert!(matches!(verdict(&mut ledger, hawk(), now), Err(Rejection::Misfit(_))));
+    assert!(verdict(&mut ledger, ranked("wren", 0, share(4000, 0)), now).is_ok());
+    assert!(!is_offered_room(&mut ledger, "hawk"));
+    ledger.chores(now + REPRIEVE);
+    assert!(is_offered_room(&mut ledger, "hawk"));
+}
+
+#[test]
+fn a_higher_pod_takes_over_the_room_with_no_second_eviction() {
+    let (mut ledger, now) = with_moth();
+    verdict(&mut ledger, hawk(), now).unwrap_err();
+    ledger.observe_pod(&uid("moth"), PodState::Absent, now);
+    assert_eq!(verdict(&mut ledger, ranked("eagle", 10, share(16000, 0)), now), Ok(()));
+    assert!(matches!(verdict(&mut ledger, hawk(), now), Err(Rejection::Misfit(_))));
+    assert_eq!(ledger.chores(now), []);
+}
+
+#[test]
+fn a_new_leader_keeps_the_room_that_the_pods_status_names() {
+    let (mut ledger, now) = ash(&[24000]);
+    ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 12000)), now);
+    let nominee = Applicant { nominated: Some("ash".into()), ..hawk() };
+    ledger.observe_pod(&uid("hawk"), PodState::Unbound(nominee), now);
+    assert!(verdict(&mut ledger, ranked("wren", 1, share(12000, 0)), now).is_err());
+    assert_eq!(ledger.chores(now), []);
+}
+
+#[test]
+fn the_node_with_the_lowest_victims_is_chosen() {
+    let (mut ledger, now) = with_moth();
+    ledger.observe_node("birch", Ok(cards(&[24000])), Report::default(), now);
+    let PodState::Assigned { holding, standing, .. } = running("gnat", 0, 0, 20000) else {
+        panic!()
+    };
+    ledger.observe_pod(
+        &uid("gnat"),
+        PodState::Assigned { node: "birch".into(), holding, standing },
+        now,
+    );
+    let refusals = ledger.filter(hawk(), &["ash".into(), "birch".into()], now).unwrap_err();
+    assert_eq!(refusals[1], Rejection::Nominated);
+    assert_eq!(evicted(&mut ledger, now), ["gnat"]);
+}
+
+#[test]
+fn kube_schedulers_victims_stand_only_where_the_pod_then_gets_its_cards() {
+    let (mut ledger, now) = ash(&[24000, 8000]);
+    ledger.observe_pod(&uid("moth"), running("moth", 1, 0, 20000), now);
+    ledger.observe_pod(&uid("gnat"), running("gnat", 0, 1, 8000), now);
+    let cases = [
+        (4000, "hog", Some("hog")),
+        (16000, "moth", Some("moth")),
+        (16000, "hog", Some("hog moth")),
+        (16000, "hog gnat", Some("hog moth")),
+        (30000, "hog", None),
+    ];
+    for (memory, offered, amended) in cases {
+        let offer = |names: &str| ("ash".to_owned(), names.split(' ').map(uid).collect());
+        let pod = ranked("hawk", 9, share(memory, 0));
+        assert_eq!(
+            ledger.amend_victims(&pod, vec![offer(offered)]),
+            Vec::from_iter(amended.map(offer))
+        );
+    }
+}
+
+#[test]
+fn a_nomination_does_not_undo_a_reservation_that_it_allowed_for() {
+    let (mut ledger, now) = with_moth();
+    assert_eq!(verdict(&mut ledger, ranked("eagle", 10, share(4000, 0)), now), Ok(()));
+    assert_eq!(verdict(&mut ledger, hawk(), now), Err(Rejection::Nominated));
+    assert!(ledger.bind(&uid("eagle"), "ash", now).is_ok());
+}

@@ -1,0 +1,187 @@
+//! Which pods of one node must go, so that another fits on real cards.
+//!
+//! The lowest priority comes first, then the fewest pods, and then the youngest. For a pod that
+//! asks for one card the choice is the best there is. For more cards, no victim is ever spare.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::books::{NodeBook, PodUid};
+use crate::load::Footprint;
+use crate::placement::{Placement, Placer};
+use crate::requirement::Requirement;
+
+/// Every set of the ten pods that a card takes by default.
+const MAX_SETS: usize = 1024;
+
+/// A PodDisruptionBudget.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Budget {
+    pub selector: Vec<Requirement>,
+    /// How many of its pods may be evicted now.
+    pub allowed: usize,
+}
+
+/// A pod that may be evicted.
+#[derive(Clone, Debug)]
+pub struct Candidate<'a> {
+    pub uid: &'a PodUid,
+    pub footprint: &'a Footprint,
+    pub priority: i32,
+    pub created: i64,
+    pub budgets: Vec<&'a Budget>,
+}
+
+/// What a set of evictions costs. Lower is better.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Toll {
+    highest: Option<i32>,
+    count: usize,
+    priorities: i64,
+    age: Reverse<i64>,
+}
+
+impl Toll {
+    fn of(victims: &[&Candidate]) -> Self {
+        Self {
+            highest: victims.iter().map(|it| it.priority).max(),
+            count: victims.len(),
+            priorities: victims.iter().map(|it| i64::from(it.priority)).sum(),
+            age: Reverse(victims.iter().map(|it| it.created).min().unwrap_or(0)),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Clearance {
+    pub toll: Toll,
+    pub victims: Vec<PodUid>,
+    pub placement: Placement,
+}
+
+/// One node, as a pod that may preempt sees it.
+pub struct Scene<'a> {
+    pub node: &'a str,
+    pub book: &'a NodeBook,
+    /// Those whose room costs nothing, as they are leaving anyway.
+    pub leaving: Vec<&'a PodUid>,
+    pub candidates: Vec<Candidate<'a>>,
+}
+
+type Victims<'a> = Vec<&'a Candidate<'a>>;
+
+/// The cheapest way to make room, if there is one, and it is cheaper than `to_beat`.
+pub fn clear(placer: &mut Placer, scene: &Scene, to_beat: Option<Toll>) -> Option<Clearance> {
+    if scene.leaving.is_empty() && scene.candidates.is_empty() {
+        return None;
+    }
+    let mut trial = Trial { placer, scene, book: scene.book.clone(), to_beat, best: None };
+    let evictable = scene.candidates.iter().filter(|it| are_within_budgets(&[it]));
+    let evictable: Victims = evictable.sorted_by_key(|it| Toll::of(&[it])).collect();
+    if !trial.fits(&evictable) {
+        return None;
+    }
+    trial.consider(&[]);
+    for (ceiling, _) in &evictable.iter().chunk_by(|it| it.priority) {
+        if trial.best.is_some() || to_beat.is_some_and(|it| it.highest < Some(ceiling)) {
+            break;
+        }
+        trial.search(evictable.iter().copied().filter(|it| it.priority <= ceiling).collect());
+    }
+    let victims = trial.best.take()?;
+    trial.vacate(&victims);
+    Some(Clearance {
+        placement: trial.placer.best([(scene.node, &trial.book)].into_iter(), |_| true)?,
+        toll: Toll::of(&victims),
+        victims: victims.iter().map(|it| it.uid.clone()).collect(),
+    })
+}
+
+fn are_within_budgets(victims: &[&Candidate]) -> bool {
+    let budgets = || victims.iter().flat_map(|it| &it.budgets);
+    budgets()
+        .all(|one| budgets().filter(|other| std::ptr::eq(*one, **other)).count() <= one.allowed)
+}
+
+struct Trial<'a, 'b, 'c> {
+    placer: &'b mut Placer<'c>,
+    scene: &'a Scene<'a>,
+    book: NodeBook,
+    to_beat: Option<Toll>,
+    best: Option<Victims<'a>>,
+}
+
+impl<'a> Trial<'a, '_, '_> {
+    fn vacate(&mut self, victims: &[&Candidate]) {
+        let leaving = &self.scene.leaving;
+        self.book.recount_without(|uid| {
+            leaving.contains(&uid) || victims.iter().any(|it| it.uid == uid)
+        });
+    }
+
+    fn fits(&mut self, victims: &[&Candidate]) -> bool {
+        self.vacate(victims);
+        self.placer.fits(&self.book)
+    }
+
+    fn consider(&mut self, victims: &[&'a Candidate<'a>]) {
+        let toll = Toll::of(victims);
+        if self.to_beat.is_none_or(|it| toll < it)
+            && are_within_budgets(victims)
+            && self.fits(victims)
+        {
+            (self.to_beat, self.best) = (Some(toll), Some(victims.to_vec()));
+        }
+    }
+
+    /// `all` are in rising order of their own tolls.
+    fn search(&mut self, all: Victims<'a>) {
+        if !self.fits(&all) {
+            return;
+        }
+        let mut by_card = BTreeMap::<_, Victims>::new();
+        for victim in &all {
+            victim.footprint.iter().for_each(|(id, _)| by_card.entry(id).or_default().push(victim));
+        }
+        by_card.values().for_each(|of_one_card| self.narrow(of_one_card));
+
+        // For several cards, whole cards are spared, the dearest first.
+        let is_over_budget = |pods: &Victims| !are_within_budgets(pods);
+        let dearest =
+            by_card.values().sorted_by_key(|pods| Reverse((is_over_budget(pods), Toll::of(pods))));
+        let needed = self.spare(all, dearest.map(Vec::as_slice));
+        self.narrow(&needed);
+    }
+
+    /// Considers the subsets of `all`, from the smallest up.
+    fn narrow(&mut self, all: &Victims<'a>) {
+        if !self.fits(all) {
+            return;
+        }
+        let enough = self.spare(all.clone(), all.chunks(1).rev());
+        self.consider(&enough);
+        let subsets = all.iter().copied().powerset().take(MAX_SETS);
+        subsets.for_each(|victims| self.consider(&victims));
+    }
+
+    /// Takes each group out of `victims`, if the rest still make room.
+    fn spare<'g>(
+        &mut self,
+        victims: Victims<'a>,
+        groups: impl Iterator<Item = &'g [&'a Candidate<'a>]>,
+    ) -> Victims<'a>
+    where
+        'a: 'g,
+    {
+        groups.fold(victims, |victims, group| {
+            let is_outside = |it: &&Candidate| group.iter().all(|spared| spared.uid != it.uid);
+            let rest: Victims = victims.iter().copied().filter(is_outside).collect();
+            if self.fits(&rest) { rest } else { victims }
+        })
+    }
+}

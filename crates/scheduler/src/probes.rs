@@ -1,0 +1,36 @@
+//! What the kubelet asks of the pod's two containers.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{Request, StatusCode, Uri};
+use axum::routing::get;
+use kube::{Client, Config};
+
+use crate::Scheduler;
+
+const KUBE_SCHEDULER: &str = "https://127.0.0.1:10259";
+
+pub fn routes() -> Router<Arc<Scheduler>> {
+    let takes_the_lock = async |scheduler: State<Arc<Scheduler>>| {
+        drop(scheduler.ledger());
+    };
+    Router::new()
+        .route("/readyz", get(async || "ok"))
+        .route("/healthz", get(takes_the_lock))
+        .route("/healthz/kube-scheduler", get(both_live))
+}
+
+/// kube-scheduler's probe comes through us, so that it gives up the lease when we are dead or stuck.
+async fn both_live(State(scheduler): State<Arc<Scheduler>>) -> Result<(), (StatusCode, String)> {
+    drop(scheduler.ledger());
+    let ask = async {
+        // Its certificate is self-signed, and the image has no roots to load.
+        let mut config = Config::new(Uri::from_static(KUBE_SCHEDULER));
+        (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
+        Client::try_from(config)?.request_text(Request::get("/livez").body(Vec::new())?).await?;
+        anyhow::Ok(())
+    };
+    ask.await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("kube-scheduler: {error}")))
+}
