@@ -39,7 +39,11 @@ impl Tenants {
     /// The pods that another plugin gave their cards.
     pub fn inherited(&self, gpus: &[Gpu]) -> BTreeMap<PodUid, Sighting> {
         let mut pods = BTreeMap::<_, Sighting>::new();
-        for entry in self.foreign().filter(|entry| !entry.is_filler()) {
+        // One of ours can be given an amount's ids that a predecessor's pod has only just left.
+        let is_ours = |it: &Foreign| {
+            it.is_filler() || self.checkpoint.own.iter().any(|own| own.pod == it.pod)
+        };
+        for entry in self.foreign().filter(|entry| !is_ours(entry)) {
             let containers = pods.entry(entry.pod.clone()).or_default();
             let cards = containers.entry(entry.container.clone()).or_default();
             cards.extend(

@@ -77,14 +77,21 @@ impl Scheduler {
 
 /// Runs until `stop`, or until it fails. It keeps nothing that the API server lacks, so it may
 /// also be killed at any time.
-pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let client = Client::try_default().await.context("connecting to Kubernetes")?;
-    let (ledger, role) = Default::default();
+pub async fn run(
+    config: Config,
+    stop: impl Future<Output = ()> + Send + 'static,
+) -> anyhow::Result<()> {
+    let mut connection = kube::Config::infer().await.context("connecting to Kubernetes")?;
+    // Its retries last minutes, by when the ledger has taken a write for settled. And to it, a
+    // disruption budget's refusal is only a reason to try again.
+    connection.default_retry = false;
+    let (client, (ledger, role)) = (Client::try_from(connection)?, Default::default());
     let scheduler = Arc::new(Scheduler { config, client, ledger, role });
+    // In tasks of their own, so that no work on the books keeps a call from being accepted.
     tokio::select! {
-        ended = extender::serve(scheduler.clone()) => ended,
-        ended = admission::serve(scheduler.clone(), stop) => ended,
-        ended = volcano::serve(scheduler.clone()) => ended,
+        ended = tokio::spawn(extender::serve(scheduler.clone())) => ended?,
+        ended = tokio::spawn(admission::serve(scheduler.clone(), stop)) => ended?,
+        ended = tokio::spawn(volcano::serve(scheduler.clone())) => ended?,
         ended = leadership::serve_terms(&scheduler) => ended,
     }
 }

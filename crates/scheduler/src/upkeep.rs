@@ -13,7 +13,8 @@ use kube::api::{Patch, PatchParams, PostParams};
 use kube::runtime::events::{Event, EventType, Recorder};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::task::yield_now;
+use tokio::time::{sleep, timeout};
 
 use crate::Scheduler;
 
@@ -21,6 +22,9 @@ use crate::Scheduler;
 const RETRY_ANNOTATION: &str = "aliquot.dev/retry";
 
 const PERIOD: Duration = Duration::from_millis(200);
+
+/// How long a chore may wait for its turn, and how long it may then take.
+const CHORE_LIFE: Duration = Duration::from_secs(10);
 
 /// Time for a pod to take the room, so that a thousand others are not woken for it in vain.
 const OFFER_PAUSE: Duration = Duration::from_millis(50);
@@ -43,9 +47,14 @@ pub async fn follow(scheduler: &Scheduler) -> anyhow::Result<()> {
 async fn do_chores(scheduler: &Scheduler) -> anyhow::Result<()> {
     loop {
         sleep(PERIOD).await;
-        let chores = scheduler.ledger().chores(Instant::now());
-        for chore in chores {
-            if let Err(error) = perform(scheduler, &chore).await {
+        let now = Instant::now();
+        let chores = scheduler.ledger().chores(now);
+        // The others come up again, as the books then stand.
+        let is_current =
+            |it: &Chore| now.elapsed() < CHORE_LIFE || matches!(it, Chore::Explain { .. });
+        for chore in chores.into_iter().filter(is_current) {
+            let outcome = timeout(CHORE_LIFE, perform(scheduler, &chore)).await;
+            if let Err(error) = outcome.context("the API server does not answer").flatten() {
                 tracing::warn!(?chore, "{error:#}");
             }
         }
@@ -182,6 +191,7 @@ async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
                 wake(scheduler, pod).await;
                 sleep(OFFER_PAUSE).await;
             }
+            yield_now().await;
         }
     }
 }

@@ -41,11 +41,11 @@ impl Ledger {
             self.waiters.iter().filter(is_overdue).map(|it| it.0.clone()).collect();
         let mut unsettled = Vec::new();
         for uid in overdue {
-            let has_victims = !self.awaited_by(&uid).is_empty();
             let Some(waiter) = self.waiters.get_mut(&uid) else { continue };
-            let Some(Promise { stage, due, .. }) = &mut waiter.promise else { continue };
+            let Some(Promise { stage, .. }) = &waiter.promise else { continue };
             match stage {
-                Stage::Nominated(_) if has_victims => *due = now + super::RESERVATION_LIFE,
+                // A nomination is kept again at once if the pod's status still has it. The pod is
+                // woken, so kube-scheduler clears that if the node has become unfit.
                 Stage::Nominated(_) | Stage::Reserved => self.withdraw(&uid),
                 Stage::Sent if waiter.rests_until <= now => {
                     waiter.rests_until = now + REST;

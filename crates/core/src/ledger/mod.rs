@@ -175,6 +175,8 @@ impl Ledger {
         self.roomier.add(self.books.release(uid));
         if let Stage::Nominated(_) = promise.stage {
             self.roomier.disappointed.insert(uid.clone());
+            // Its victims no longer count against their budgets.
+            self.roomier.has_more_victims |= !self.budgets.is_empty();
         }
     }
 }

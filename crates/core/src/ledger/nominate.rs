@@ -2,17 +2,20 @@
 //!
 //! The pod's share is booked at once, on top of its victims'. So nobody else can take the room.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::{Applicant, Ledger, Promise, RESERVATION_LIFE, Stage, Standing, Waiter};
 use crate::books::{Holding, NodeBook, PodUid};
 use crate::placement::Placement;
-use crate::preemption::{self, Candidate, Clearance, Scene};
+use crate::preemption::{self, Budget, Candidate, Clearance, Scene};
 use crate::requirement::Requirement;
 
 /// How long a pod is left alone after the API server has refused to evict it.
 pub(super) const REPRIEVE: Duration = Duration::from_secs(30);
+
+/// How many more nodes are searched, once one will do, for fewer or younger victims.
+const MORE_NODES: usize = 100;
 
 impl Ledger {
     /// Of the nodes on which kube-scheduler would evict pods, those where the pod then gets its
@@ -31,15 +34,18 @@ impl Ledger {
             let amend = |(node, mut victims): (String, Vec<PodUid>)| {
                 let (_, book) = ledger.books_of([&node], applicant).next()?;
                 let mut scene = ledger.scene(&node, book, applicant);
-                // kube-scheduler can evict only the pods that it has seen on the node.
-                scene.candidates.retain(|it| ledger.holders.contains_key(it.uid));
-                let own = preemption::clear(&mut placer, &scene, None);
-                scene.leaving.extend(&victims);
-                scene.candidates.clear();
-                if preemption::clear(&mut placer, &scene, None).is_none() {
+                let leaving = scene.leaving.iter().copied().chain(&victims).collect();
+                let as_offered = Scene { leaving, candidates: Vec::new(), ..scene.clone() };
+                if preemption::clear(&mut placer, &as_offered, None).is_none() {
                     // Its GPU victims are on the wrong cards. If it needs them too, it asks again.
                     victims.retain(|victim| !ledger.holders.contains_key(victim));
-                    victims.extend(own?.victims);
+                    // It evicts only pods that it has seen on the node, and asks no budget again.
+                    // Those that it has chosen may have used up any.
+                    scene.candidates.retain(|it| {
+                        ledger.holders.contains_key(it.uid)
+                            && (victims.is_empty() || it.budgets.is_empty())
+                    });
+                    victims.extend(preemption::clear(&mut placer, &scene, None)?.victims);
                 }
                 Some((node, victims))
             };
@@ -77,8 +83,10 @@ impl Ledger {
         }
         let clearance = self.without_own_promise(uid, |ledger| {
             let applicant = &ledger.waiters.get(uid)?.applicant;
-            let there = ledger.cheapest(applicant, ledger.books_of(&kept, applicant));
-            there.or_else(|| ledger.cheapest(applicant, ledger.books_of(candidates, applicant)))
+            let there = ledger.cheapest(applicant, ledger.books_of(&kept, applicant), 0);
+            there.or_else(|| {
+                ledger.cheapest(applicant, ledger.books_of(candidates, applicant), MORE_NODES)
+            })
         });
         let Some(clearance) = clearance else {
             self.withdraw(uid);
@@ -120,19 +128,30 @@ impl Ledger {
         self.holders.get(uid).or_else(|| Some(&self.waiters.get(uid)?.applicant.standing))
     }
 
+    /// Past `more` nodes after the first that will do, only lower victims are looked for. With 0,
+    /// the first is taken.
     pub(super) fn cheapest<'a>(
         &self,
         applicant: &Applicant,
         nodes: impl Iterator<Item = (&'a str, &'a NodeBook)>,
+        more: usize,
     ) -> Option<Clearance> {
-        if !self.can_preempt(applicant) {
-            return None;
+        let (mut placer, mut best, mut searched) = (self.placer(&applicant.request), None, 0);
+        for (node, book) in nodes.take_while(|_| self.can_preempt(applicant)) {
+            let to_beat = best.as_ref().map(|it: &Clearance| it.toll);
+            let mut scene = self.scene(node, book, applicant);
+            searched += usize::from(to_beat.is_some());
+            if let Some(toll) = to_beat.filter(|_| searched > more) {
+                scene.candidates.retain(|it| toll.is_above(it.priority));
+            }
+            if !scene.leaving.is_empty() || !scene.candidates.is_empty() {
+                best = preemption::clear(&mut placer, &scene, to_beat).or(best);
+            }
+            if more == 0 && best.is_some() {
+                break;
+            }
         }
-        let mut placer = self.placer(&applicant.request);
-        nodes.fold(None, |best: Option<Clearance>, (node, book)| {
-            let (scene, to_beat) = (self.scene(node, book, applicant), best.as_ref());
-            preemption::clear(&mut placer, &scene, to_beat.map(|it| it.toll)).or(best)
-        })
+        best
     }
 
     pub(super) fn can_preempt(&self, applicant: &Applicant) -> bool {
@@ -145,12 +164,18 @@ impl Ledger {
     fn scene<'a>(&'a self, node: &'a str, book: &'a NodeBook, applicant: &Applicant) -> Scene<'a> {
         let nominated = book.holdings().filter(|(uid, _)| self.nominees.contains(uid));
         let doomed: HashSet<_> = nominated.flat_map(|(uid, _)| self.awaited_by(uid)).collect();
-        let mut scene = Scene { node, book, leaving: Vec::new(), candidates: Vec::new() };
+        let others = self.nominees.iter().filter(|uid| **uid != applicant.standing.pod.uid);
+        let pending: HashSet<_> = others.flat_map(|uid| self.awaited_by(uid)).collect();
+        let pending =
+            pending.into_iter().filter_map(|uid| self.standing(uid)).filter(|it| !it.is_leaving);
+        let spoken_for = pending.flat_map(|it| self.budgets_of(it)).collect();
+        let mut scene =
+            Scene { node, book, leaving: Vec::new(), candidates: Vec::new(), spoken_for };
         for (uid, holding) in book.holdings() {
             let (Holding::Cards(claim), Some(standing)) = (holding, self.standing(uid)) else {
                 continue;
             };
-            let Standing { pod, priority, created, labels, is_leaving } = standing;
+            let Standing { priority, created, is_leaving, .. } = standing;
             let is_lower = *priority < applicant.standing.priority;
             let is_free = if doomed.contains(uid) {
                 is_lower || *is_leaving
@@ -160,15 +185,18 @@ impl Ledger {
             if is_free {
                 scene.leaving.push(uid);
             } else if is_lower && !self.spared.contains_key(uid) {
-                let budgets = self.budgets.get(&pod.namespace).into_iter().flatten();
-                let budgets = budgets.map(|(_, budget)| budget);
-                let budgets = budgets.filter(|it| Requirement::all_hold(&it.selector, labels));
                 let (footprint, priority, created) = (&claim.footprint, *priority, *created);
-                let budgets = budgets.collect();
+                let budgets = self.budgets_of(standing).collect();
                 scene.candidates.push(Candidate { uid, footprint, priority, created, budgets });
             }
         }
         scene
+    }
+
+    fn budgets_of<'a>(&'a self, standing: &'a Standing) -> impl Iterator<Item = &'a Budget> {
+        let budgets =
+            self.budgets.get(&standing.pod.namespace).into_iter().flat_map(BTreeMap::values);
+        budgets.filter(|it| Requirement::all_hold(&it.selector, &standing.labels))
     }
 
     fn is_only_promised(&self, uid: &PodUid) -> bool {

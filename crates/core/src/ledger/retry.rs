@@ -56,13 +56,13 @@ impl Ledger {
     /// Whether the pod still waits, and fits in `room` now or can make room there.
     pub fn would_fit(&self, uid: &PodUid, room: &Room) -> bool {
         let Some(Waiter { applicant, promise, .. }) = self.waiters.get(uid) else { return false };
+        if room.disappointed.contains(uid) {
+            return true;
+        }
         if let Some(promise) = promise {
             return matches!(promise.stage, Stage::Nominated(_))
                 && room.nodes.contains(&promise.placement.node)
                 && self.awaited_by(uid).is_empty();
-        }
-        if room.disappointed.contains(uid) {
-            return true;
         }
         let nodes = |is_anywhere: bool| -> Vec<&str> {
             match is_anywhere || room.quotas.contains(&applicant.request.tenant.namespace) {
@@ -73,7 +73,8 @@ impl Ledger {
         let mut placer = self.placer(&applicant.request);
         self.books_of(nodes(false), applicant).any(|(_, book)| placer.fits(book))
             || self.can_preempt(applicant)
-                && (self.books_of(nodes(room.has_more_victims), applicant))
-                    .any(|node| self.cheapest(applicant, [node].into_iter()).is_some())
+                && self
+                    .cheapest(applicant, self.books_of(nodes(room.has_more_victims), applicant), 0)
+                    .is_some()
     }
 }

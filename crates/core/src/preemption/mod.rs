@@ -47,6 +47,11 @@ pub struct Toll {
 }
 
 impl Toll {
+    /// Whether victims of `priority` would be cheaper, however many they are.
+    pub fn is_above(self, priority: i32) -> bool {
+        self.highest > Some(priority)
+    }
+
     fn of(victims: &[&Candidate]) -> Self {
         Self {
             highest: victims.iter().map(|it| it.priority).max(),
@@ -65,23 +70,33 @@ pub struct Clearance {
 }
 
 /// One node, as a pod that may preempt sees it.
+#[derive(Clone)]
 pub struct Scene<'a> {
     pub node: &'a str,
     pub book: &'a NodeBook,
     /// Those whose room costs nothing, as they are leaving anyway.
     pub leaving: Vec<&'a PodUid>,
     pub candidates: Vec<Candidate<'a>>,
+    /// A budget for each eviction under it that is decided, and not yet made.
+    pub spoken_for: Vec<&'a Budget>,
+}
+
+impl Scene<'_> {
+    fn allows(&self, victims: &[&Candidate]) -> bool {
+        let budgets = || victims.iter().flat_map(|it| &it.budgets);
+        budgets().all(|one| {
+            let uses = budgets().chain(&self.spoken_for).filter(|it| std::ptr::eq(*one, **it));
+            uses.count() <= one.allowed
+        })
+    }
 }
 
 type Victims<'a> = Vec<&'a Candidate<'a>>;
 
 /// The cheapest way to make room, if there is one, and it is cheaper than `to_beat`.
 pub fn clear(placer: &mut Placer, scene: &Scene, to_beat: Option<Toll>) -> Option<Clearance> {
-    if scene.leaving.is_empty() && scene.candidates.is_empty() {
-        return None;
-    }
     let mut trial = Trial { placer, scene, book: scene.book.clone(), to_beat, best: None };
-    let evictable = scene.candidates.iter().filter(|it| are_within_budgets(&[it]));
+    let evictable = scene.candidates.iter().filter(|it| scene.allows(&[it]));
     let evictable: Victims = evictable.sorted_by_key(|it| Toll::of(&[it])).collect();
     if !trial.fits(&evictable) {
         return None;
@@ -100,12 +115,6 @@ pub fn clear(placer: &mut Placer, scene: &Scene, to_beat: Option<Toll>) -> Optio
         toll: Toll::of(&victims),
         victims: victims.iter().map(|it| it.uid.clone()).collect(),
     })
-}
-
-fn are_within_budgets(victims: &[&Candidate]) -> bool {
-    let budgets = || victims.iter().flat_map(|it| &it.budgets);
-    budgets()
-        .all(|one| budgets().filter(|other| std::ptr::eq(*one, **other)).count() <= one.allowed)
 }
 
 struct Trial<'a, 'b, 'c> {
@@ -132,7 +141,7 @@ impl<'a> Trial<'a, '_, '_> {
     fn consider(&mut self, victims: &[&'a Candidate<'a>]) {
         let toll = Toll::of(victims);
         if self.to_beat.is_none_or(|it| toll < it)
-            && are_within_budgets(victims)
+            && self.scene.allows(victims)
             && self.fits(victims)
         {
             (self.to_beat, self.best) = (Some(toll), Some(victims.to_vec()));
@@ -151,7 +160,7 @@ impl<'a> Trial<'a, '_, '_> {
         by_card.values().for_each(|of_one_card| self.narrow(of_one_card));
 
         // For several cards, whole cards are spared, the dearest first.
-        let is_over_budget = |pods: &Victims| !are_within_budgets(pods);
+        let is_over_budget = |pods: &Victims| !self.scene.allows(pods);
         let dearest =
             by_card.values().sorted_by_key(|pods| Reverse((is_over_budget(pods), Toll::of(pods))));
         let needed = self.spare(all, dearest.map(Vec::as_slice));
@@ -165,7 +174,10 @@ impl<'a> Trial<'a, '_, '_> {
         }
         let enough = self.spare(all.clone(), all.chunks(1).rev());
         self.consider(&enough);
-        let subsets = all.iter().copied().powerset().take(MAX_SETS);
+        let is_no_lower = |best: &Toll| all.iter().all(|it| !best.is_above(it.priority));
+        let most = self.to_beat.filter(is_no_lower).map_or(all.len(), |best| best.count);
+        let subsets =
+            all.iter().copied().powerset().take(MAX_SETS).take_while(|it| it.len() <= most);
         subsets.for_each(|victims| self.consider(&victims));
     }
 

@@ -49,8 +49,13 @@ impl Node {
                     (holding.footprint().unwrap(), Vec::from_iter(it.3.then_some(&self.budget)));
                 Candidate { uid, footprint, priority: it.2, created, budgets }
             });
-        let scene =
-            Scene { node: "ash", book, leaving: Vec::new(), candidates: candidates.collect() };
+        let scene = Scene {
+            node: "ash",
+            book,
+            leaving: Vec::new(),
+            spoken_for: Vec::new(),
+            candidates: candidates.collect(),
+        };
         let clearance =
             clear(&mut Placer::new(request, Policy::default(), &self.books), &scene, None)?;
         Some(clearance.victims.iter().map(|uid| uid.0.parse().unwrap()).sorted().collect())

@@ -15,11 +15,28 @@ fn hawk() -> Applicant {
     ranked("hawk", 9, share(16000, 0))
 }
 
+fn nominated(node: &str) -> PodState {
+    PodState::Unbound(Applicant { nominated: Some(node.into()), ..hawk() })
+}
+
 fn leaving(mut state: PodState) -> PodState {
     if let PodState::Assigned { standing, .. } = &mut state {
         standing.is_leaving = true;
     }
     state
+}
+
+fn moved(mut state: PodState, to: &str) -> PodState {
+    if let PodState::Assigned { node, .. } = &mut state {
+        *node = to.into();
+    }
+    state
+}
+
+/// Adds a second node, on which a pod of priority 0 holds 20000 of 24000.
+fn on_birch(ledger: &mut Ledger, name: &str, now: Instant) {
+    ledger.observe_node("birch", Ok(cards(&[24000])), Report::default(), now);
+    ledger.observe_pod(&uid(name), moved(running(name, 0, 0, 20000), "birch"), now);
 }
 
 fn evicted(ledger: &mut Ledger, now: Instant) -> Vec<String> {
@@ -38,9 +55,11 @@ fn the_room_is_kept_for_the_pod_that_asked_however_long_its_victim_takes() {
     }
     assert_eq!(evicted(&mut ledger, now), ["moth"]);
     ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 20000)), now);
+    ledger.observe_pod(&uid("hawk"), nominated("ash"), now);
+    assert!(!is_offered_room(&mut ledger, "hawk"));
     let later = now + 100 * RESERVATION_LIFE;
-    assert!(evicted(&mut ledger, later).is_empty() && !is_offered_room(&mut ledger, "hawk"));
-    assert_eq!(verdict(&mut ledger, hawk(), later), Err(Rejection::Nominated));
+    assert!(evicted(&mut ledger, later).is_empty());
+    assert!(verdict(&mut ledger, ranked("wren", 0, share(4000, 0)), later).is_err());
 
     ledger.observe_pod(&uid("moth"), PodState::Absent, later);
     for priority in [1, 9] {
@@ -101,27 +120,66 @@ fn a_higher_pod_takes_over_the_room_with_no_second_eviction() {
 fn a_new_leader_keeps_the_room_that_the_pods_status_names() {
     let (mut ledger, now) = ash(&[24000]);
     ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 12000)), now);
-    let nominee = Applicant { nominated: Some("ash".into()), ..hawk() };
-    ledger.observe_pod(&uid("hawk"), PodState::Unbound(nominee), now);
+    ledger.observe_pod(&uid("hawk"), nominated("ash"), now);
     assert!(verdict(&mut ledger, ranked("wren", 1, share(12000, 0)), now).is_err());
     assert_eq!(ledger.chores(now), []);
+
+    let (mut ledger, now) = ash(&[24000]);
+    ledger.observe_pod(&uid("hawk"), nominated("ash"), now);
+    assert!(
+        verdict(&mut ledger, ranked("wren", 1, share(12000, 0)), now).is_err(),
+        "its victims have gone"
+    );
 }
 
 #[test]
-fn the_node_with_the_lowest_victims_is_chosen() {
+fn a_nomination_on_a_node_that_has_died_lapses() {
     let (mut ledger, now) = with_moth();
-    ledger.observe_node("birch", Ok(cards(&[24000])), Report::default(), now);
-    let PodState::Assigned { holding, standing, .. } = running("gnat", 0, 0, 20000) else {
-        panic!()
-    };
-    ledger.observe_pod(
-        &uid("gnat"),
-        PodState::Assigned { node: "birch".into(), holding, standing },
-        now,
-    );
-    let refusals = ledger.filter(hawk(), &["ash".into(), "birch".into()], now).unwrap_err();
-    assert_eq!(refusals[1], Rejection::Nominated);
+    verdict(&mut ledger, hawk(), now).unwrap_err();
+    ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 20000)), now);
+    on_birch(&mut ledger, "gnat", now);
+    let only_birch =
+        |ledger: &mut Ledger, now| ledger.filter(hawk(), &["birch".into()], now).unwrap_err();
+    assert_ne!(only_birch(&mut ledger, now), [Rejection::Nominated]);
+    let later = now + RESERVATION_LIFE;
+    ledger.chores(later);
+    assert!(is_offered_room(&mut ledger, "hawk"));
+    assert_eq!(only_birch(&mut ledger, later), [Rejection::Nominated]);
+}
+
+#[test]
+fn two_choices_of_victims_do_not_each_spend_the_same_budget() {
+    let guard = || Some(Budget { selector: Vec::new(), allowed: 1 });
+    let (mut ledger, now) = with_moth();
+    on_birch(&mut ledger, "gnat", now);
+    ledger.observe_budget("default", "all", guard());
+    assert_eq!(ledger.amend_victims(&hawk(), vec![("ash".into(), vec![uid("hog")])]), []);
+    for name in ["hawk", "kite"] {
+        let nodes = ["ash".into(), "birch".into()];
+        ledger.filter(ranked(name, 9, share(16000, 0)), &nodes, now).unwrap_err();
+    }
     assert_eq!(evicted(&mut ledger, now), ["gnat"]);
+}
+
+#[test]
+fn the_lowest_victims_are_found_however_many_nodes_come_first() {
+    let (mut ledger, now) = (Ledger::default(), Instant::now());
+
+    let nodes: Vec<_> = (0..300).map(|at| format!("node-{at:04}")).collect();
+    for (at, node) in nodes.iter().enumerate() {
+        ledger.observe_node(node, Ok(cards(&[24000; 8])), Report::default(), now);
+        for seat in 0..24 {
+            let (name, priority) = (format!("{at}-{seat}"), i32::from(at + 1 < nodes.len()));
+            ledger.observe_pod(
+                &uid(&name),
+                moved(running(&name, priority, seat % 8, 8000), node),
+                now,
+            );
+        }
+    }
+    let refusals = ledger.filter(hawk(), &nodes, now).unwrap_err();
+    assert_eq!(refusals.last(), Some(&Rejection::Nominated));
+    assert_eq!(evicted(&mut ledger, now).len(), 2);
 }
 
 #[test]
