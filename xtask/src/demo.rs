@@ -52,6 +52,8 @@ pub fn run(binary: PathBuf, keep: bool) -> anyhow::Result<()> {
     println!("\n{}\n", table.trim_fmt());
     for pod in &pods {
         if let Some(why) = examples::why_waiting(pod) {
+            // kube-scheduler's own plugins add the rest.
+            let why = why.split_inclusive(". ").next().unwrap_or(why).trim_end();
             println!("{} waits: {why}\n", text(&pod["metadata"]["name"]));
         }
     }

@@ -212,3 +212,16 @@ fn each_recipe_does_what_its_comment_says() {
             .for_each(|(line, end)| assert!(line.ends_with(end), "{names:?}: {line}"));
     }
 }
+
+#[test]
+fn a_peers_running_pod_is_booked_by_its_record_wherever_it_stands_in_the_input() {
+    let old = |record: &str| {
+        let pod = pod(&format!("hami.io/vgpu-devices-allocated: '{record}'"), "nvidia.com/gpu: 1");
+        pod.replace("spec: {", "spec: {nodeName: ash, ")
+    };
+    let (ash, new) = (fleet(json!({"ash": cards(2, 24000)})), pod("", "nvidia.com/gpumem: 4000"));
+    let placed = shares("", &[&ash, &new, &old("GPU-ash-1,NVIDIA,20000,30:;")]);
+    assert_eq!(placed, ["ash 1:4000:0", "ash 1:20000:30"]);
+    let garbled = shares("", &[&ash, &new, &old("GPU-ash-1,NVIDIA")]);
+    assert!(garbled[0].contains("default/yew may be using any GPU"), "{garbled:?}");
+}

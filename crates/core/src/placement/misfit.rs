@@ -37,7 +37,7 @@ pub enum Misfit {
     #[error("node's {0}")]
     Unreadable(RecordError),
     #[error(
-        "pod {pod} may be using any GPU of the node, as it has no readable assignment; let it end or delete it"
+        "pod {pod} may be using any GPU of the node, as no record says which it has; let it end or delete it"
     )]
     Unaccounted { pod: String },
     #[error("node has no {kind}")]
