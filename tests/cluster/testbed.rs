@@ -9,6 +9,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use aliquot_core::inventory::Inventory;
 use aliquot_core::record::Record;
 use aliquot_sim::Machine;
+use anyhow::Context;
 use serde_json::{Value, json};
 use xtask::cluster::{Cluster, NODE, Setup};
 use xtask::shell::{Run, say};
@@ -194,21 +195,20 @@ impl Testbed {
     /// has an ended GPU container if the plugin is not back yet. No plugin can be sure to win that
     /// race, so here the kubelet is kept from its pods until all have registered.
     pub fn restart_kubelet(&self) {
-        let registered = || {
-            let checkpoint =
-                self.shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
-            let devices =
-                serde_json::from_str::<Value>(&checkpoint).unwrap()["Data"]["RegisteredDevices"]
-                    .take();
-            let served = devices.as_object().unwrap().iter().filter(|(_, ids)| ids[0].is_string());
-            served.map(|(resource, _)| format!("resourceName=\"{resource}\"")).collect::<Vec<_>>()
-        };
-        let resources = registered();
+        const BANNER: &str = "\"Kubelet version\"";
+        let checkpoint =
+            self.shell("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
+        let checkpoint: Value = serde_json::from_str(&checkpoint).unwrap();
+        let devices = checkpoint["Data"]["RegisteredDevices"].as_object().unwrap();
+        let served = devices.iter().filter(|(_, ids)| ids[0].is_string());
+        let resources: Vec<_> = served.map(|(it, _)| format!("resourceName=\"{it}\"")).collect();
+        // The log goes on across restarts, and an earlier kubelet's lines prove nothing.
+        let starts = self.log("kubelet").unwrap().matches(BANNER).count();
         self.shell(&format!("ip address del {KUBELETS_API} dev lo"));
         self.restart("kubelet").unwrap();
         let is_back = || {
             let log = self.log("kubelet")?;
-            let latest = log.rsplit("\"Kubelet version\"").next().unwrap_or_default();
+            let latest = log.split(BANNER).nth(starts + 1).context("the kubelet is starting")?;
             let updates =
                 || latest.lines().filter(|line| line.contains("Processed device updates"));
             Ok(resources.iter().all(|it| updates().any(|line| line.contains(it))).then_some(()))
