@@ -40,9 +40,8 @@ async fn step(agent: &Agent, retirement: &mut Retirement) -> anyhow::Result<()> 
     let (survey, now) = (agent.survey.borrow().clone(), Instant::now());
     retirement.advance(amounts, now);
 
-    let own = tenants.checkpoint.own.iter().filter(|it| tenants.pods.contains_key(&it.pod));
     let foreign = tenants.foreign().map(|it| (&it.resource, &it.ids));
-    let held = own.map(|it| (&it.resource, &it.slots)).chain(foreign);
+    let held = tenants.own().map(|it| (&it.resource, &it.slots)).chain(foreign);
     let footprints = tenants.footprints(&survey.gpus);
     let booked = |id: &_| footprints.iter().map(|(_, footprint)| footprint.on(id).slots).sum();
     let (inventory, amounts) = (survey.inventory(), retirement.served(now));

@@ -13,7 +13,7 @@ use aliquot_core::report::Sighting;
 use aliquot_devices::Gpu;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::kubelet::checkpoint::{Checkpoint, Foreign};
+use crate::kubelet::checkpoint::{Checkpoint, Entry, Foreign};
 
 pub type Pods = HashMap<PodUid, Arc<Pod>>;
 
@@ -30,6 +30,11 @@ pub struct Tenants {
 }
 
 impl Tenants {
+    /// The live pods' entries that have a token of ours.
+    pub fn own(&self) -> impl Iterator<Item = &Entry> {
+        self.checkpoint.own.iter().filter(|it| self.pods.contains_key(&it.pod))
+    }
+
     /// The live pods' entries for GPU resources that have no token of ours.
     pub fn foreign(&self) -> impl Iterator<Item = &Foreign> {
         let entries = self.checkpoint.foreign.iter();

@@ -1,7 +1,7 @@
 //! kube-scheduler's extender protocol: `filter`, `prioritize`, `preempt` and `bind`.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use aliquot_core::books::PodUid;
 use aliquot_core::ledger::{Ledger, PodRef, Rejection};
 use aliquot_core::record::Record;
 use anyhow::Context;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
@@ -20,9 +20,8 @@ use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
 
-use crate::{MAX_BODY_BYTES, Scheduler, upkeep};
+use crate::{Scheduler, http, upkeep};
 
 const NO_COUNT: &str =
     "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
@@ -30,17 +29,14 @@ const NO_COUNT: &str =
 const TOP_SCORE: u32 = 10;
 
 pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
-    let address = (Ipv4Addr::LOCALHOST, scheduler.config.extender_port);
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("listening on port {} for kube-scheduler", address.1))?;
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, scheduler.config.extender_port));
+    let purpose = format!("listening on port {} for kube-scheduler", address.port());
     let routes = Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
         .route("/preempt", post(preempt))
         .route("/bind", post(bind));
-    let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(scheduler);
-    Ok(axum::serve(listener, routes).await?)
+    http::serve(address, purpose, routes, scheduler).await
 }
 
 #[derive(Deserialize)]

@@ -6,6 +6,7 @@
 mod admission;
 mod certificates;
 mod extender;
+mod http;
 mod leadership;
 mod probes;
 mod upkeep;

@@ -10,32 +10,27 @@ use std::time::Instant;
 use aliquot_cluster::pod;
 use aliquot_core::books::PodUid;
 use aliquot_core::ledger::{Ledger, Rejection};
-use anyhow::Context;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::routing::post;
 use axum::{Json, Router};
 use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
 
 use crate::leadership::Role;
-use crate::{MAX_BODY_BYTES, Scheduler};
+use crate::{Scheduler, http};
 
 /// Volcano sees no shares, so it must not evict pods to make room for one.
 const UNSCHEDULABLE_AND_UNRESOLVABLE: u8 = 3;
 
 pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let Some(address) = scheduler.config.volcano_address else { return pending().await };
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("listening on {address} for Volcano"))?;
+    let purpose = format!("listening on {address} for Volcano");
     let routes = Router::new()
         .route("/predicate", post(predicate))
         .route("/allocate", post(allocate))
         .route("/deallocate", post(deallocate));
-    let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(scheduler);
-    Ok(axum::serve(listener, routes).await?)
+    http::serve(address, purpose, routes, scheduler).await
 }
 
 #[derive(Deserialize)]

@@ -48,8 +48,7 @@ pub fn prepare_all(
     let mut overbooked = BTreeSet::new();
     let Some(runtime) = &survey.runtime else { return Ok(overbooked) };
     let files = Files::new(&agent.config.host, runtime);
-    let held = || tenants.checkpoint.own.iter().filter(|it| tenants.pods.contains_key(&it.pod));
-    for entry in held().filter(|entry| !files.has(&entry.token)) {
+    for entry in tenants.own().filter(|entry| !files.has(&entry.token)) {
         // The same refusal reaches the pod's events at PreStart.
         if let Err(error) = prepare(&files, entry, tenants, survey) {
             tracing::debug!(%entry.pod, entry.container, "not prepared: {error:#}");
@@ -59,7 +58,7 @@ pub fn prepare_all(
         }
     }
     if tenants.checkpoint.exists {
-        files.retain(&held().map(|entry| &entry.token).collect())?;
+        files.retain(&tenants.own().map(|entry| &entry.token).collect())?;
     }
     Ok(overbooked)
 }
@@ -71,7 +70,7 @@ pub async fn before_start(
     slots: &BTreeSet<String>,
 ) -> anyhow::Result<()> {
     let survey = agent.resurvey().await?;
-    let mut tenants = agent.tenants()?;
+    let tenants = agent.tenants()?;
     let Checkpoint { own, foreign, .. } = &tenants.checkpoint;
     // One pod's init and app containers can hold the same slots.
     let holders: Vec<_> =
@@ -112,10 +111,9 @@ pub async fn before_start(
     }
 
     let _alone = agent.handover_lock.lock().await;
-    let (files, holders) =
-        (Files::new(&agent.config.host, runtime), Vec::from_iter(holders.into_iter().cloned()));
+    let files = Files::new(&agent.config.host, runtime);
     // Others may have been admitted while this one waited.
-    tenants = agent.tenants()?;
+    let tenants = agent.tenants()?;
     holders.iter().try_for_each(|entry| prepare(&files, entry, &tenants, &survey))
 }
 

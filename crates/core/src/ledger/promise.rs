@@ -7,6 +7,7 @@ use super::{
 };
 use crate::assignment::Assignment;
 use crate::books::PodUid;
+use crate::placement::Placer;
 
 impl Ledger {
     /// Reserves cards on the best of `candidates`, or gives each one's misfit, in their order. If
@@ -83,8 +84,7 @@ impl Ledger {
         if self.books_of([node], applicant).any(|(_, book)| placer.fits(book)) {
             return Ok(());
         }
-        let misfit = || Rejection::Misfit(placer.explain(self.books.node(node)));
-        Err(self.gate(node, applicant).unwrap_or_else(misfit))
+        Err(self.refusal(&mut placer, node, applicant))
     }
 
     /// Reserves cards for a pod that another scheduler is about to bind to `node`.
@@ -182,6 +182,11 @@ impl Ledger {
         }
     }
 
+    fn refusal(&self, placer: &mut Placer, node: &str, applicant: &Applicant) -> Rejection {
+        let misfit = || Rejection::Misfit(placer.explain(self.books.node(node)));
+        self.gate(node, applicant).unwrap_or_else(misfit)
+    }
+
     /// Whether a reservation is still good. A later nomination is no objection: it has allowed for it.
     fn stands(&self, applicant: &Applicant, node: &str) -> bool {
         let is_nominee = |uid: &PodUid| self.waiters.get(uid).is_some_and(Waiter::is_nominated);
@@ -204,10 +209,7 @@ impl Ledger {
         let freed = self.books.release(uid);
         let mut placer = self.placer(request);
         let placement = placer.best(self.books_of(candidates, applicant), |_| true);
-        let refusal = |node: &String| {
-            let misfit = || Rejection::Misfit(placer.explain(self.books.node(node)));
-            self.gate(node, applicant).unwrap_or_else(misfit)
-        };
+        let refusal = |node: &String| self.refusal(&mut placer, node, applicant);
         let refusals = placement.is_none().then(|| candidates.iter().map(refusal).collect());
         let before = earlier.as_ref().map(|promise| promise.placement.clone());
         let due = now + RESERVATION_LIFE;
