@@ -31,10 +31,12 @@ requests:
   # The MiB in one unit of a memory resource, such as {volcano.sh/vgpu-memory: 10}.
   memoryFactors: {}
 
-# binpack or spread, for pods that name no policy. Empty is best fit.
 placement:
+  # binpack or spread, for pods that name no policy. Empty is headroom, which packs tighter.
   nodePolicy: ""
   cardPolicy: ""
+  # Also place the pods that ask for no GPU, so that they strand fewer cards. See docs/packing.md.
+  podsWithoutGpus: false
 
 nvidia:
   # Given to NVIDIA pods that name none. Needed only where containerd has CDI off and NVIDIA's

@@ -15,6 +15,7 @@ mod handover;
 mod hosts;
 mod labels;
 mod limiter;
+mod packing;
 mod pods;
 mod predecessor;
 mod preemption;

@@ -5,7 +5,8 @@
 #   cluster.sh DIR up MODE       start in the empty directory DIR; MODE is node or control-plane
 #   cluster.sh DIR run CMD...    run CMD inside, with KUBECONFIG and the programs on PATH
 #   cluster.sh DIR start CMD...  run CMD inside as a component, named after its program
-#   cluster.sh DIR restart NAME  kill -9 a component, such as kubelet, and start it again
+#   cluster.sh DIR stop NAME     kill -9 a component, such as kubelet
+#   cluster.sh DIR restart NAME  the same, and start it again
 #   cluster.sh DIR graft ROOT    add a simulated machine's files to the node
 #   cluster.sh DIR down          stop everything, and remove DIR
 #
@@ -67,6 +68,7 @@ case ${1:-}:$# in
   up:2) up "$2" ;;
   run:*) run "${@:2}" ;;
   start:*) start "${@:2}" ;;
+  stop:2) stop "$2" ;;
   restart:2) restart "$2" ;;
   graft:2) graft "$2" ;;
   down:1) down ;;

@@ -16,13 +16,20 @@ start() {
   restart "${1##*/}"
 }
 
-restart() {
+stop() {
   [[ -e $RIG_DIR/cmd/$1 ]] || die "no component named $1"
   # shellcheck disable=SC2016
   run bash -c 'cd "$0"
     if [[ -e cmd/$1.pid ]] && pid=$(<"cmd/$1.pid") && kill -KILL "$pid" 2>/dev/null; then
       while [[ -e /proc/$pid ]]; do sleep 0.05; done
     fi
+    rm -f "cmd/$1.pid"' "$RIG_DIR" "$1"
+}
+
+restart() {
+  stop "$1"
+  # shellcheck disable=SC2016
+  run bash -c 'cd "$0"
     setsid bash "cmd/$1" </dev/null >>"log/$1.log" 2>&1 &
     echo $! >"cmd/$1.pid"' "$RIG_DIR" "$1"
 }
@@ -57,7 +64,7 @@ start_control_plane() {
 apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
-rules: [{level: Metadata, userGroups: ["system:serviceaccounts:aliquot"], verbs: [create, update, patch, delete]}]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts:aliquot"], verbs: [get, create, update, patch, delete]}]
 END
   start etcd --data-dir "$RIG_DIR/etcd" --unsafe-no-fsync
   start kube-apiserver "${api[@]}" --etcd-servers=http://127.0.0.1:2379 \
@@ -66,7 +73,7 @@ END
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \
     --kubelet-client-certificate="$PKI/admin.crt" --kubelet-client-key="$PKI/admin.key" \
     --kubelet-preferred-address-types=InternalIP --enable-aggregator-routing \
-    --audit-policy-file="$RIG_DIR/audit.yaml" --audit-log-path="$RIG_DIR/log/writes.log" \
+    --audit-policy-file="$RIG_DIR/audit.yaml" --audit-log-path="$RIG_DIR/log/calls.log" \
     --service-account-issuer=https://kubernetes.default.svc \
     --service-account-{key-file,signing-key-file}="$PKI/accounts.key"
   await kube-apiserver run kubectl get --raw /readyz

@@ -5,6 +5,7 @@ pub mod examples;
 pub mod image;
 pub mod shell;
 pub mod tools;
+pub mod workload;
 
 use std::path::Path;
 

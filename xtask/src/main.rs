@@ -31,15 +31,9 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
     },
-    /// Time one labelling pass beside GPU Feature Discovery's, on a simulated machine
-    Bench {
-        /// A gpu-feature-discovery binary
-        #[arg(long, value_name = "FILE")]
-        gfd: PathBuf,
-        /// The machine's JSON file [default: eight A100s with two 3g.20gb each]
-        #[arg(long, value_name = "FILE")]
-        machine: Option<PathBuf>,
-    },
+    /// Measure the figures in the docs
+    #[command(subcommand)]
+    Bench(bench::Bench),
 }
 
 fn cargo() -> Command {
@@ -84,9 +78,7 @@ fn main() -> ExitCode {
             let mut kit = Command::new(project().join("tests/kit/run.sh"));
             kit.arg("--aliquot").arg(binary).args(flags).show()
         }),
-        Task::Bench { gfd, machine } => {
-            build().and_then(|binary| bench::labelling(&binary, &gfd, machine.as_deref()))
-        }
+        Task::Bench(bench) => build().and_then(|binary| bench.run(&binary)),
     };
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");

@@ -42,6 +42,23 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: {{ include "aliquot.asksForGpus" (list . "object.spec") | quote }}
+  {{- if .Values.placement.podsWithoutGpus }}
+  - name: other-pods.aliquot.dev
+    {{- toYaml $common | nindent 4 }}
+    # In an outage they go to the default scheduler, as they would without Aliquot.
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    matchConditions:
+      - name: asks-for-no-gpus
+        expression: {{ printf "!(%s)" (include "aliquot.asksForGpus" (list . "object.spec")) | quote }}
+      # Aliquot must not wait for itself, or for what it runs on.
+      - name: has-a-choice-of-nodes
+        expression: >-
+          !(request.namespace in ["kube-system", {{ quote .Release.Namespace }}]) && !has(object.spec.nodeName)
+          && !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == "DaemonSet")
+  {{- end }}
   # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
   - name: workloads.aliquot.dev
     {{- toYaml $common | nindent 4 }}

@@ -129,7 +129,7 @@ mod tests {
         ];
         for (case, ids, visible, node, cards) in cases {
             let entry = Foreign {
-                pod: PodUid(String::new()),
+                pod: PodUid("".into()),
                 container: String::new(),
                 resource: String::new(),
                 ids: ids.split(' ').map(String::from).collect(),

@@ -78,7 +78,7 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
         (crate::host(&hardware.host_root)?, hardware.nvidia_driver_root);
     let config = aliquot_agent::Config {
         node_name,
-        pod: pod_uid.map(PodUid),
+        pod: pod_uid.map(|uid| PodUid(uid.into())),
         settings_name,
         dialects: requests.dialects(),
         host,

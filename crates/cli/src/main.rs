@@ -2,9 +2,11 @@
 
 mod daemons;
 mod discover;
+mod input;
 mod label;
 mod output;
 mod plan;
+mod replay;
 mod rules;
 mod run;
 
@@ -32,6 +34,8 @@ enum Command {
     Label(label::Labeller),
     /// Place manifests on a fleet, with no cluster
     Plan(plan::Arguments),
+    /// Run a trace of pods through the placement policies, and compare how tightly they pack
+    Replay(replay::Arguments),
     /// Run a program within a share of each NVIDIA card, with no Kubernetes
     Run(run::Arguments),
     /// Publish this node's GPUs and hand them to containers (run by the chart)
@@ -73,6 +77,7 @@ fn main() -> ExitCode {
         ),
         Command::Discover(arguments) => discover::run(&arguments),
         Command::Plan(arguments) => plan::run(arguments),
+        Command::Replay(arguments) => replay::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Agent(arguments) => daemons::agent(arguments),
         Command::Scheduler(arguments) => daemons::scheduler(arguments),

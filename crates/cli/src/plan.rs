@@ -1,8 +1,7 @@
 //! `aliquot plan`
 
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use aliquot_core::units::Compute;
 use aliquot_ops::plan::{Input, MAX_FILE_BYTES, Plan, PodPlan, plan};
@@ -31,7 +30,10 @@ pub fn run(Arguments { files, output, requests, policies }: Arguments) -> anyhow
     for named in &files {
         for file in manifests(named).with_context(|| named.display().to_string())? {
             let name = file.display().to_string();
-            input.read(&name, &read(&file).with_context(|| name.clone())?)?;
+            input.read(
+                &name,
+                &crate::input::read(&file, MAX_FILE_BYTES).with_context(|| name.clone())?,
+            )?;
         }
     }
     let plan = plan(input, policies.into());
@@ -55,22 +57,6 @@ fn manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     ensure!(!files.is_empty(), "the directory has no .yaml, .yml or .json file");
     files.sort();
     Ok(files)
-}
-
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let too_large = "plan takes files of at most 1 GiB; split it";
-    let source: Box<dyn Read> = if path == Path::new("-") {
-        Box::new(io::stdin())
-    } else {
-        ensure!(fs::metadata(path)?.len() <= MAX_FILE_BYTES, too_large);
-        Box::new(File::open(path)?)
-    };
-    let mut bytes = Vec::new();
-    ensure!(
-        source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_FILE_BYTES,
-        too_large
-    );
-    Ok(bytes)
 }
 
 fn print(plan: &Plan) -> io::Result<()> {

@@ -39,7 +39,7 @@ fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
 
 #[derive(Args)]
 pub struct Policies {
-    /// binpack or spread over nodes, for pods that name no policy [default: best fit]
+    /// binpack or spread over nodes, for pods that name no policy [default: headroom]
     #[arg(long, value_name = "POLICY")]
     node_policy: Option<Packing>,
     /// The same over the cards of a node

@@ -2,12 +2,9 @@
 //! at once, and so on without end.
 
 use aliquot_core::dialect::Dialects;
-use aliquot_core::quantity::Quantity;
-use aliquot_core::request::stages;
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
 
-use crate::{pod, spec};
+use crate::{pod, spec, thousandths};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
@@ -31,26 +28,13 @@ pub fn admits(
     let named = spec::members(spec).flat_map(|member| member.extended_resources());
     for resource in named.filter(|resource| dialects.is_count(resource)) {
         let offered = node.status.as_ref().and_then(|it| it.allocatable.as_ref()?.get(resource));
-        let taken = others().map(|other| peak(other, resource)).fold(0, u128::saturating_add);
-        let (free, need) = (units(offered).saturating_sub(taken), peak(spec, resource));
+        let taken = others().map(|it| spec::requested(it, resource)).fold(0, u128::saturating_add);
+        let free = offered.map_or(0, thousandths).saturating_sub(taken) / 1000;
+        let need = spec::requested(spec, resource) / 1000;
         if free < need {
             let node = node.metadata.name.clone().unwrap_or_default();
             return Err(OutOfSlots { node, resource: resource.to_owned(), free, need });
         }
     }
     Ok(())
-}
-
-fn units(written: Option<&Written>) -> u128 {
-    written.and_then(|it| it.0.parse::<Quantity>().ok()?.whole()).unwrap_or(0)
-}
-
-fn peak(spec: &PodSpec, resource: &str) -> u128 {
-    let spans = || spec::members(spec).zip(stages(spec::members(spec).map(|it| it.role)));
-    let in_stage = |stage| {
-        let running = spans().filter(|(_, span)| span.contains(&stage));
-        let limits = running.filter_map(|(it, _)| it.container.resources.as_ref()?.limits.as_ref());
-        limits.map(|limits| units(limits.get(resource))).fold(0, u128::saturating_add)
-    };
-    spans().map(|(_, span)| in_stage(span.end - 1).max(in_stage(span.start))).max().unwrap_or(0)
 }

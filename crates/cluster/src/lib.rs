@@ -8,7 +8,10 @@ pub mod quota;
 pub mod spec;
 pub mod workload;
 
+use aliquot_core::quantity::Quantity;
 use aliquot_core::record::{Record, RecordError};
+use aliquot_core::units::{Host, Mib};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 /// The variable from which NVIDIA's container runtime learns what to give a container.
@@ -16,6 +19,17 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 pub fn namespace(metadata: &ObjectMeta) -> String {
     metadata.namespace.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| "default".to_owned())
+}
+
+/// The API server stores no malformed quantity.
+fn thousandths(written: &Written) -> u128 {
+    written.0.parse::<Quantity>().map_or(0, |it| it.thousandths())
+}
+
+/// `amount` gives the thousandths of a resource.
+pub fn host(amount: impl Fn(&str) -> u128) -> Host {
+    let cut = |amount: u128| amount.try_into().unwrap_or(u64::MAX);
+    Host { millicores: cut(amount("cpu")), memory: Mib::within_bytes(cut(amount("memory") / 1000)) }
 }
 
 /// The API server refuses an event with a longer note.

@@ -4,6 +4,8 @@ use aliquot_core::inventory::{DeviceId, Inventory};
 use aliquot_core::record::RecordError;
 use aliquot_core::report::Report;
 use aliquot_core::selection;
+use aliquot_core::units::Host;
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 const HAMI_CORDON: &str = "hami.io/device-cordon";
@@ -30,6 +32,12 @@ pub fn offer(node: &ObjectMeta) -> Result<Inventory, RecordError> {
         }
     }
     Ok(inventory)
+}
+
+/// The CPU and memory that it has for pods.
+pub fn allocatable(node: &Node) -> Option<Host> {
+    let listed = node.status.as_ref()?.allocatable.as_ref()?;
+    Some(crate::host(|resource| listed.get(resource).map_or(0, crate::thousandths)))
 }
 
 /// The label by which NVIDIA's GPU Operator asks the driver's clients to let go of it.

@@ -8,13 +8,14 @@ use aliquot_core::ledger::{Applicant, PodRef, PodState, Standing, Stray};
 use aliquot_core::load::Footprint;
 use aliquot_core::record::RecordError;
 use aliquot_core::request::{Request, Role};
+use aliquot_core::requirement::Labels;
 use aliquot_core::wishes::Wishes;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 
 use crate::{quota, spec};
 
 pub fn uid(pod: &Pod) -> PodUid {
-    PodUid(pod.metadata.uid.clone().unwrap_or_default())
+    PodUid(pod.metadata.uid.as_deref().unwrap_or_default().into())
 }
 
 pub fn reference(pod: &Pod) -> PodRef {
@@ -66,7 +67,7 @@ fn standing(pod: &Pod) -> Standing {
         pod: reference(pod),
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
-        labels: pod.metadata.labels.clone().unwrap_or_default(),
+        labels: Labels::new(pod.metadata.labels.iter().flatten().map(|(key, it)| (&**key, &**it))),
         is_leaving: pod.metadata.deletion_timestamp.is_some(),
     }
 }
@@ -131,8 +132,11 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
     let node = spec.node_name.clone().filter(|name| !name.is_empty());
     if device_users(spec).next().is_none() {
-        let node = node.filter(|_| is_running_agent(pod));
-        return node.map_or(PodState::Absent, |node| PodState::Agent { node });
+        return match node {
+            Some(node) if is_running_agent(pod) => PodState::Agent { node },
+            Some(node) => PodState::Guest { node, host: spec::host(spec) },
+            None => PodState::Absent,
+        };
     }
     let reading = spec::read(dialects, &pod.metadata, spec);
     let refusal = reading.as_ref().err().map(ToString::to_string);
@@ -150,7 +154,9 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let holding = match (assignment(pod), askers(dialects, spec)) {
         (Some(Ok(it)), _) => Holding::Cards(Claim::new(&it, device_users(spec), &request)),
         (Some(Err(_)), _) => Holding::Unknown { pod: name },
-        (None, askers) if askers.is_empty() => return PodState::Absent,
+        (None, askers) if askers.is_empty() => {
+            return PodState::Guest { node, host: spec::host(spec) };
+        }
         (None, askers) => {
             let has_run = phase(pod) == Some("Running")
                 || has_used_gpus(pod, |name| askers.iter().any(|it| it.name == name));
@@ -161,7 +167,7 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
             return PodState::Unassigned(Box::new(stray));
         }
     };
-    PodState::Assigned { node, holding, standing: standing(pod) }
+    PodState::Assigned { node, holding, standing: standing(pod), request }
 }
 
 #[cfg(test)]

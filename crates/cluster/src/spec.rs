@@ -2,14 +2,15 @@
 
 use aliquot_core::dialect::{Circumstances, Dialects, Refusal};
 use aliquot_core::quantity::Quantity;
-use aliquot_core::request::{ContainerAsk, Request, Role};
+use aliquot_core::request::{ContainerAsk, Request, Role, stages};
+use aliquot_core::units::Host;
 use aliquot_core::wishes::{BadWish, Wishes};
 use k8s_openapi::api::core::v1::{
-    Container, EnvVar, PodAffinityTerm, PodSpec, TopologySpreadConstraint,
+    Container, EnvVar, PodAffinityTerm, PodSpec, ResourceRequirements, TopologySpreadConstraint,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::quota;
+use crate::{quota, thousandths};
 
 const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 
@@ -48,6 +49,30 @@ pub fn members(spec: &PodSpec) -> impl Iterator<Item = Member<'_>> + Clone {
     });
     let apps = spec.containers.iter().enumerate();
     inits.chain(apps.map(|(position, container)| Member { container, role: Role::App, position }))
+}
+
+/// The thousandths of `resource` that Kubernetes counts for the pod: its busiest stage's, or the
+/// pod's own figure, and its overhead.
+pub fn requested(spec: &PodSpec, resource: &str) -> u128 {
+    let of = |resources: &ResourceRequirements| {
+        let mut lists = [&resources.requests, &resources.limits].into_iter().flatten();
+        lists.find_map(|list| list.get(resource)).map(thousandths)
+    };
+    let mut by_stage = Vec::<u128>::new();
+    for (member, span) in members(spec).zip(stages(members(spec).map(|it| it.role))) {
+        let amount = member.container.resources.as_ref().and_then(of).unwrap_or(0);
+        by_stage.resize(by_stage.len().max(span.end), 0);
+        by_stage[span].iter_mut().for_each(|sum| *sum = sum.saturating_add(amount));
+    }
+    let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref()?.get(resource));
+    let peak = own.map(thousandths).or(by_stage.into_iter().max()).unwrap_or(0);
+    peak.saturating_add(
+        spec.overhead.as_ref().and_then(|it| it.get(resource)).map_or(0, thousandths),
+    )
+}
+
+pub fn host(spec: &PodSpec) -> Host {
+    crate::host(|resource| requested(spec, resource))
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -107,6 +132,7 @@ pub(crate) fn read_limits<'a>(
     wishes: Wishes,
 ) -> Result<PodReading<'a>, Refused> {
     let mut pod = PodReading::default();
+    pod.request.host = host(spec);
     for member in members(spec) {
         let Container { name, resources: Some(resources), env, .. } = member.container else {
             continue;

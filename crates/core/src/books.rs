@@ -6,21 +6,24 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
+use internment::ArcIntern;
 use serde::{Deserialize, Serialize};
 
 use crate::assignment::Assignment;
+use crate::headroom::{Arrival, Outlook};
 use crate::inventory::{Device, DeviceId, Health, Inventory, Vendor};
 use crate::load::{Footprint, Load};
 use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
 use crate::record::RecordError;
 use crate::request::{Request, Role};
 use crate::topology::Topology;
-use crate::units::{Compute, Mib};
+use crate::units::{Compute, Host, Mib};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct PodUid(pub String);
+pub struct PodUid(pub Arc<str>);
 
 impl fmt::Display for PodUid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -32,8 +35,10 @@ impl fmt::Display for PodUid {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub footprint: Footprint,
-    tenant: Tenant,
+    /// Many pods have the same, and it is most of a claim's size.
+    tenant: ArcIntern<Tenant>,
     charge: Charge,
+    host: Host,
 }
 
 impl Claim {
@@ -53,7 +58,7 @@ impl Claim {
                 charge.add(request.vendor_of(owner).unwrap_or(Vendor::Nvidia), load);
             }
         }
-        Self { footprint, tenant: request.tenant.clone(), charge }
+        Self { footprint, tenant: request.tenant.clone().into(), charge, host: request.host }
     }
 }
 
@@ -97,7 +102,11 @@ pub struct NodeBook {
     build: Option<u64>,
     likeness: u64,
     /// The most of each that any one card has unbooked, of the cards that have some of both.
-    headroom: (Mib, Compute),
+    most_unbooked: (Mib, Compute),
+    allocatable: Option<Host>,
+    /// What the pods with no GPU request, and what those with one do.
+    guests: Host,
+    claimed: Host,
 }
 
 impl NodeBook {
@@ -154,17 +163,39 @@ impl NodeBook {
 
     /// Rules out most nodes of a busy fleet, with no look at their cards.
     pub(crate) fn may_have(&self, (memory, compute): (Mib, Compute)) -> bool {
-        memory <= self.headroom.0 && compute <= self.headroom.1
+        memory <= self.most_unbooked.0 && compute <= self.most_unbooked.1
     }
 
-    fn fit_out(&mut self, inventory: &Inventory, unreadable: Option<RecordError>) {
+    pub(crate) fn allocatable(&self) -> Host {
+        self.allocatable.unwrap_or(Host::AMPLE)
+    }
+
+    pub(crate) fn free_host(&self) -> Host {
+        let taken = self.guests.saturating_add(self.claimed);
+        self.allocatable.map_or(Host::AMPLE, |all| all.saturating_sub(taken))
+    }
+
+    /// Equal for nodes that are alike and have the same CPU and memory. `None` with no cards.
+    pub(crate) fn class(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        (self.build.and(Some(self.likeness))?, self.allocatable, self.free_host())
+            .hash(&mut hasher);
+        Some(hasher.finish())
+    }
+
+    fn fit_out(
+        &mut self,
+        inventory: &Inventory,
+        topology: Topology,
+        unreadable: Option<RecordError>,
+    ) {
         let card = |device: &Device| {
             let parent = device.parent.as_ref().and_then(|id| inventory.device(id));
             let uncut = parent.unwrap_or(device).memory;
             Card { device: device.clone(), load: Load::default(), uncut, ties: 0 }
         };
         self.cards = inventory.devices.iter().map(card).collect();
-        (self.topology, self.unreadable) = (Topology::new(&inventory.devices), unreadable);
+        (self.topology, self.unreadable) = (topology, unreadable);
         let mut hasher = DefaultHasher::new();
         self.topology.hash(&mut hasher);
         for Card { device: it, uncut, .. } in &self.cards {
@@ -179,14 +210,18 @@ impl NodeBook {
     /// Summing afresh keeps the loads free of drift, and a node has few pods. Only a copy of a
     /// book may leave any out.
     pub(crate) fn recount_without(&mut self, is_gone: impl Fn(&PodUid) -> bool) {
-        self.unaccounted = None;
+        (self.unaccounted, self.claimed) = Default::default();
         self.cards.iter_mut().for_each(|card| card.load = Load::default());
         for (_, holding) in self.holdings.iter().filter(|(uid, _)| !is_gone(uid)) {
             match holding {
                 Holding::Unknown { pod } => self.unaccounted = Some(pod.clone()),
-                Holding::Cards(claim) => self.cards.iter_mut().for_each(|card| {
-                    card.load = card.load.plus(claim.footprint.on(&card.device.id));
-                }),
+                Holding::Cards(Claim { footprint, host, .. }) => {
+                    self.claimed = self.claimed.saturating_add(*host);
+                    for (id, load) in footprint.iter() {
+                        let card = self.cards.iter_mut().find(|card| card.device.id == *id);
+                        card.into_iter().for_each(|card| card.load = card.load.plus(load));
+                    }
+                }
             }
         }
         self.cards.iter_mut().for_each(|card| card.ties = 0);
@@ -208,7 +243,7 @@ impl NodeBook {
         };
         let open =
             self.cards.iter().map(unbooked).filter(|it| !it.0.is_zero() && it.1 > Compute::NONE);
-        self.headroom =
+        self.most_unbooked =
             open.fold(Default::default(), |most, it| (it.0.max(most.0), it.1.max(most.1)));
         let mut hasher = DefaultHasher::new();
         (self.build, self.unaccounted.is_some()).hash(&mut hasher);
@@ -217,7 +252,10 @@ impl NodeBook {
     }
 
     fn is_blank(&self) -> bool {
-        !self.has_inventory() && self.holdings.is_empty()
+        !self.has_inventory()
+            && self.holdings.is_empty()
+            && self.allocatable.is_none()
+            && self.guests == Host::default()
     }
 }
 
@@ -229,11 +267,22 @@ pub struct Freed {
     pub quota: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Books {
     nodes: BTreeMap<String, NodeBook>,
-    node_of: HashMap<PodUid, String>,
+    node_of: HashMap<PodUid, ArcIntern<String>>,
     accounts: BTreeMap<String, Account>,
+    /// The node of each pod that has no GPU, and what it requests there.
+    guests: HashMap<PodUid, (String, Host)>,
+    outlook: Outlook,
+}
+
+/// By their facts. What the policy has learnt also depends on pods that have gone.
+impl PartialEq for Books {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.nodes, &self.node_of, &self.accounts, &self.guests)
+            == (&other.nodes, &other.node_of, &other.accounts, &other.guests)
+    }
 }
 
 impl Books {
@@ -258,16 +307,61 @@ impl Books {
     /// Returns whether anything changed. A node that is gone has an empty inventory.
     pub fn set_inventory(&mut self, node: &str, inventory: Result<Inventory, RecordError>) -> bool {
         let unreadable = inventory.as_ref().err().cloned();
-        let inventory = inventory.unwrap_or_default();
+        let mut inventory = inventory.unwrap_or_default();
+        let topology = Topology::new(&inventory.devices);
+        // They are half of a card's size, and the topology has all that placement needs of them.
+        inventory.devices.iter_mut().for_each(|device| device.links = Vec::new());
         let is_same = |book: &NodeBook| {
             book.cards.iter().map(|card| &card.device).eq(&inventory.devices)
+                && book.topology == topology
                 && book.unreadable == unreadable
         };
         let changed = !is_same(self.node(node).unwrap_or(&NodeBook::default()));
         if changed {
-            self.edit(node, |book| book.fit_out(&inventory, unreadable));
+            self.edit(node, |book| book.fit_out(&inventory, topology, unreadable));
         }
         changed
+    }
+
+    /// The CPU and memory that a node has for pods. `None` if it is gone, or does not say.
+    pub fn set_allocatable(&mut self, node: &str, allocatable: Option<Host>) {
+        let allocatable = allocatable.map(Host::bounded);
+        if self.node(node).and_then(|book| book.allocatable) != allocatable {
+            self.edit(node, |book| book.allocatable = allocatable);
+        }
+    }
+
+    /// Records where a pod with no GPU is, and what it requests there. `None` for nowhere.
+    pub fn set_guest(&mut self, pod: &PodUid, stay: Option<(String, Host)>) {
+        let stay = stay.map(|(node, host)| (node, host.bounded()));
+        if self.guests.get(pod) == stay.as_ref() {
+            return;
+        }
+        if let Some((node, host)) = self.guests.remove(pod) {
+            self.edit(&node, |book| book.guests = book.guests.saturating_sub(host));
+        }
+        if let Some((node, host)) = stay {
+            self.edit(&node, |book| book.guests = book.guests.saturating_add(host));
+            self.guests.insert(pod.clone(), (node, host));
+        }
+    }
+
+    pub(crate) fn guests(&self) -> impl Iterator<Item = &PodUid> {
+        self.guests.keys()
+    }
+
+    /// Tells the policy of a pod, whether it is placed or not.
+    pub fn note(&mut self, arrival: Arrival, request: &Request) {
+        self.outlook.note(arrival, request);
+    }
+
+    /// Brings the policy up to date, if that is due. Until the first call it is best fit.
+    pub fn learn(&mut self) {
+        self.outlook.learn(&self.nodes);
+    }
+
+    pub(crate) fn outlook(&self) -> &Outlook {
+        &self.outlook
     }
 
     /// Returns whether anything changed. A quota that is gone has no caps.
@@ -305,7 +399,7 @@ impl Books {
         }
         let freed = self.release(pod);
         self.post(&holding, u128::saturating_add);
-        self.node_of.insert(pod.clone(), node.to_owned());
+        self.node_of.insert(pod.clone(), ArcIntern::from_ref(node));
         self.edit(node, |book| book.holdings.insert(pod.clone(), holding));
         freed
     }
@@ -313,7 +407,7 @@ impl Books {
     pub fn release(&mut self, pod: &PodUid) -> Option<Freed> {
         let node = self.node_of.remove(pod)?;
         let holding = self.edit(&node, |book| book.holdings.remove(pod))?;
-        Some(Freed { node, quota: self.post(&holding, u128::saturating_sub) })
+        Some(Freed { node: node.to_string(), quota: self.post(&holding, u128::saturating_sub) })
     }
 
     /// Returns the holder's namespace, if it has a quota.
@@ -336,8 +430,10 @@ impl Books {
 
     fn edit<T>(&mut self, node: &str, change: impl FnOnce(&mut NodeBook) -> T) -> T {
         let book = self.nodes.entry(node.to_owned()).or_default();
+        let class = book.class();
         let result = change(book);
         book.recount_without(|_| false);
+        self.outlook.reclassify(node, class, book);
         if book.is_blank() {
             self.nodes.remove(node);
         }

@@ -10,6 +10,7 @@ pub mod compute_units;
 pub mod dialect;
 pub mod faults;
 pub mod foreign;
+pub mod headroom;
 pub mod inventory;
 pub mod labels;
 pub mod ledger;

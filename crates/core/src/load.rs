@@ -62,7 +62,7 @@ impl From<Share> for Load {
 
 /// A pod's peak load on each of its cards.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Footprint(Vec<(DeviceId, Load)>);
+pub struct Footprint(Box<[(DeviceId, Load)]>);
 
 impl Footprint {
     /// `containers` are the pod's, in start order.

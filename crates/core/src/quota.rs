@@ -23,6 +23,13 @@ pub struct Meter {
 }
 
 impl Meter {
+    const ALL: [Self; 4] = [
+        Self { vendor: Vendor::Nvidia, dimension: Dimension::Memory },
+        Self { vendor: Vendor::Nvidia, dimension: Dimension::Compute },
+        Self { vendor: Vendor::Amd, dimension: Dimension::Memory },
+        Self { vendor: Vendor::Amd, dimension: Dimension::Compute },
+    ];
+
     pub fn read(self, load: Load) -> u128 {
         match self.dimension {
             Dimension::Memory => load.memory.0.into(),
@@ -42,7 +49,7 @@ impl Meter {
 pub type Scopes = BTreeMap<String, String>;
 
 /// Whose a pod is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tenant {
     pub namespace: String,
     pub scopes: Scopes,
@@ -67,7 +74,7 @@ pub struct Quota {
 
 impl Quota {
     fn covers(&self, scopes: &Scopes) -> bool {
-        Requirement::all_hold(&self.rules, scopes)
+        Requirement::all_hold(&self.rules, |key| scopes.get(key).map(String::as_str))
     }
 }
 
@@ -113,15 +120,14 @@ impl fmt::Display for OverQuota {
     }
 }
 
-/// What one pod runs up, or many.
+/// What one pod runs up on each meter.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Charge(BTreeMap<Meter, u128>);
+pub struct Charge([u64; Meter::ALL.len()]);
 
 impl Charge {
     pub fn add(&mut self, vendor: Vendor, load: Load) {
-        for dimension in [Dimension::Memory, Dimension::Compute] {
-            let meter = Meter { vendor, dimension };
-            *self.0.entry(meter).or_default() += meter.read(load);
+        for (meter, sum) in Meter::ALL.iter().zip(&mut self.0).filter(|it| it.0.vendor == vendor) {
+            *sum = sum.saturating_add(meter.read(load).try_into().unwrap_or(u64::MAX));
         }
     }
 }
@@ -131,7 +137,7 @@ impl Charge {
 pub(crate) struct Account {
     pub quotas: BTreeMap<String, Quota>,
     /// With no zeroes, so that equal holdings give equal accounts.
-    spent: BTreeMap<(Scopes, Meter), u128>,
+    spent: BTreeMap<Scopes, [u128; Meter::ALL.len()]>,
 }
 
 impl Account {
@@ -141,19 +147,22 @@ impl Account {
 
     /// `operation` adds the charge or takes it away.
     pub fn post(&mut self, scopes: &Scopes, charge: &Charge, operation: fn(u128, u128) -> u128) {
-        for (meter, amount) in &charge.0 {
-            let spent = self.spent.entry((scopes.clone(), *meter)).or_default();
-            *spent = operation(*spent, *amount);
+        if !self.spent.contains_key(scopes) {
+            self.spent.insert(scopes.clone(), Default::default());
         }
-        self.spent.retain(|_, spent| *spent > 0);
+        for (spent, amount) in self.spent.get_mut(scopes).into_iter().flatten().zip(charge.0) {
+            *spent = operation(*spent, amount.into());
+        }
+        self.spent.retain(|_, spent| spent.iter().any(|it| *it > 0));
     }
 
     pub fn allowances(&self, scopes: &Scopes) -> Vec<Allowance> {
         let mut allowances = Vec::new();
         for (name, quota) in self.quotas.iter().filter(|(_, quota)| quota.covers(scopes)) {
             for cap in &quota.caps {
-                let counted = (self.spent.iter())
-                    .filter(|((scopes, meter), _)| *meter == cap.meter && quota.covers(scopes));
+                let covered = self.spent.iter().filter(|(scopes, _)| quota.covers(scopes));
+                let counted = covered.flat_map(|(_, spent)| Meter::ALL.iter().zip(spent));
+                let counted = counted.filter(|(meter, _)| **meter == cap.meter);
                 let left = cap.limit.saturating_sub(counted.map(|(_, spent)| spent).sum());
                 allowances.push(Allowance { quota: name.clone(), cap: cap.clone(), left });
             }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use crate::inventory::Vendor;
 use crate::profile::Profile;
 use crate::quota::Tenant;
-use crate::units::{Compute, Mib};
+use crate::units::{Compute, Host, Mib};
 use crate::wishes::Wishes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Memory {
     Amount(Mib),
     /// Of whichever card is chosen, from 1 to 100.
@@ -98,6 +98,8 @@ pub struct Request {
     pub asks: Vec<ContainerAsk>,
     pub wishes: Wishes,
     pub tenant: Tenant,
+    /// What the whole pod requests.
+    pub host: Host,
 }
 
 impl Request {

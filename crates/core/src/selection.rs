@@ -9,7 +9,7 @@ pub enum Trait {
     Index,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Item {
     Product(String),
     Id(DeviceId),
@@ -17,7 +17,7 @@ enum Item {
 }
 
 /// One annotation's list.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct List {
     pub annotation: &'static str,
     vendor: Vendor,
@@ -54,6 +54,10 @@ impl List {
 
     pub fn rules_out(&self, device: &Device) -> bool {
         device.vendor == self.vendor && self.items.iter().any(|it| it.names(device)) != self.allows
+    }
+
+    pub fn names_products(&self) -> bool {
+        matches!(self.items.first(), Some(Item::Product(_)))
     }
 
     /// Whether two nodes that are built alike can get different answers.

@@ -79,6 +79,44 @@ impl fmt::Display for Compute {
     }
 }
 
+/// CPU and main memory. kube-scheduler sees that they fit, and a policy that they are not stranded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Host {
+    pub millicores: u64,
+    pub memory: Mib,
+}
+
+impl Host {
+    /// For a node that does not say.
+    pub const AMPLE: Self = Self { millicores: 1 << 44, memory: Mib(1 << 44) };
+
+    /// Small enough that sums of it can be undone.
+    pub fn bounded(self) -> Self {
+        let Self { millicores, memory } = Self::AMPLE;
+        Self { millicores: self.millicores.min(millicores), memory: self.memory.min(memory) }
+    }
+
+    pub fn saturating_add(self, other: Self) -> Self {
+        let millicores = self.millicores.saturating_add(other.millicores);
+        Self { millicores, memory: self.memory.saturating_add(other.memory) }
+    }
+
+    pub fn saturating_sub(self, other: Self) -> Self {
+        let millicores = self.millicores.saturating_sub(other.millicores);
+        Self { millicores, memory: self.memory.saturating_sub(other.memory) }
+    }
+
+    pub fn checked_sub(self, other: Self) -> Option<Self> {
+        let fits = other.millicores <= self.millicores && other.memory <= self.memory;
+        fits.then(|| self.saturating_sub(other))
+    }
+
+    pub fn divided_by(self, parts: usize) -> Self {
+        let parts = parts.max(1) as u64;
+        Self { millicores: self.millicores / parts, memory: Mib(self.memory.0 / parts) }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

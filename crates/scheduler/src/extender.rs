@@ -13,6 +13,7 @@ use aliquot_core::ledger::{Ledger, PodRef, Rejection};
 use aliquot_core::record::Record;
 use anyhow::Context;
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use k8s_openapi::api::core::v1::{Binding, ObjectReference, Pod};
@@ -41,10 +42,20 @@ pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct NodesCall {
+struct NodesCall<'a> {
     pod: Pod,
-    node_names: Vec<String>,
+    /// Copying thousands of names would take longer than the decision.
+    #[serde(borrow)]
+    node_names: Vec<&'a str>,
 }
+
+impl<'a> NodesCall<'a> {
+    fn read(body: &'a str) -> Result<Self, BadCall> {
+        serde_json::from_str(body).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
+    }
+}
+
+type BadCall = (StatusCode, String);
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
@@ -57,15 +68,15 @@ struct FilterReply {
     error: String,
 }
 
-fn everywhere(nodes: &[String], reason: &str) -> BTreeMap<String, String> {
-    nodes.iter().map(|node| (node.clone(), reason.to_owned())).collect()
+fn everywhere(nodes: &[&str], reason: &str) -> BTreeMap<String, String> {
+    nodes.iter().map(|node| (node.to_string(), reason.to_owned())).collect()
 }
 
 async fn filter(
     State(scheduler): State<Arc<Scheduler>>,
-    Json(call): Json<NodesCall>,
-) -> Json<FilterReply> {
-    let NodesCall { pod, node_names } = call;
+    body: String,
+) -> Result<Json<FilterReply>, BadCall> {
+    let NodesCall { pod, node_names } = NodesCall::read(&body)?;
     let mut reply = FilterReply::default();
     let refused = &mut reply.failed_and_unresolvable_nodes;
     match read(&scheduler, &pod) {
@@ -73,7 +84,16 @@ async fn filter(
         Ok(reading) if !reading.missing_counts.is_empty() => {
             *refused = everywhere(&node_names, NO_COUNT)
         }
-        Ok(reading) if reading.request.is_empty() => reply.node_names = node_names,
+        Ok(PodReading { request, .. }) if request.is_empty() => {
+            let is_ours_to_choose = !pod.spec.as_ref().is_some_and(spec::has_preferences);
+            let steer = |ledger: &mut Ledger| {
+                ledger.steer(&pod::uid(&pod), &request, &node_names, Instant::now())
+            };
+            let steered =
+                if is_ours_to_choose { scheduler.as_leader(steer).await.ok() } else { None };
+            reply.node_names =
+                steered.unwrap_or_else(|| node_names.into_iter().map(String::from).collect());
+        }
         Ok(reading) => {
             let applicant = pod::applicant(&pod, reading.request);
             let filter =
@@ -84,14 +104,14 @@ async fn filter(
                     for (node, why) in node_names.into_iter().zip(rejections) {
                         let is_kept = why == Rejection::Nominated;
                         if is_kept { &mut reply.failed_nodes } else { &mut *refused }
-                            .insert(node, why.to_string());
+                            .insert(node.to_owned(), why.to_string());
                     }
                 }
                 Err(error) => reply.error = error.to_string(),
             }
         }
     }
-    Json(reply)
+    Ok(Json(reply))
 }
 
 #[derive(Serialize)]
@@ -105,19 +125,15 @@ struct Priority {
 /// those that the pod likes equally.
 async fn prioritize(
     State(scheduler): State<Arc<Scheduler>>,
-    Json(call): Json<NodesCall>,
-) -> Json<Vec<Priority>> {
+    body: String,
+) -> Result<Json<Vec<Priority>>, BadCall> {
+    let call = NodesCall::read(&body)?;
     let rank = |ledger: &mut Ledger| ledger.rank(&pod::uid(&call.pod), &call.node_names);
     let ranked = scheduler.as_leader(rank).await.unwrap_or_default();
     // The protocol has only eleven scores, so each covers twice the nodes of the one above it.
     let score = |rank: usize| TOP_SCORE.saturating_sub(usize::BITS - rank.leading_zeros());
-    Json(
-        ranked
-            .into_iter()
-            .enumerate()
-            .map(|(rank, host)| Priority { host, score: score(rank) })
-            .collect(),
-    )
+    let priority = |(rank, host)| Priority { host, score: score(rank) };
+    Ok(Json(ranked.into_iter().enumerate().map(priority).collect()))
 }
 
 #[derive(Deserialize)]
@@ -180,7 +196,7 @@ struct BindCall {
     pod_name: String,
     pod_namespace: String,
     #[serde(rename = "PodUID")]
-    pod_uid: String,
+    pod_uid: PodUid,
     node: String,
 }
 
@@ -194,8 +210,7 @@ async fn bind(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<BindCall>,
 ) -> Json<BindReply> {
-    let pod =
-        PodRef { uid: PodUid(call.pod_uid), namespace: call.pod_namespace, name: call.pod_name };
+    let pod = PodRef { uid: call.pod_uid, namespace: call.pod_namespace, name: call.pod_name };
     let error =
         bind_pod(&scheduler, &pod, &call.node).await.err().map(|error| format!("{error:#}"));
     if let Some(error) = &error {
@@ -210,6 +225,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let record = match verdict {
         Ok(assignment) => Some(assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.
+        Err(Rejection::NotWaiting) if scheduler.ledger().is_steered(&pod.uid) => None,
         Err(Rejection::NotWaiting) if asks_for_nothing(scheduler, &pods.get(&pod.name).await?) => {
             None
         }
@@ -218,7 +234,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let binding = Binding {
         metadata: ObjectMeta {
             name: Some(pod.name.clone()),
-            uid: Some(pod.uid.0.clone()),
+            uid: Some(pod.uid.to_string()),
             annotations: record.clone().map(|text| [(Assignment::NAME.to_owned(), text)].into()),
             ..ObjectMeta::default()
         },

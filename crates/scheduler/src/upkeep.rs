@@ -174,7 +174,7 @@ async fn tell(scheduler: &Scheduler, pod: &PodRef, reason: &str, note: &str) -> 
         kind: Some("Pod".into()),
         namespace: Some(pod.namespace.clone()),
         name: Some(pod.name.clone()),
-        uid: Some(pod.uid.0.clone()),
+        uid: Some(pod.uid.to_string()),
         ..ObjectReference::default()
     };
     let recorder = Recorder::new(scheduler.client.clone(), "aliquot-scheduler".into());

@@ -12,7 +12,7 @@ use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::core::{ObjectMeta, PartialObjectMeta};
+use kube::core::ObjectMeta;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
@@ -41,8 +41,9 @@ where
         match event {
             Ok(Event::Init) => (listed, began) = (HashSet::new(), Instant::now()),
             Ok(Event::InitApply(object)) => {
-                observe(&key(&object), Some(&object));
-                listed.insert(key(&object));
+                let key = key(&object);
+                observe(&key, Some(&object));
+                listed.insert(key);
             }
             Ok(Event::InitDone) => {
                 retain(&std::mem::take(&mut listed), began);
@@ -84,11 +85,13 @@ async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
 }
 
 async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
-    let observe = |name: &String, node: Option<&PartialObjectMeta<Node>>| {
-        let gone = ObjectMeta::default();
+    let observe = |name: &String, node: Option<&Node>| {
+        let (gone, allocatable) = (ObjectMeta::default(), node.and_then(node::allocatable));
         let node = node.map_or(&gone, |node| &node.metadata);
         let (inventory, report) = (node::offer(node), node::report(node).unwrap_or_default());
-        scheduler.ledger().observe_node(name, inventory, report, Instant::now());
+        let mut ledger = scheduler.ledger();
+        ledger.observe_node(name, inventory, report, Instant::now());
+        ledger.observe_allocatable(name, allocatable);
     };
     let retain = |listed: &_, _| scheduler.ledger().retain_nodes(listed, Instant::now());
     follow((scheduler, Config::default(), lists), ResourceExt::name_any, observe, retain).await

@@ -12,7 +12,7 @@ use std::{env, fs, thread};
 use aliquot_sim::{Machine, Nodes};
 use anyhow::{Context, anyhow, bail};
 use rig::Rig;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::shell::{Run, say};
 use crate::{image, tools};
@@ -72,17 +72,33 @@ impl Cluster {
     }
 
     pub fn start_without_node(setup: &Setup, why: String) -> anyhow::Result<Self> {
+        let cluster = Self::control_plane(why)?;
+        cluster.install(&setup.values)?;
+        no_node::stand_in(&cluster, setup)?;
+        cluster.await_scheduler()?;
+        Ok(cluster)
+    }
+
+    /// With no kubelet, for the reason `why`, and with no scheduler.
+    pub fn control_plane(why: String) -> anyhow::Result<Self> {
         let rig = Rig::new()?;
         let mut path = vec![tools::kubernetes()?];
         if Command::new("ip").arg("-V").output().is_err() {
             path.extend(tools::node_packages().map(|root| root.join("spare")));
         }
         rig.command("up").arg("control-plane").env("RIG_PATH", env::join_paths(path)?).read()?;
-        let cluster = Self { rig, no_node: Some(why) };
-        cluster.install(&setup.values)?;
-        no_node::stand_in(&cluster, setup)?;
-        cluster.await_scheduler()?;
-        Ok(cluster)
+        Ok(Self { rig, no_node: Some(why) })
+    }
+
+    /// Writes one for the chart's account, which alone may write an assignment.
+    pub fn schedulers_kubeconfig(&self) -> anyhow::Result<PathBuf> {
+        let create = ["create", "token", "aliquot-scheduler", "-n", NAMESPACE, "--duration=48h"];
+        let users = json!([{"name": "admin", "user": {"token": self.kubectl(&create)?.trim()}}]);
+        let admins = fs::read_to_string(self.rig.directory().join("kubeconfig"))?;
+        let (all_but_users, _) = admins.split_once("users:").context("it has no users")?;
+        let kubeconfig = self.rig.directory().join("scheduler.kubeconfig");
+        fs::write(&kubeconfig, format!("{all_but_users}users: {users}\n"))?;
+        Ok(kubeconfig)
     }
 
     /// Installs the chart, or upgrades it.
@@ -137,7 +153,8 @@ impl Cluster {
 
     /// The API server's record of each write by Aliquot's accounts, one JSON object a line.
     pub fn writes(&self) -> anyhow::Result<String> {
-        self.log("writes")
+        let calls = self.log("calls")?;
+        Ok(calls.split_inclusive('\n').filter(|call| !call.contains(r#""verb":"get""#)).collect())
     }
 
     pub fn log(&self, component: &str) -> anyhow::Result<String> {
@@ -147,6 +164,10 @@ impl Cluster {
     /// Kills a component, such as `kubelet`, and starts it again.
     pub fn restart(&self, component: &str) -> anyhow::Result<()> {
         self.rig.command("restart").arg(component).read().map(drop)
+    }
+
+    pub fn stop(&self, component: &str) -> anyhow::Result<()> {
+        self.rig.command("stop").arg(component).read().map(drop)
     }
 
     pub fn kubectl(&self, arguments: &[&str]) -> anyhow::Result<String> {

@@ -20,20 +20,7 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     let directory = cluster.rig.directory();
     let chart = |kind| cluster.get(&[kind, "aliquot-scheduler", "--namespace", NAMESPACE]);
 
-    // The chart's policy lets only this account write an assignment.
-    let token = cluster.kubectl(&[
-        "create",
-        "token",
-        "aliquot-scheduler",
-        "--namespace",
-        NAMESPACE,
-        "--duration=48h",
-    ])?;
-    let admins = fs::read_to_string(directory.join("kubeconfig"))?;
-    let (all_but_users, _) = admins.split_once("users:").context("the kubeconfig has no users")?;
-    let kubeconfig = directory.join("scheduler.kubeconfig");
-    let users = json!([{"name": "admin", "user": {"token": token.trim()}}]);
-    fs::write(&kubeconfig, format!("{all_but_users}users: {users}\n"))?;
+    let kubeconfig = cluster.schedulers_kubeconfig()?;
     let arguments =
         chart("deployment")?["spec"]["template"]["spec"]["containers"][0]["args"].take();
     let mut aliquot = cluster.rig.command("start");

@@ -98,7 +98,7 @@ fn parse(text: &[u8]) -> serde_json::Result<Checkpoint> {
         let reply = reply.and_then(|bytes| proto::Allocation::decode(&bytes[..]).ok());
         let proto::Allocation { mut envs, devices, cdi_devices, .. } = reply.unwrap_or_default();
         let (pod, container, resource) =
-            (PodUid(raw.pod_uid), raw.container_name, raw.resource_name);
+            (PodUid(raw.pod_uid.into()), raw.container_name, raw.resource_name);
         let ids = raw.device_ids.into_iter().flat_map(BTreeMap::into_values).flatten().collect();
         if let Some(token) = cdi_devices.iter().find_map(|it| Token::from_cdi_name(&it.name)) {
             checkpoint.own.push(Entry { pod, container, resource, slots: ids, token });

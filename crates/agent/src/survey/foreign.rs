@@ -54,7 +54,7 @@ fn measure(
     // The kubelet names a pod's cgroup by its UID, in which systemd wants underscores.
     let is_strange = |cgroups: String| {
         let cgroups = cgroups.replace('_', "-");
-        holders.clone().all(|(uid, _)| !cgroups.contains(&uid.0))
+        holders.clone().all(|(uid, _)| !cgroups.contains(&*uid.0))
     };
     let strangers =
         usage.processes.iter().filter(|(pid, _)| cgroups(**pid).is_some_and(is_strange));

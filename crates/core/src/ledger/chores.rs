@@ -30,6 +30,7 @@ impl Ledger {
     /// Drops the promises that have expired, and returns the pods whose write the watch has not shown.
     pub fn sweep(&mut self, now: Instant) -> Vec<PodRef> {
         self.tombstones.retain(|_, until| *until > now);
+        self.sweep_guests(now);
         let spared = self.spared.len();
         self.spared.retain(|_, until| *until > now);
         self.roomier.has_more_victims |= self.spared.len() < spared;

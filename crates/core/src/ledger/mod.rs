@@ -4,6 +4,7 @@
 //! carries it. Every method is synchronous, and takes the time as an argument.
 
 mod chores;
+mod guests;
 mod nominate;
 mod observe;
 mod pods;
@@ -113,6 +114,8 @@ pub struct Ledger {
     budgets: BTreeMap<String, BTreeMap<String, Budget>>,
     /// Pods whose eviction is not tried again for a while.
     spared: HashMap<PodUid, Instant>,
+    /// Pods with no GPU that were sent to a node, and until when they are counted there unseen.
+    steered: HashMap<PodUid, Instant>,
     reports: HashMap<String, Report>,
     /// The node of each agent that is up.
     agents: HashMap<PodUid, String>,
@@ -132,7 +135,7 @@ impl Ledger {
         &self.books
     }
 
-    fn placer<'a>(&self, request: &'a Request) -> Placer<'a> {
+    fn placer<'a>(&'a self, request: &'a Request) -> Placer<'a> {
         Placer::new(request, self.policy, &self.books)
     }
 
@@ -162,6 +165,7 @@ impl Ledger {
     fn admit(&mut self, applicant: Applicant, now: Instant) -> &mut Waiter {
         let (uid, parked) = (applicant.standing.pod.uid.clone(), applicant.parked);
         self.lowest_priority = self.lowest_priority.min(applicant.standing.priority);
+        self.books.note((applicant.standing.created, uid.clone()), &applicant.request);
         let waiter = Waiter { applicant, promise: None, seen: now, rests_until: now, told: None };
         let waiter = self.waiters.entry(uid).or_insert(waiter);
         waiter.applicant.parked |= parked;

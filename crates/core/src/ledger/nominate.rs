@@ -68,7 +68,7 @@ impl Ledger {
     pub(super) fn nominate(
         &mut self,
         uid: &PodUid,
-        candidates: &[String],
+        candidates: &[&str],
         now: Instant,
     ) -> Option<String> {
         let kept = match &self.waiters.get(uid)?.promise {
@@ -78,7 +78,7 @@ impl Ledger {
         };
         // Nobody is evicted on a second node while the first may still come good.
         let kept = kept.cloned();
-        if kept.as_ref().is_some_and(|node| !candidates.contains(node)) {
+        if kept.as_ref().is_some_and(|node| !candidates.contains(&node.as_str())) {
             return kept;
         }
         let clearance = self.without_own_promise(uid, |ledger| {
@@ -108,8 +108,8 @@ impl Ledger {
             let open = self.books_of(&applicant.nominated, applicant).next();
             let Some((node, book)) = open.filter(|_| self.can_preempt(applicant)) else { continue };
             let scene = Scene { candidates: Vec::new(), ..self.scene(node, book, applicant) };
-            let mut placer = self.placer(&applicant.request);
-            if let Some(clearance) = preemption::clear(&mut placer, &scene, None) {
+            let clearance = preemption::clear(&mut self.placer(&applicant.request), &scene, None);
+            if let Some(clearance) = clearance {
                 self.roomier.nodes.insert(clearance.placement.node.clone());
                 self.keep(&uid, clearance, now);
             }
@@ -196,7 +196,7 @@ impl Ledger {
     fn budgets_of<'a>(&'a self, standing: &'a Standing) -> impl Iterator<Item = &'a Budget> {
         let budgets =
             self.budgets.get(&standing.pod.namespace).into_iter().flat_map(BTreeMap::values);
-        budgets.filter(|it| Requirement::all_hold(&it.selector, &standing.labels))
+        budgets.filter(|it| Requirement::all_hold(&it.selector, |key| standing.labels.get(key)))
     }
 
     fn is_only_promised(&self, uid: &PodUid) -> bool {

@@ -10,6 +10,7 @@ use crate::preemption::Budget;
 use crate::quota::Quota;
 use crate::record::RecordError;
 use crate::report::Report;
+use crate::units::Host;
 
 /// Far longer than a watch or kube-scheduler can lag.
 const TOMBSTONE_LIFE: Duration = Duration::from_secs(3600);
@@ -52,7 +53,12 @@ impl Ledger {
         let known = self.books.nodes().map(|(name, _)| name.to_owned());
         for name in unlisted(known.chain(self.reports.keys().cloned()), listed) {
             self.observe_node(&name, Ok(Inventory::default()), Report::default(), now);
+            self.observe_allocatable(&name, None);
         }
+    }
+
+    pub fn observe_allocatable(&mut self, node: &str, allocatable: Option<Host>) {
+        self.books.set_allocatable(node, allocatable);
     }
 
     pub fn observe_quota(&mut self, namespace: &str, name: &str, quota: Quota) {
@@ -117,14 +123,23 @@ impl Ledger {
                 self.strays.insert(uid.clone(), *stray);
                 self.judge_stray(uid, now);
             }
-            PodState::Assigned { node, holding, standing } => {
+            PodState::Guest { node, host } => {
+                self.steered.remove(uid);
+                self.forget_agent(uid);
+                self.books.set_guest(uid, Some((node, host)));
+            }
+            PodState::Assigned { node, holding, standing, request } => {
+                self.books.note((standing.created, uid.clone()), &request);
                 self.forget_stray(uid);
                 self.hold(&node, holding, standing);
             }
             PodState::Agent { node } => {
+                self.books.set_guest(uid, None);
                 self.agents.insert(uid.clone(), node.clone());
                 self.set_gate(&node);
             }
+            // One with no GPU is absent until it has a node.
+            PodState::Absent if self.steered.contains_key(uid) => {}
             PodState::Absent => {
                 if self.waiters.contains_key(uid) {
                     self.tombstones.insert(uid.clone(), now + TOMBSTONE_LIFE);
@@ -138,7 +153,11 @@ impl Ledger {
     /// promise, or first seen since then, may be newer than the list, and stays.
     pub fn retain_pods(&mut self, listed: &HashSet<PodUid>, began: Instant) {
         let known = self.waiters.iter().filter(|(_, it)| it.promise.is_none() && it.seen < began);
-        let known = known.map(|(uid, _)| uid).chain(self.holders.keys()).chain(self.agents.keys());
+        let known = known
+            .map(|(uid, _)| uid)
+            .chain(self.holders.keys())
+            .chain(self.agents.keys())
+            .chain(self.books.guests());
         // No tombstone: a list served from a stale cache can lack a pod that lives.
         unlisted(known.cloned(), listed).iter().for_each(|uid| self.forget(uid));
     }
@@ -158,8 +177,13 @@ impl Ledger {
     fn forget(&mut self, uid: &PodUid) {
         self.waiters.remove(uid);
         self.holders.remove(uid);
+        self.books.set_guest(uid, None);
         self.forget_stray(uid);
         self.roomier.add(self.books.release(uid));
+        self.forget_agent(uid);
+    }
+
+    fn forget_agent(&mut self, uid: &PodUid) {
         if let Some(node) = self.agents.remove(uid) {
             self.set_gate(&node);
         }
@@ -181,6 +205,7 @@ impl Ledger {
         let sighting = self.reports.get(&node).and_then(|report| report.inherited.get(uid));
         let cards = self.books.node(&node).map_or(&[][..], |book| book.cards());
         if let Some(holding) = stray.holding(sighting, cards.iter().map(|card| &card.device)) {
+            self.books.note((applicant.standing.created, uid.clone()), &applicant.request);
             return self.hold(&node, holding, applicant.standing);
         }
         if self.holders.remove(uid).is_some() {

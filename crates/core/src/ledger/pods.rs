@@ -1,12 +1,12 @@
 //! What the ledger is told of a pod.
 
-use std::collections::BTreeMap;
-
 use crate::adoption::Legacy;
 use crate::books::{Holding, PodUid};
 use crate::inventory::Device;
 use crate::report::Sighting;
 use crate::request::Request;
+use crate::requirement::Labels;
+use crate::units::Host;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodRef {
@@ -22,7 +22,7 @@ pub struct Standing {
     pub priority: i32,
     /// In seconds since the epoch, by the API server's clock. It only orders pods.
     pub created: i64,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     /// Whether its deletion has begun.
     pub is_leaving: bool,
 }
@@ -77,11 +77,17 @@ pub enum PodState {
         node: String,
         holding: Holding,
         standing: Standing,
+        request: Request,
+    },
+    /// It has a node, and asks for no GPU.
+    Guest {
+        node: String,
+        host: Host,
     },
     /// One of Aliquot's agents, which is up.
     Agent {
         node: String,
     },
-    /// It has ended, is gone, or has nothing to do with GPUs.
+    /// It has ended, is gone, or has neither a node nor GPUs.
     Absent,
 }

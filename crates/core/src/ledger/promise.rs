@@ -1,5 +1,6 @@
 //! Promises of cards, to the pods that a scheduler is placing.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use super::{
@@ -9,6 +10,18 @@ use crate::assignment::Assignment;
 use crate::books::PodUid;
 use crate::placement::Placer;
 
+/// The first node asked about is nearly always taken, and a set of thousands is slow to make.
+pub(super) fn among(nodes: &[&str]) -> impl FnMut(&str) -> bool {
+    let (mut asked, mut set) = (0, None::<HashSet<&str>>);
+    move |name| {
+        asked += 1;
+        if asked <= 8 {
+            return nodes.contains(&name);
+        }
+        set.get_or_insert_with(|| nodes.iter().copied().collect()).contains(name)
+    }
+}
+
 impl Ledger {
     /// Reserves cards on the best of `candidates`, or gives each one's misfit, in their order. If
     /// evictions can make room, it is kept for the pod, and the next chores include them.
@@ -17,7 +30,7 @@ impl Ledger {
     pub fn filter(
         &mut self,
         applicant: Applicant,
-        candidates: &[String],
+        candidates: &[&str],
         now: Instant,
     ) -> Result<Vec<String>, Vec<Rejection>> {
         let uid = applicant.standing.pod.uid.clone();
@@ -35,6 +48,7 @@ impl Ledger {
             self.withdraw(&uid);
         }
         if is_open && has_preferences {
+            self.books.learn();
             let roomy = self.rank(&uid, candidates);
             if roomy.len() > 1 {
                 return Ok(roomy);
@@ -55,7 +69,7 @@ impl Ledger {
     }
 
     /// Those of `candidates` that have room for a waiting pod, the best first.
-    pub fn rank(&self, uid: &PodUid, candidates: &[String]) -> Vec<String> {
+    pub fn rank(&self, uid: &PodUid, candidates: &[&str]) -> Vec<String> {
         let Some(Waiter { applicant, .. }) = self.waiters.get(uid) else { return Vec::new() };
         let ranked = self.placer(&applicant.request).rank(self.books_of(candidates, applicant));
         ranked.into_iter().map(String::from).collect()
@@ -146,14 +160,14 @@ impl Ledger {
         node: &str,
         now: Instant,
     ) -> Result<&mut Promise, Rejection> {
-        let reserved = self.reserve(uid, &[node.to_owned()], now);
+        let reserved = self.reserve(uid, &[node], now);
         reserved.map_err(|mut refusals| refusals.pop().unwrap_or(Rejection::NotWaiting))
     }
 
     fn reserve(
         &mut self,
         uid: &PodUid,
-        candidates: &[String],
+        candidates: &[&str],
         now: Instant,
     ) -> Result<&mut Promise, Vec<Rejection>> {
         let each = |why: &dyn Fn() -> Rejection| candidates.iter().map(|_| why()).collect();
@@ -164,7 +178,7 @@ impl Ledger {
             // Sending the same assignment twice is safe, and sending another is not.
             Some(Promise { stage: Stage::Sent, placement, .. }) => {
                 let unsettled = || Rejection::Unsettled { node: placement.node.clone() };
-                (!candidates.contains(&placement.node)).then(|| each(&unsettled))
+                (!candidates.contains(&&*placement.node)).then(|| each(&unsettled))
             }
             Some(Promise { stage: Stage::Reserved, placement, .. })
                 if candidates == [placement.node.as_str()]
@@ -200,17 +214,27 @@ impl Ledger {
     fn pick(
         &mut self,
         waiter: &mut Waiter,
-        candidates: &[String],
+        candidates: &[&str],
         now: Instant,
     ) -> Result<(), Vec<Rejection>> {
         let (was_nominated, earlier) = (waiter.is_nominated(), waiter.promise.take());
         let applicant = &waiter.applicant;
         let (uid, request) = (&applicant.standing.pod.uid, &applicant.request);
         let freed = self.books.release(uid);
+        self.books.learn();
         let mut placer = self.placer(request);
-        let placement = placer.best(self.books_of(candidates, applicant), |_| true);
-        let refusal = |node: &String| self.refusal(&mut placer, node, applicant);
+        let placement = match candidates {
+            [_] => {
+                self.books_of(candidates, applicant).find_map(|(name, book)| placer.on(name, book))
+            }
+            _ => {
+                let mut is_candidate = among(candidates);
+                placer.best(|name| is_candidate(name) && self.gate(name, applicant).is_none())
+            }
+        };
+        let refusal = |node: &&str| self.refusal(&mut placer, node, applicant);
         let refusals = placement.is_none().then(|| candidates.iter().map(refusal).collect());
+        drop(placer);
         let before = earlier.as_ref().map(|promise| promise.placement.clone());
         let due = now + RESERVATION_LIFE;
         let reserved =

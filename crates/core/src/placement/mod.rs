@@ -16,6 +16,7 @@ use search::{Effort, Search};
 
 use crate::assignment::Assignment;
 use crate::books::{Books, Claim, Holding, NodeBook};
+use crate::headroom::{Bid, Outlook};
 use crate::request::Request;
 use crate::selection::List;
 use crate::units::{Compute, Mib};
@@ -34,7 +35,11 @@ impl Placement {
 
 /// Judges nodes for one pod, on the books as they stand.
 pub struct Placer<'a> {
+    books: &'a Books,
     search: Search<'a>,
+    /// What the pod destroys of a node's worth, and whether that chooses the node as well as the cards.
+    bid: Option<Bid<'a>>,
+    bids_for_nodes: bool,
     /// The least that its largest containers need of one card.
     least: (Mib, Compute),
     /// Most of a fleet is in one of a few states, so recent verdicts are kept by likeness. It is
@@ -44,7 +49,8 @@ pub struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     /// `policy` is the cluster's, which the pod's own overrides.
-    pub fn new(request: &'a Request, policy: Policy, books: &Books) -> Self {
+    pub fn new(request: &'a Request, policy: Policy, books: &'a Books) -> Self {
+        let policy = request.wishes.policy.or(policy);
         let is_particular =
             request.wishes.apart || request.wishes.lists.iter().any(List::names_ids);
         let mut allowances = books.allowances(&request.tenant);
@@ -53,40 +59,62 @@ impl<'a> Placer<'a> {
         let memory = asks().map(|ask| ask.memory.of(Mib(1))).max().unwrap_or_default();
         Self {
             least: (memory, asks().map(|ask| ask.compute).max().unwrap_or_default()),
-            search: Search::new(request, request.wishes.policy.or(policy), allowances),
+            books,
+            bid: books.outlook().bid(request),
+            bids_for_nodes: policy.node.is_none() && !policy.links_first,
+            search: Search::new(request, policy, allowances),
             recent: if is_particular { Vec::new() } else { vec![None; 256] },
         }
     }
 
-    /// Picks the cheapest of `nodes` that `allowed` accepts. Ties go to the first name, so the
-    /// order of `nodes` does not matter.
-    pub fn best<'b>(
-        &mut self,
-        nodes: impl Iterator<Item = (&'b str, &'b NodeBook)>,
-        mut allowed: impl FnMut(&str) -> bool,
-    ) -> Option<Placement> {
+    /// Picks the cheapest node that `allowed` accepts, and its cards.
+    pub fn best(&mut self, mut allowed: impl FnMut(&str) -> bool) -> Option<Placement> {
+        let books = self.books;
+        for shortlist in [Outlook::sample, Outlook::all] {
+            let Some(bid) = self.bid.as_mut().filter(|_| self.bids_for_nodes) else { break };
+            let shortlist = shortlist(books.outlook(), bid);
+            for name in books.outlook().by_cost(bid, &shortlist) {
+                if let Some(book) = books.node(name).filter(|book| allowed(name) && self.fits(book))
+                {
+                    return self.on(name, book);
+                }
+            }
+        }
+        // With another policy, and for what headroom does not weigh. Ties go to the first name.
         let mut best: Option<(Cost, &str, &NodeBook)> = None;
-        for (name, book) in nodes {
-            let Some(cost) = self.cost(book) else { continue };
-            if best.is_none_or(|(least, first, _)| (cost, name) < (least, first)) && allowed(name) {
+        for (name, book) in books.nodes() {
+            let Some(cost) = self.cost(book).filter(|_| book.has_inventory()) else { continue };
+            if best.is_none_or(|(least, ..)| cost < least) && allowed(name) {
                 best = Some((cost, name, book));
             }
         }
-        let (_, name, book) = best?;
+        best.and_then(|(_, name, book)| self.on(name, book))
+    }
+
+    /// Picks the cards on one node.
+    pub fn on(&mut self, name: &str, book: &NodeBook) -> Option<Placement> {
+        self.search.losses = self.bid.as_ref().map(|bid| Box::new(bid.card_losses(book)) as _);
+        let found = self.search.run(book, Effort::Thorough);
+        self.search.losses = None;
         // Other first choices can run into the limit on dead ends.
-        self.search.run(book, Effort::Thorough).or_else(|| self.search.run(book, Effort::Quick))?;
+        found.or_else(|| self.search.run(book, Effort::Quick))?;
         Some(Placement { node: name.to_owned(), assignment: self.search.assignment(book) })
     }
 
-    /// Those of `nodes` that have room, in the order in which [`Self::best`] would take them.
+    /// Those of `nodes` that have room, the cheapest first.
     pub fn rank<'b>(
         &mut self,
         nodes: impl Iterator<Item = (&'b str, &'b NodeBook)>,
     ) -> Vec<&'b str> {
-        let mut costs: Vec<_> =
-            nodes.filter_map(|(name, book)| Some((self.cost(book)?, name))).collect();
-        costs.sort_unstable();
-        costs.into_iter().map(|(_, name)| name).collect()
+        let mut costs = Vec::new();
+        for (name, book) in nodes {
+            let Some(cost) = self.cost(book) else { continue };
+            let bid = self.bid.as_mut().filter(|_| self.bids_for_nodes);
+            let loss = bid.and_then(|bid| self.books.outlook().cost(bid, name, book));
+            costs.push((loss.unwrap_or(f32::INFINITY), (cost, name)));
+        }
+        costs.sort_unstable_by(|one, other| one.0.total_cmp(&other.0).then(one.1.cmp(&other.1)));
+        costs.into_iter().map(|(_, (_, name))| name).collect()
     }
 
     pub fn fits(&mut self, book: &NodeBook) -> bool {

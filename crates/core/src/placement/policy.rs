@@ -98,7 +98,7 @@ impl Weights {
     }
 }
 
-/// With nothing set it is best fit: the least memory left over, and then the least compute.
+/// With nothing set it is headroom. Its ties go to the least memory left over, and then the least compute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub node: Option<Packing>,
@@ -113,7 +113,7 @@ pub struct Policy {
 
 /// Compared term by term; lower is better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Cost([u64; 8]);
+pub(super) struct Cost([u64; 9]);
 
 impl Add for Cost {
     type Output = Self;
@@ -134,6 +134,26 @@ fn cut(card: &Card) -> u64 {
     if card.device.is_instance() { card.device.memory.0 } else { 0 }
 }
 
+/// Losses that differ by less are a tie.
+const LOSS_STEP: f32 = 0.0001;
+
+/// The losses so far. Rounding alone would part two that lie either side of a step.
+#[derive(Default)]
+pub(super) struct Ties(Vec<f32>);
+
+impl Ties {
+    pub fn settle(&mut self, loss: f32) -> f32 {
+        let earlier = self.0.iter().copied().find(|it| (it - loss).abs() < LOSS_STEP);
+        self.0.extend(earlier.is_none().then_some(loss));
+        earlier.unwrap_or(loss)
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "it counts whole steps")]
+fn in_steps(loss: f32) -> u64 {
+    ONE.saturating_add_signed((loss / LOSS_STEP) as i64)
+}
+
 fn leftover(Card { device, load, .. }: &Card, added: Load) -> [u64; 3] {
     let after = load.plus(added);
     let taken = after.memory.saturating_add(device.taken_by_others());
@@ -147,8 +167,14 @@ impl Policy {
         Self { node: self.node.or(cluster.node), card: self.card.or(cluster.card), ..self }
     }
 
-    /// The cost of raising the pod's load on `card` from `before` to `after`.
-    pub(super) fn card_cost(self, card: &Card, before: Load, after: Load) -> Cost {
+    /// The cost of raising the pod's load on `card` from `before` to `after`. `loss` is headroom's.
+    pub(super) fn card_cost(
+        self,
+        card: &Card,
+        before: Load,
+        after: Load,
+        loss: Option<f32>,
+    ) -> Cost {
         let numa = u64::from(u32::MAX - card.device.numa.unwrap_or(0));
         let only_if = |is_asked: bool, term: u64| if is_asked { term } else { 0 };
         let [first, second, third] = self.card.map_or_else(
@@ -164,6 +190,7 @@ impl Policy {
             cut(card),
             only_if(self.links_first, card.ties),
             only_if(self.numa_first, numa),
+            only_if(self.card.is_none(), loss.map_or(0, in_steps)),
             first,
             second,
             third,
@@ -186,12 +213,12 @@ impl Policy {
         let of_card = |(card, added): (&Card, Load)| {
             if added.is_idle() {
                 // Among equals, the node with the fewest idle cards: large pods need the others.
-                return Cost([0, 0, 0, 0, 0, 0, 0, card.load.is_idle().into()]);
+                return Cost([0, 0, 0, 0, 0, 0, 0, 0, card.load.is_idle().into()]);
             }
             let [memory, compute, size] = leftover(card, added);
-            Cost([cut(card), 0, 0, memory, compute, size, 0, 0])
+            Cost([cut(card), 0, 0, 0, memory, compute, size, 0, 0])
         };
         let leading = if self.links_first { unlinked } else { 0 };
-        cards.map(of_card).sum::<Cost>() + Cost([0, leading, packing, 0, 0, 0, unlinked, 0])
+        cards.map(of_card).sum::<Cost>() + Cost([0, leading, packing, 0, 0, 0, 0, unlinked, 0])
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::fit::{self, fit};
 use super::linked::{Candidate, best_set};
-use super::policy::{Cost, Policy};
+use super::policy::{Cost, Policy, Ties};
 use crate::assignment::{Assignment, Grant};
 use crate::books::{Card, NodeBook};
 use crate::load::Load;
@@ -57,7 +57,11 @@ pub(super) struct Search<'a> {
     chosen: Vec<usize>,
     dead_ends: u32,
     link_steps: u32,
+    /// What the pod's load on a card destroys of its node's worth, once the node is chosen.
+    pub losses: Option<Box<Losses<'a>>>,
 }
+
+type Losses<'a> = dyn Fn(&Card, Load) -> Option<f32> + 'a;
 
 impl<'a> Search<'a> {
     pub(super) fn new(request: &'a Request, policy: Policy, allowances: Vec<Allowance>) -> Self {
@@ -72,7 +76,18 @@ impl<'a> Search<'a> {
             Some(step)
         });
         let (steps, (own, chosen, dead_ends, link_steps)) = (steps.collect(), Default::default());
-        Self { request, policy, allowances, steps, stage_count, own, chosen, dead_ends, link_steps }
+        Self {
+            request,
+            policy,
+            allowances,
+            steps,
+            stage_count,
+            own,
+            chosen,
+            dead_ends,
+            link_steps,
+            losses: None,
+        }
     }
 
     pub(super) fn request(&self) -> &'a Request {
@@ -164,13 +179,18 @@ impl<'a> Search<'a> {
     fn descend(&mut self, book: &NodeBook, depth: usize) -> bool {
         let Some(step) = self.steps.get(depth) else { return true };
         let (ask, pinned) = (&step.owner.ask, self.pods_card(depth));
+        let mut ties = Ties::default();
         let candidate = |(at, card)| {
             let (row, is_pinned_elsewhere) = (self.row(at), pinned.is_some_and(|it| it != at));
             let beside = peak(&row[step.stages.clone()]);
             let share = fit(self.request, ask, book, card, beside).ok();
             let share = share.filter(|_| !(ask.on_pods_card && is_pinned_elsewhere))?;
             let after = peak(row).peak(beside.plus(share.into()));
-            Some(Candidate { cost: self.policy.card_cost(card, peak(row), after), at })
+            let loss = self.losses.as_ref().and_then(|losses| {
+                let so_far = if peak(row).is_idle() { 0.0 } else { losses(card, peak(row))? };
+                Some(ties.settle(losses(card, after)? - so_far))
+            });
+            Some(Candidate { cost: self.policy.card_cost(card, peak(row), after, loss), at })
         };
         let open = book.cards().iter().enumerate().filter_map(candidate).collect();
         self.complete(book, depth, open)

@@ -111,7 +111,7 @@ pub fn clear(placer: &mut Placer, scene: &Scene, to_beat: Option<Toll>) -> Optio
     let victims = trial.best.take()?;
     trial.vacate(&victims);
     Some(Clearance {
-        placement: trial.placer.best([(scene.node, &trial.book)].into_iter(), |_| true)?,
+        placement: trial.placer.on(scene.node, &trial.book)?,
         toll: Toll::of(&victims),
         victims: victims.iter().map(|it| it.uid.clone()).collect(),
     })

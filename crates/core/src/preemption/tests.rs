@@ -24,7 +24,7 @@ impl Node {
     fn new(holders: &[Holder], allowed: usize) -> Self {
         let (inventory, mut books) = (cards(&SIZES), Books::default());
         books.set_inventory("ash", Ok(inventory.clone()));
-        let uids: Vec<_> = (0..holders.len()).map(|at| PodUid(format!("{at:02}"))).collect();
+        let uids: Vec<_> = (0..holders.len()).map(|at| PodUid(format!("{at:02}").into())).collect();
         for (uid, (card, memory, ..)) in uids.iter().zip(holders) {
             let device = &inventory.devices[*card];
             let own = Share { memory: Mib(*memory), compute: Compute(100), ..Share::whole(device) };
@@ -66,9 +66,7 @@ impl Node {
         let mut books = self.books.clone();
         victims.iter().for_each(|at| drop(books.release(&self.uids[*at])));
         victims.iter().filter(|at| self.holders[**at].3).count() <= self.budget.allowed
-            && Placer::new(request, Policy::default(), &books)
-                .best(books.nodes(), |_| true)
-                .is_some()
+            && Placer::new(request, Policy::default(), &books).best(|_| true).is_some()
     }
 
     fn toll(&self, victims: &[usize]) -> (Option<i32>, usize, i32) {

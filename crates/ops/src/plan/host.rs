@@ -152,6 +152,10 @@ impl Host {
         taints.find(|taint| taint.effect != SOFT_TAINT).map(|taint| taint.key.as_str())
     }
 
+    pub fn free_host(&self) -> aliquot_core::units::Host {
+        aliquot_cluster::host(|resource| self.free.get(resource).copied().unwrap_or(u128::MAX))
+    }
+
     pub fn is_selected(&self, needs: &Needs) -> bool {
         let has_a_term = |terms: &Vec<_>| terms.iter().any(|term| self.satisfies(term));
         needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
@@ -202,7 +206,7 @@ impl Host {
 
 fn holds(requirement: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
-    requirement::holds(&requirement.operator, values, actual)
+    requirement::holds(&requirement.operator, values, actual.map(String::as_str))
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {

@@ -25,6 +25,7 @@ struct Planner<'a> {
     hosts: BTreeMap<String, Host>,
     books: Books,
     policy: Policy,
+    arrivals: i64,
     neighbours: Neighbours<'a>,
     /// Pods with no GPU go round these, as kube-scheduler spreads them.
     turns: VecDeque<String>,
@@ -63,6 +64,7 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
     let mut books = Books::default();
     for host in hosts.values() {
         books.set_inventory(&host.name, host.inventory.clone());
+        books.set_allocatable(&host.name, Some(host.free_host()));
     }
     for ((namespace, name), quota) in quotas {
         books.set_quota(&namespace, &name, quota);
@@ -77,6 +79,7 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
         hosts,
         books,
         policy,
+        arrivals: 0,
         neighbours: Neighbours::default(),
         turns,
         refused: VecDeque::new(),
@@ -87,8 +90,11 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
         if let (Standing::Running { holding, .. }, Some(node)) =
             (&workload.standing, &workload.node_name)
         {
-            if let Some(holding) = holding {
-                planner.books.hold(&PodUid(format!("running-{at}")), node, holding.clone());
+            let uid = PodUid(format!("running-{at}").into());
+            workload.request.iter().for_each(|request| planner.note(&uid, request));
+            match holding {
+                Some(holding) => drop(planner.books.hold(&uid, node, holding.clone())),
+                None => planner.add_guest(&uid, workload, node),
             }
             planner.settle(workload, node);
         }
@@ -97,7 +103,7 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
     for workload in &workloads {
         for (name, node) in planner.copies(workload) {
             let outcome =
-                planner.outcome(workload, node.as_deref(), PodUid(pods.len().to_string()));
+                planner.outcome(workload, node.as_deref(), PodUid(pods.len().to_string().into()));
             pods.push(planner.report(workload, name, outcome));
         }
     }
@@ -145,6 +151,8 @@ impl<'a> Planner<'a> {
             _ => {}
         }
         let request = workload.request.as_ref().map_err(ToString::to_string)?;
+        self.note(&uid, request);
+        self.books.learn();
         let outlook = self.neighbours.outlook(&workload.company, &workload.needs, &self.hosts);
         let is_plain = only.is_none() && outlook.is_indifferent();
         let is_alike =
@@ -163,8 +171,21 @@ impl<'a> Planner<'a> {
             }
             return Err(reason);
         };
+        if request.is_empty() {
+            self.add_guest(&uid, workload, &node);
+        }
         self.settle(workload, &node);
         Ok((node, assignment))
+    }
+
+    fn note(&mut self, uid: &PodUid, request: &Request) {
+        self.arrivals += 1;
+        self.books.note((self.arrivals, uid.clone()), request);
+    }
+
+    fn add_guest(&mut self, uid: &PodUid, workload: &Workload, node: &str) {
+        let stay = workload.request.as_ref().ok().map(|request| (node.to_owned(), request.host));
+        self.books.set_guest(uid, stay);
     }
 
     fn settle(&mut self, workload: &'a Workload, node: &str) {
@@ -203,11 +224,14 @@ impl<'a> Planner<'a> {
                 self.turns.rotate_left(turn + 1);
                 return Some((self.turns.back()?.clone(), Assignment::default()));
             }
-            Some(node) => {
-                placer.best(self.books.node(node).map(|book| (node, book)).into_iter(), allowed)
-            }
-            None => placer.best(self.books.nodes(), allowed),
+            Some(node) => self
+                .books
+                .node(node)
+                .filter(|_| allowed(node))
+                .and_then(|book| placer.on(node, book)),
+            None => placer.best(allowed),
         }?;
+        drop(placer);
         self.books.hold(uid, &placement.node, placement.holding(request));
         Some((placement.node, placement.assignment))
     }

@@ -17,7 +17,7 @@ fn uid(name: &str) -> PodUid {
 
 fn applicant(name: &str, request: Request) -> Applicant {
     let pod = PodRef { uid: uid(name), namespace: "default".into(), name: name.into() };
-    let labels = [("app".to_owned(), name.to_owned())].into();
+    let labels = crate::requirement::Labels::new([("app", name)]);
     Applicant {
         standing: Standing { pod, priority: 0, created: 0, labels, is_leaving: false },
         request,
@@ -53,7 +53,12 @@ fn stray(applicant: Applicant, node: &str, has_run: bool) -> PodState {
 
 fn assigned(pod: &Applicant, node: &str, assignment: Assignment) -> PodState {
     let holding = Placement { node: node.into(), assignment }.holding(&pod.request);
-    PodState::Assigned { node: node.into(), holding, standing: pod.standing.clone() }
+    PodState::Assigned {
+        node: node.into(),
+        holding,
+        standing: pod.standing.clone(),
+        request: pod.request.clone(),
+    }
 }
 
 /// The pod with `memory` of a card of `ash`.
@@ -72,7 +77,7 @@ fn ash(sizes: &[u64]) -> (Ledger, Instant) {
 }
 
 fn verdict(ledger: &mut Ledger, pod: Applicant, now: Instant) -> Result<(), Rejection> {
-    ledger.filter(pod, &["ash".into()], now).map(drop).map_err(|mut all| all.remove(0))
+    ledger.filter(pod, &["ash"], now).map(drop).map_err(|mut all| all.remove(0))
 }
 
 fn is_offered_room(ledger: &mut Ledger, name: &str) -> bool {

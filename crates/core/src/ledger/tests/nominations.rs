@@ -138,8 +138,7 @@ fn a_nomination_on_a_node_that_has_died_lapses() {
     verdict(&mut ledger, hawk(), now).unwrap_err();
     ledger.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 20000)), now);
     on_birch(&mut ledger, "gnat", now);
-    let only_birch =
-        |ledger: &mut Ledger, now| ledger.filter(hawk(), &["birch".into()], now).unwrap_err();
+    let only_birch = |ledger: &mut Ledger, now| ledger.filter(hawk(), &["birch"], now).unwrap_err();
     assert_ne!(only_birch(&mut ledger, now), [Rejection::Nominated]);
     let later = now + RESERVATION_LIFE;
     ledger.chores(later);
@@ -155,7 +154,7 @@ fn two_choices_of_victims_do_not_each_spend_the_same_budget() {
     ledger.observe_budget("default", "all", guard());
     assert_eq!(ledger.amend_victims(&hawk(), vec![("ash".into(), vec![uid("hog")])]), []);
     for name in ["hawk", "kite"] {
-        let nodes = ["ash".into(), "birch".into()];
+        let nodes = ["ash", "birch"];
         ledger.filter(ranked(name, 9, share(16000, 0)), &nodes, now).unwrap_err();
     }
     assert_eq!(evicted(&mut ledger, now), ["gnat"]);
@@ -177,6 +176,7 @@ fn the_lowest_victims_are_found_however_many_nodes_come_first() {
             );
         }
     }
+    let nodes: Vec<_> = nodes.iter().map(String::as_str).collect();
     let refusals = ledger.filter(hawk(), &nodes, now).unwrap_err();
     assert_eq!(refusals.last(), Some(&Rejection::Nominated));
     assert_eq!(evicted(&mut ledger, now).len(), 2);

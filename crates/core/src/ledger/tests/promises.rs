@@ -1,6 +1,8 @@
 use super::*;
 use crate::fixtures::quota;
 use crate::quota::Dimension;
+use crate::units::Host;
+use crate::wishes::Wishes;
 
 /// A ledger with the node `ash`, whose one card of 24000 is promised to `oak`.
 fn with_oak_reserved(now: Instant) -> Ledger {
@@ -12,7 +14,7 @@ fn with_oak_reserved(now: Instant) -> Ledger {
 }
 
 fn filters(ledger: &mut Ledger, name: &str, now: Instant) -> bool {
-    ledger.filter(applicant(name, app(share(20000, 0))), &["ash".into()], now).is_ok()
+    ledger.filter(applicant(name, app(share(20000, 0))), &["ash"], now).is_ok()
 }
 
 #[test]
@@ -57,7 +59,7 @@ fn freed_room_is_offered_to_refused_pods_by_priority() {
     let mut ledger = with_oak_reserved(now);
     for (name, priority, memory) in [("elm", 0, 20000), ("hawk", 9, 20000), ("yew", 5, 30000)] {
         let pod = Applicant { may_preempt: false, ..ranked(name, priority, share(memory, 0)) };
-        ledger.filter(pod, &["ash".into()], now).unwrap_err();
+        ledger.filter(pod, &["ash"], now).unwrap_err();
     }
     ledger.observe_pod(&uid("new"), PodState::Unbound(applicant("new", app(share(1, 0)))), now);
     assert!(ledger.retry_round().pods.is_empty(), "nothing has changed yet");
@@ -80,7 +82,7 @@ fn room_in_a_quota_is_offered_on_every_node() {
         let mut ledger = with_oak_reserved(now);
         ledger.observe_node("birch", Ok(cards(&[30000])), Report::default(), now);
         ledger.observe_quota("", "team", quota(Dimension::Memory, 49999));
-        ledger.filter(applicant("fir", app(share(30000, 0))), &["birch".into()], now).unwrap_err();
+        ledger.filter(applicant("fir", app(share(30000, 0))), &["birch"], now).unwrap_err();
         assert!(!is_offered_room(&mut ledger, "fir"));
         free(&mut ledger);
         assert!(is_offered_room(&mut ledger, "fir"));
@@ -89,7 +91,7 @@ fn room_in_a_quota_is_offered_on_every_node() {
 
 #[test]
 fn a_pod_with_preferences_gets_every_node_with_room_and_its_cards_at_bind() {
-    let (now, nodes) = (Instant::now(), ["ash", "birch", "cedar"].map(String::from));
+    let (now, nodes) = (Instant::now(), ["ash", "birch", "cedar"]);
     let mut ledger = with_oak_reserved(now);
     ledger.observe_node("birch", Ok(cards(&[30000])), Report::default(), now);
     ledger.observe_node("cedar", Ok(cards(&[24000])), Report::default(), now);
@@ -133,7 +135,8 @@ fn a_node_is_open_only_while_the_agent_that_it_names_is_up() {
     assert_eq!(verdict(&mut ledger, ranked("oak", 0, whole(1)), now), Err(Rejection::Unattended));
     ledger.observe_pod(&uid("agent"), agent(), now);
     assert!(is_offered_room(&mut ledger, "oak") && filters(&mut ledger, "oak", now));
-    ledger.observe_pod(&uid("agent"), PodState::Absent, now);
+    let not_ready = PodState::Guest { node: "ash".into(), host: Default::default() };
+    ledger.observe_pod(&uid("agent"), not_ready, now);
     assert_eq!(ledger.bind(&uid("oak"), "ash", now), Err(Rejection::Unattended));
 }
 
@@ -160,4 +163,34 @@ fn a_card_that_fails_between_filter_and_bind_is_not_given_out() {
     failed.devices[0].fail(String::new());
     ledger.observe_node("ash", Ok(failed), Report::default(), now);
     assert!(matches!(ledger.bind(&uid("oak"), "ash", now), Err(Rejection::Misfit(_))));
+}
+
+#[test]
+fn a_restarted_scheduler_learns_the_mix_from_the_pods_that_run() {
+    for (wished, node) in [("", "ash"), ("A10", "birch")] {
+        let (mut ledger, now) = ash(&[100; 2]);
+        let mut other = cards(&[100; 8]);
+        other.devices.iter_mut().for_each(|device| device.product = "T4".into());
+        ledger.observe_node("birch", Ok(other), Report::default(), now);
+        let mut old = running("old", 0, 0, 100);
+        if let PodState::Assigned { request, .. } = &mut old {
+            let annotations = [("nvidia.com/use-gputype", wished)].into_iter();
+            request.wishes = Wishes::read(annotations, &mut Vec::new()).unwrap();
+        }
+        ledger.observe_pod(&uid("old"), old, now);
+        let nodes = ["ash", "birch"];
+        assert_eq!(ledger.filter(ranked("oak", 0, whole(1)), &nodes, now).unwrap(), [node]);
+    }
+}
+
+#[test]
+fn a_pod_with_no_gpu_prefers_a_node_with_none_and_is_counted_until_it_is_seen_or_forgotten() {
+    let (mut ledger, now) = ash(&[24000]);
+    let (before, host) = (ledger.books().clone(), Host { millicores: 1000, memory: Mib(0) });
+    let (request, nodes) = (Request { host, ..Request::default() }, ["ash", "birch"]);
+    assert_eq!(ledger.steer(&uid("web"), &request, &nodes, now), ["birch"]);
+    assert_eq!(ledger.steer(&uid("web"), &request, &nodes[..1], now), ["ash"]);
+    assert_ne!(*ledger.books(), before);
+    ledger.sweep(now + RESERVATION_LIFE);
+    assert_eq!(*ledger.books(), before);
 }

@@ -138,7 +138,7 @@ proptest! {
         books.set_quota("", "team", quota(Dimension::Memory, quota_left.into()));
         for (uid, (request, denied)) in requests.iter().enumerate() {
             let judge = Judge { book: books.node("ash").unwrap(), quota_left, denied: *denied };
-            let placement = Placer::new(request, Policy::default(), &books).best(books.nodes(), |_| true);
+            let placement = Placer::new(request, Policy::default(), &books).best(|_| true);
             prop_assert_eq!(placement.is_some(), judge.any_choice_fits(request, &Assignment::default()));
             let Some(placement) = placement else { continue };
             prop_assert!(judge.is_sound(request, &placement.assignment));
@@ -150,7 +150,7 @@ proptest! {
             }
             let footprint = Footprint::new(&placement.assignment, request.containers());
             quota_left -= footprint.iter().map(|(_, load)| load.memory.0).sum::<u64>();
-            books.hold(&PodUid(uid.to_string()), "ash", placement.holding(request));
+            books.hold(&PodUid(uid.to_string().into()), "ash", placement.holding(request));
         }
     }
 

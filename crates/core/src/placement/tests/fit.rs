@@ -101,8 +101,7 @@ fn best_fit_takes_the_tightest_gap_and_keeps_large_nodes_whole() {
 fn a_node_that_is_not_allowed_does_not_hide_its_twin() {
     let books = fleet(&[("ash", cards(&[100])), ("birch", cards(&[100]))]);
     let request = app(whole(1));
-    let placed =
-        Placer::new(&request, Policy::default(), &books).best(books.nodes(), |node| node != "ash");
+    let placed = Placer::new(&request, Policy::default(), &books).best(|node| node != "ash");
     assert_eq!(placed.unwrap().node, "birch");
 }
 

@@ -1,6 +1,7 @@
 mod brute_force;
 mod choice;
 mod fit;
+mod headroom;
 mod quota;
 
 use super::*;
@@ -50,9 +51,10 @@ fn linked(count: usize, link: impl Fn(usize, usize) -> (LinkKind, Option<u32>)) 
 /// Books the pod and spells its place as `node card,card card`, or says why `ash` refuses it.
 fn book_by(policy: Policy, books: &mut Books, request: &Request) -> Result<String, String> {
     let mut placer = Placer::new(request, policy, books);
-    let placement = placer.best(books.nodes(), |_| true);
+    let placement = placer.best(|_| true);
     let placement = placement.ok_or_else(|| placer.explain(books.node("ash")).to_string())?;
-    let uid = PodUid(books.holders().count().to_string());
+    drop(placer);
+    let uid = PodUid(books.holders().count().to_string().into());
     books.hold(&uid, &placement.node, placement.holding(request));
     let ids = |grants: &Vec<Grant>| grants.iter().map(|g| &*g.id.0).collect::<Vec<_>>().join(",");
     let cards: Vec<_> = placement.assignment.containers.values().map(ids).collect();

@@ -163,7 +163,7 @@ impl Cluster {
     fn is_guarded(&self, uid: &PodUid) -> bool {
         self.pods.get(uid).is_some_and(
             |Pod { applicant: Applicant { standing, .. }, has_started, .. }| {
-                *has_started && !standing.is_leaving && standing.labels.contains_key("guarded")
+                *has_started && !standing.is_leaving && standing.labels.get("guarded").is_some()
             },
         )
     }

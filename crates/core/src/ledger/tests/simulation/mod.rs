@@ -75,7 +75,7 @@ impl World {
         let standing = &mut applicant.standing;
         (standing.priority, standing.pod.namespace) = (random.i32(0..4), namespace.into());
         if namespace == "free" && random.bool() {
-            standing.labels.insert("guarded".into(), String::new());
+            standing.labels = crate::requirement::Labels::new([("guarded", "")]);
         }
         let node = random.choice(NODES).filter(|_| random.u8(..6) == 0);
         Pod::new(applicant, node.map(|(name, _)| name.into()))
@@ -206,7 +206,7 @@ impl World {
         let (began, mut changed) = (self.now, self.now);
         while self.now < changed + 2 * WRITE_SETTLED {
             if self.now > began + 40 * WRITE_SETTLED {
-                return Err("it never settles".into());
+                return Err(format!("it never settles: {:?}", self.check_rest()));
             }
             let (now, events) = (self.now, self.cluster.logs.each_ref().map(Vec::len));
             (0..3).for_each(|kind| while self.leader.deliver(kind, &self.cluster, now) {});
@@ -239,21 +239,21 @@ impl World {
 
     fn check_rest(&self) -> Result<(), String> {
         let mut fresh = self.cluster.rebuilt(self.now);
-        if self.leader.ledger.books() != fresh.books() {
-            return Err("a share has leaked".into());
-        }
+        let leak =
+            (self.leader.ledger.books() != fresh.books()).then(|| "a share has leaked".to_owned());
         let is_work = |chore: &Chore| !matches!(chore, Chore::Explain { .. });
         let mut undone =
             fresh.chores(self.now).into_iter().find(is_work).map(|it| format!("{it:?}"));
         for (uid, pod) in self.cluster.pods.iter().filter(|(_, pod)| !pod.has_started) {
-            let nodes = NODES.map(|(name, _)| name.to_owned());
+            let nodes = NODES.map(|(name, _)| name);
             let verdict = fresh.filter(pod.applicant.clone(), &nodes, self.now);
             let has_room = verdict.map_or_else(|all| all.contains(&Rejection::Nominated), |_| true);
             if has_room || pod.assignment.is_some() {
                 undone = undone.or(Some(format!("{:?}", self.leader.ledger.waiters.get(uid))));
             }
         }
-        undone.map_or(Ok(()), |what| Err(format!("a pod that fits still waits: {what}")))
+        let undone = undone.map(|what| format!("a pod that fits still waits: {what}"));
+        leak.into_iter().chain(undone).reduce(|one, other| one + "; " + &other).map_or(Ok(()), Err)
     }
 }
 
@@ -296,7 +296,7 @@ fn each_check_can_fail() {
     ];
     for (omitted, flaw) in cases {
         let found = run(1, true, Some(omitted)).unwrap_err();
-        assert!(found.contains(flaw), "{found}");
+        assert!(found.contains(flaw), "{flaw}: {found}");
     }
 }
 

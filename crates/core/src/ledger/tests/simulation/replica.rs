@@ -61,9 +61,9 @@ impl Replica {
         self.active.remove(uid);
         let Some(pod) = cluster.pods.get(uid).filter(|pod| pod.node.is_none()) else { return };
         let applicant = pod.applicant.clone();
-        let mut ask = |nodes: &[String]| self.ledger.filter(applicant.clone(), nodes, now);
-        let on_nominated = applicant.nominated.clone().and_then(|node| ask(&[node]).ok());
-        match on_nominated.map_or_else(|| ask(&NODES.map(|(name, _)| name.into())), Ok) {
+        let mut ask = |nodes: &[&str]| self.ledger.filter(applicant.clone(), nodes, now);
+        let on_nominated = applicant.nominated.clone().and_then(|node| ask(&[&node]).ok());
+        match on_nominated.map_or_else(|| ask(&NODES.map(|(name, _)| name)), Ok) {
             Ok(mut nodes) => drop(self.chosen.insert(uid.clone(), nodes.pop().unwrap())),
             Err(refusals) => cluster.edit(uid, |pod| {
                 pod.applicant.parked = true;

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`
+//! One labelling pass, beside GPU Feature Discovery's.
 
 use std::io::read_to_string;
 use std::path::Path;
@@ -41,7 +41,7 @@ fn pass(command: &mut Command) -> anyhow::Result<Pass> {
     Ok(Pass { milliseconds, peak_mib: usage.rusage.maxrss as f64 / f64::from(1 << 20), labels })
 }
 
-pub fn labelling(binary: &Path, peer: &Path, machine: Option<&Path>) -> anyhow::Result<()> {
+pub fn run(binary: &Path, peer: &Path, machine: Option<&Path>) -> anyhow::Result<()> {
     let root = tempfile::tempdir()?;
     machine
         .map_or(Ok(Machine::eight_halved_a100s()), Machine::from_file)?

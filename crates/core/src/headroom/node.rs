@@ -1,0 +1,160 @@
+//! A node, cut down to what the policy weighs.
+
+use std::ops::{Add, Sub};
+
+use super::mix::Demand;
+use crate::books::{Card, NodeBook};
+use crate::inventory::{Device, Health, Mode};
+use crate::units::{Compute, Host, Mib};
+
+/// What some cards offer to future pods.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Offer {
+    /// In cards.
+    pub idle: f32,
+    pub gaps: f32,
+    /// What the pods that fill the gaps will need of the host.
+    pub cpu: f32,
+    pub memory: f32,
+}
+
+impl Offer {
+    fn with(self, other: Self, sign: f32) -> Self {
+        Self {
+            idle: self.idle + sign * other.idle,
+            gaps: self.gaps + sign * other.gaps,
+            cpu: self.cpu + sign * other.cpu,
+            memory: self.memory + sign * other.memory,
+        }
+    }
+}
+
+impl Add for Offer {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.with(other, 1.0)
+    }
+}
+
+impl Sub for Offer {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.with(other, -1.0)
+    }
+}
+
+/// Cards that the same pods can use, and get as much of. Each kind is known by one of its cards.
+#[derive(Clone, Debug)]
+pub(super) struct Kind(pub Device);
+
+impl Kind {
+    /// Whether the policy weighs the card. Instances and partitions by name go by best fit.
+    pub fn covers(device: &Device) -> bool {
+        let is_offered = matches!(device.mode, Mode::Shared | Mode::Whole);
+        is_offered && !device.is_instance() && device.offered_profile().is_none()
+    }
+
+    pub fn has(&self, device: &Device) -> bool {
+        let traits = |it: &Device| (it.vendor, it.memory, it.bookable(), it.mode);
+        traits(&self.0) == traits(device) && self.0.product == device.product
+    }
+
+    /// What `demand` takes of each card, if this kind will do.
+    pub fn take(&self, demand: &Demand) -> Option<(Mib, Compute)> {
+        let (card, memory) = (&self.0, demand.memory.of(self.0.memory));
+        let will_do = card.vendor == demand.vendor
+            && memory <= card.memory
+            && (card.mode == Mode::Shared || demand.compute >= Compute::WHOLE)
+            && !demand.products.iter().any(|list| list.rules_out(card));
+        will_do.then_some((memory, demand.compute))
+    }
+}
+
+/// A card that can take another pod.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Seat {
+    pub kind: usize,
+    pub memory: Mib,
+    pub compute: Compute,
+    pub is_idle: bool,
+    pub offer: Offer,
+}
+
+impl Seat {
+    pub fn of(Card { device, load, .. }: &Card, kinds: &[Kind]) -> Option<Self> {
+        let is_open =
+            device.health == Health::Healthy && load.slots < device.slots && !load.exclusive;
+        let taken = load.memory.saturating_add(device.taken_by_others());
+        let (memory, compute) =
+            (device.bookable().saturating_sub(taken), Compute::WHOLE.saturating_sub(load.compute));
+        if !is_open || memory.is_zero() || compute == Compute::NONE || !Kind::covers(device) {
+            return None;
+        }
+        let kind = kinds.iter().position(|kind| kind.has(device))?;
+        Some(Self { kind, memory, compute, is_idle: taken.is_zero(), offer: Offer::default() })
+    }
+
+    /// What is left after a share, with no offer yet.
+    pub fn after(self, (memory, compute): (Mib, Compute)) -> Option<Self> {
+        let fits = memory <= self.memory && compute <= self.compute;
+        let (memory, compute) =
+            (self.memory.saturating_sub(memory), self.compute.saturating_sub(compute));
+        fits.then_some(Self { memory, compute, is_idle: false, ..self })
+    }
+}
+
+/// A node's open cards of one kind.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stock {
+    pub kind: usize,
+    /// Their part of the node's open cards, and so of its free CPU and memory.
+    pub part: f32,
+    pub offer: Offer,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Node {
+    pub host: Host,
+    /// The most that any one card has free.
+    pub most: (Mib, Compute),
+    pub worth: f32,
+    /// Whether it has open cards, and all are idle.
+    pub is_unused: bool,
+    /// From 0 towards 1, for its best-linked pair of open cards.
+    pub linkage: f32,
+    /// Equal ones are side by side.
+    pub seats: Vec<Seat>,
+    pub stocks: Vec<Stock>,
+}
+
+impl Node {
+    /// With no offers or worth yet.
+    pub fn of(book: &NodeBook, kinds: &[Kind]) -> Self {
+        let cards = book.cards().iter().enumerate().filter(|_| book.unaccounted().is_none());
+        let (open, mut seats): (Vec<_>, Vec<_>) =
+            cards.filter_map(|(at, it)| Some((at, Seat::of(it, kinds)?))).unzip();
+        seats.sort_unstable_by_key(|seat| (seat.kind, seat.memory, seat.compute));
+        let stock = |same: &[Seat]| {
+            let part = same.len() as f32 / seats.len() as f32;
+            Stock { kind: same[0].kind, part, offer: Offer::default() }
+        };
+        let pairs = open
+            .iter()
+            .enumerate()
+            .flat_map(|(at, one)| open[..at].iter().map(|other| [*one, *other]));
+        let link = pairs.map(|pair| book.topology().within(&pair)).max().unwrap_or(0) as f32;
+        let most =
+            |most: (Mib, Compute), it: &Seat| (most.0.max(it.memory), most.1.max(it.compute));
+        Self {
+            host: book.free_host(),
+            most: seats.iter().fold(Default::default(), most),
+            worth: 0.0,
+            is_unused: !seats.is_empty() && seats.iter().all(|seat| seat.is_idle),
+            linkage: link / (link + 100.0),
+            stocks: seats.chunk_by(|one, other| one.kind == other.kind).map(stock).collect(),
+            seats,
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Aliquot's own policies: the trace as books and requests, placed by the scheduler's code.
+
+use std::collections::HashMap;
+
+use aliquot_core::books::{Books, PodUid};
+use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
+use aliquot_core::placement::{Placer, Policy};
+use aliquot_core::request::{Ask, ContainerAsk, Memory, Request, Role};
+use aliquot_core::units::{Compute, Host, Mib};
+use aliquot_core::wishes::Wishes;
+
+use crate::trace::{Node, Pod, Trace, WHOLE};
+use crate::{Chooser, Free, Seating};
+
+/// Product names match by parts, and a trace's models exactly. So each is known by a number.
+pub struct Models(Vec<String>);
+
+impl Models {
+    pub fn of(nodes: &[Node]) -> Self {
+        let mut models: Vec<_> = nodes.iter().map(|node| node.model.clone()).collect();
+        models.sort_unstable();
+        models.dedup();
+        Self(models)
+    }
+
+    fn product(&self, model: &String) -> String {
+        self.0.binary_search(model).map_or("none".to_owned(), |number| format!("model-{number}"))
+    }
+
+    /// A thousandth is a MiB, and a trace has no limit on the pods of a card.
+    pub fn inventory(&self, node: &Node) -> Inventory {
+        let device = |at: u32| {
+            let (id, product, memory) =
+                (DeviceId(at.to_string()), self.product(&node.model), Mib(WHOLE.into()));
+            Device {
+                slots: WHOLE,
+                ..Device::new(id, Vendor::Nvidia, Index(at), Minor(at), product, memory)
+            }
+        };
+        Inventory { devices: (0..node.cards).map(device).collect() }
+    }
+
+    pub fn request(&self, pod: &Pod) -> Request {
+        let mut ask = Ask::whole(Vendor::Nvidia, None, pod.cards);
+        if pod.share < WHOLE {
+            (ask.memory, ask.compute) = (Memory::Amount(Mib(pod.share.into())), Compute::NONE);
+        }
+        let ask = (pod.cards > 0).then(|| ContainerAsk {
+            container: "main".into(),
+            role: Role::App,
+            ask,
+        });
+        let products = pod.models.iter().map(|it| self.product(it)).collect::<Vec<_>>().join(",");
+        let wishes =
+            Wishes::read([("nvidia.com/use-gputype", &*products)].into_iter(), &mut Vec::new());
+        let host = Host { millicores: pod.millicores, memory: Mib(pod.memory_mib) };
+        Request {
+            asks: Vec::from_iter(ask),
+            wishes: wishes.unwrap_or_default(),
+            host,
+            ..Request::default()
+        }
+    }
+}
+
+pub fn allocatable(node: &Node) -> Host {
+    Host { millicores: node.millicores, memory: Mib(node.memory_mib) }
+}
+
+pub struct Own<'a> {
+    nodes: &'a [Node],
+    position: HashMap<&'a str, usize>,
+    without_cards: Vec<usize>,
+    models: Models,
+    policy: Policy,
+    books: Books,
+}
+
+impl<'a> Own<'a> {
+    pub fn new(Trace { nodes, .. }: &'a Trace, policy: Policy) -> Self {
+        let (models, mut books) = (Models::of(nodes), Books::default());
+        for node in nodes {
+            books.set_inventory(&node.name, Ok(models.inventory(node)));
+            books.set_allocatable(&node.name, Some(allocatable(node)));
+        }
+        let position =
+            nodes.iter().enumerate().map(|(at, node)| (node.name.as_str(), at)).collect();
+        let without_cards = (0..nodes.len()).filter(|at| nodes[*at].cards == 0).collect();
+        Self { nodes, position, without_cards, models, policy, books }
+    }
+}
+
+impl Chooser for Own<'_> {
+    fn choose(&mut self, arrival: usize, pod: &Pod, free: &[Free]) -> Option<Seating> {
+        // kube-scheduler's part.
+        let is_feasible = |at: usize| {
+            free[at].has_host_for(pod) && (pod.cards > 0 || pod.accepts(&self.nodes[at]))
+        };
+        if let Some(node) =
+            self.without_cards.iter().copied().find(|at| pod.cards == 0 && is_feasible(*at))
+        {
+            return Some(Seating { node, cards: Vec::new() });
+        }
+        let (request, uid) = (self.models.request(pod), PodUid(arrival.to_string().into()));
+        self.books.note((arrival.try_into().ok()?, uid.clone()), &request);
+        self.books.learn();
+        let allowed = |name: &str| self.position.get(name).is_some_and(|at| is_feasible(*at));
+        let placement = Placer::new(&request, self.policy, &self.books).best(allowed)?;
+        self.books.hold(&uid, &placement.node, placement.holding(&request));
+        let grants = placement.assignment.containers.values().flatten();
+        let cards = grants.filter_map(|grant| grant.id.0.parse().ok()).collect();
+        Some(Seating { node: *self.position.get(&*placement.node)?, cards })
+    }
+
+    fn depart(&mut self, arrival: usize) {
+        self.books.release(&PodUid(arrival.to_string().into()));
+    }
+}

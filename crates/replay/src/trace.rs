@@ -1,0 +1,174 @@
+//! Reads nodes and pods from CSV, in the columns of Alibaba's openb trace.
+
+use std::collections::HashSet;
+
+use aliquot_core::inventory::Inventory;
+
+/// One card, in the thousandths that shares are given in.
+pub const WHOLE: u32 = 1000;
+
+pub const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_NODES: usize = 50_000;
+const MAX_PODS: usize = 1_000_000;
+
+/// Of millicores or MiB. It keeps every sum far from overflow.
+const MAX_AMOUNT: u64 = 1 << 40;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub millicores: u64,
+    pub memory_mib: u64,
+    pub cards: u32,
+    pub model: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pod {
+    pub name: String,
+    pub millicores: u64,
+    pub memory_mib: u64,
+    pub cards: u32,
+    /// Of each card.
+    pub share: u32,
+    /// Empty for any.
+    pub models: Vec<String>,
+}
+
+impl Pod {
+    pub fn demand(&self) -> u64 {
+        u64::from(self.cards) * u64::from(self.share)
+    }
+
+    pub fn accepts(&self, node: &Node) -> bool {
+        self.models.is_empty() || self.models.contains(&node.model)
+    }
+}
+
+pub struct Trace {
+    pub nodes: Vec<Node>,
+    pub pods: Vec<Pod>,
+}
+
+impl Trace {
+    /// In thousandths of a card.
+    pub fn capacity(&self) -> u64 {
+        self.nodes.iter().map(|node| u64::from(node.cards * WHOLE)).sum()
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{line}: {cause}")]
+pub struct Flaw {
+    line: u64,
+    cause: String,
+}
+
+struct Row<'a> {
+    header: &'a csv::StringRecord,
+    record: &'a csv::StringRecord,
+}
+
+impl Row<'_> {
+    fn text(&self, column: &str) -> &str {
+        let at = self.header.iter().position(|name| name.eq_ignore_ascii_case(column));
+        at.and_then(|at| self.record.get(at)).unwrap_or_default()
+    }
+
+    fn number<T: TryFrom<u64>>(&self, column: &str, most: u64) -> Result<T, String> {
+        let text = self.text(column);
+        // A data frame writes whole numbers so, once a column has had a gap.
+        let number = text.strip_suffix(".0").unwrap_or(text).parse::<u64>().ok();
+        let number = number.filter(|it| *it <= most).and_then(|it| it.try_into().ok());
+        number.ok_or_else(|| format!("{column} is {text:?}; write a whole number from 0 to {most}"))
+    }
+}
+
+/// The first of `columns` names each row.
+fn rows<T>(
+    bytes: &[u8],
+    columns: &[&str],
+    most: usize,
+    read: impl Fn(&Row) -> Result<T, String>,
+) -> Result<Vec<T>, Flaw> {
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    let mut reader = csv::ReaderBuilder::new();
+    let mut records = reader
+        .trim(csv::Trim::All)
+        .flexible(true)
+        .has_headers(false)
+        .from_reader(text.as_bytes())
+        .into_records();
+    let mut records =
+        records.by_ref().flatten().filter(|record| record.iter().any(|field| !field.is_empty()));
+    let flaw = |record: &csv::StringRecord, cause| Flaw {
+        line: record.position().map_or(1, csv::Position::line),
+        cause,
+    };
+    let header = records.next().unwrap_or_default();
+    for column in columns {
+        let found = header.iter().filter(|name| name.eq_ignore_ascii_case(column)).count();
+        if found != 1 {
+            let all = columns.join(",");
+            let cause = format!(
+                "the header has {found} columns named {column}; it needs one each of {all}, with commas between"
+            );
+            return Err(flaw(&header, cause));
+        }
+    }
+    let (mut rows, mut names) = (Vec::new(), HashSet::new());
+    for record in records {
+        let row = Row { header: &header, record: &record };
+        let (column, name) = (columns[0], row.text(columns[0]));
+        let read = match () {
+            () if rows.len() == most => Err(format!("replay takes at most {most} of these rows")),
+            () if record.iter().skip(header.len()).any(|it| !it.is_empty()) => {
+                Err("the row has more fields than the header; put a field with a comma in quotes"
+                    .to_owned())
+            }
+            () if name.is_empty() || !names.insert(name.to_owned()) => {
+                Err(format!("{column} is {name:?}; give each row a name of its own"))
+            }
+            () => read(&row),
+        };
+        rows.push(read.map_err(|cause| flaw(&record, cause))?);
+    }
+    Ok(rows)
+}
+
+pub fn nodes(bytes: &[u8]) -> Result<Vec<Node>, Flaw> {
+    let nodes =
+        rows(bytes, &["sn", "cpu_milli", "memory_mib", "gpu", "model"], MAX_NODES, |row| {
+            Ok(Node {
+                name: row.text("sn").to_owned(),
+                millicores: row.number("cpu_milli", MAX_AMOUNT)?,
+                memory_mib: row.number("memory_mib", MAX_AMOUNT)?,
+                cards: row.number("gpu", Inventory::MAX_DEVICES as u64)?,
+                model: row.text("model").to_owned(),
+            })
+        })?;
+    if nodes.iter().all(|node| node.cards == 0) {
+        return Err(Flaw { line: 1, cause: "no node has a GPU; add a row with one".to_owned() });
+    }
+    Ok(nodes)
+}
+
+pub fn pods(bytes: &[u8]) -> Result<Vec<Pod>, Flaw> {
+    rows(bytes, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], MAX_PODS, |row| {
+        let models = row.text("gpu_spec").split('|').map(str::trim).filter(|it| !it.is_empty());
+        let pod = Pod {
+            name: row.text("name").to_owned(),
+            millicores: row.number("cpu_milli", MAX_AMOUNT)?,
+            memory_mib: row.number("memory_mib", MAX_AMOUNT)?,
+            cards: row.number("num_gpu", Inventory::MAX_DEVICES as u64)?,
+            share: row.number("gpu_milli", WHOLE.into())?,
+            models: models.map(String::from).collect(),
+        };
+        if pod.cards > 0 && pod.share == 0 {
+            return Err(format!(
+                "gpu_milli is 0 for a pod with GPUs; write its share of each, up to {WHOLE}"
+            ));
+        }
+        Ok(pod)
+    })
+}
