@@ -51,6 +51,8 @@ agent:
   nodeSelector: {}
   tolerations:
     - operator: Exists
+  priorityClassName: system-node-critical
+  # Neither daemon has a limit: the memory of both grows with what they serve.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
   # The container runtime's socket on the hosts, if it is in none of the usual places.
@@ -67,9 +69,21 @@ scheduler:
   serveHamiSchedulerName: false
   nodeSelector: {}
   tolerations: []
+  priorityClassName: system-cluster-critical
   # For each of the pod's two containers.
   resources:
     requests: {cpu: 50m, memory: 64Mi}
+
+metrics:
+  # Also give them the names that HAMi's dashboards use.
+  hamiNames: false
+  # A ServiceMonitor, and a PrometheusRule with files/rules.yaml, for the Prometheus Operator.
+  serviceMonitor: false
+  rules: false
+  # Those by which your Prometheus selects the two, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # A ConfigMap with files/dashboard.json, labelled for Grafana's sidecar.
+  dashboard: false
 
 volcanoExtender:
   # A Service that tells Volcano's scheduler which nodes have room. See docs/migration/volcano.md.

@@ -7,14 +7,19 @@ use aliquot_core::adoption;
 use aliquot_core::dialect::{Circumstances, Customs, Dialects, Peer};
 use aliquot_core::inventory::Vendor;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use xtask::shell::Run;
 use xtask::tools;
 
 fn rendered(values: &[&str]) -> anyhow::Result<String> {
+    rendered_for(tools::KUBERNETES_VERSION, values)
+}
+
+fn rendered_for(version: &str, values: &[&str]) -> anyhow::Result<String> {
     let mut helm = Command::new(tools::kubernetes()?.join("helm"));
     helm.args(["template", "--set=image.repository=aliquot"])
         .arg(xtask::project().join("charts/aliquot"));
-    helm.arg(format!("--kube-version={}", tools::KUBERNETES_VERSION));
+    helm.arg(format!("--kube-version={version}"));
     helm.args(values.iter().map(|value| format!("--set={value}"))).read()
 }
 
@@ -66,7 +71,72 @@ fn the_chart_guards_the_peers_records_that_give_amounts() {
 }
 
 #[test]
-fn a_misspelt_policy_stops_the_install() {
-    let error = rendered(&["placement.cardPolicy=pack"]).unwrap_err().to_string();
-    assert!(error.contains("placement.cardPolicy: \"pack\" is not a policy"), "{error}");
+fn a_misspelt_key_or_value_stops_the_install() {
+    for (value, named) in [
+        ("placement.cardPolicy=pack", "cardPolicy"),
+        ("scheduler.replica=3", "replica"),
+        ("gpus.cards[0].slot=3", "slot"),
+        ("gpus.migStrategy=Mixed", "migStrategy"),
+    ] {
+        let error = rendered(&[value]).unwrap_err().to_string();
+        assert!(error.split_once("schema").unwrap().1.contains(named), "{error}");
+    }
+}
+
+#[test]
+fn kube_scheduler_has_the_clusters_own_version() {
+    for (version, tag) in [
+        ("v1.34.3+k3s1", "v1.34.3"),
+        ("v1.33.5-eks-113cf36", "v1.33.5"),
+        ("v1.32.9-gke.1072000", "v1.32.9"),
+    ] {
+        assert!(
+            rendered_for(version, &[]).unwrap().contains(&format!("/kube-scheduler:{tag}\"")),
+            "{version}"
+        );
+    }
+}
+
+#[test]
+fn every_container_is_confined_and_no_role_reaches_further_than_it_must() {
+    let all = [
+        "metrics.serviceMonitor=true",
+        "metrics.rules=true",
+        "metrics.dashboard=true",
+        "metrics.labels.release=x",
+    ];
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered(&all).unwrap()).unwrap();
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let mut privileged = Vec::new();
+    for object in &objects {
+        let pod = &object["spec"]["template"]["spec"];
+        for container in list(&pod["containers"]) {
+            let context = &container["securityContext"];
+            assert!(
+                context["readOnlyRootFilesystem"] == true
+                    && container["resources"]["requests"].is_object()
+            );
+            assert!(container["livenessProbe"].is_object() || object["kind"] == "Job");
+            if pod["securityContext"]["runAsNonRoot"] != true
+                || context["capabilities"]["drop"][0] != "ALL"
+            {
+                privileged.push(container["name"].clone());
+            }
+        }
+        for rule in list(&object["rules"]) {
+            let is_sensitive =
+                list(&rule["resources"]).iter().any(|it| it == "secrets" || it == "configmaps");
+            assert!(
+                !rule.to_string().contains('*')
+                    && (!is_sensitive || rule["resourceNames"].is_array()),
+                "{rule}"
+            );
+        }
+    }
+    assert_eq!(privileged, ["agent"]);
+    let of_kind = |kind| objects.iter().find(|it| it["kind"] == kind).unwrap();
+    assert_eq!(of_kind("ServiceMonitor")["metadata"]["labels"]["release"], "x");
+    assert_eq!(of_kind("PrometheusRule")["spec"]["groups"][0]["name"], "aliquot");
+    let dashboard = objects.iter().find_map(|it| it["data"]["aliquot.json"].as_str()).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(dashboard).unwrap()["uid"], "aliquot");
 }

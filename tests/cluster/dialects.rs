@@ -129,11 +129,20 @@ fn the_kubelet_gives_each_of_the_peers_manifests_what_it_expects() {
         let object = with_image_swapped(&testbed, &manifest(&directory, name));
         testbed.apply(&object.to_string()).unwrap();
         let all = testbed.await_pods(name, |all| pods::running(all) == expected.len());
-        assert_eq!(
-            all.iter().map(|pod| spell(&inventory, pod)).collect::<Vec<_>>(),
-            expected,
-            "{name}"
-        );
+        // Which of the plain cards an idle node gives depends on the pods that the policy has seen.
+        let given: Vec<_> = all.iter().map(|pod| spell(&inventory, pod)).collect();
+        let is_on = |card: &str| {
+            let moved = |pod: &&str| {
+                pod.split(' ')
+                    .map(|it| {
+                        it.strip_prefix("0:").map_or(it.to_owned(), |rest| format!("{card}:{rest}"))
+                    })
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            };
+            expected.iter().map(moved).eq(given.iter().cloned())
+        };
+        assert!(["0", "1", "2"].into_iter().any(is_on), "{name} got {given:?}, not {expected:?}");
         all.iter().for_each(|pod| pods::assert_holds_its_record(&testbed, &inventory, pod));
 
         let (container, assignment) = (&all[0]["spec"]["containers"][0], pods::assignment(&all[0]));

@@ -51,7 +51,11 @@ fn a_host_with_only_the_toolkit_has_its_spec_generated_again_after_an_upgrade() 
 
 #[test]
 fn under_the_gpu_operator_the_agent_finds_the_driver_and_lets_go_when_asked() {
-    let Some(testbed) = Testbed::with_node(&setup(machine(DriverLayout::Operator))) else { return };
+    let setup = setup(machine(DriverLayout::Operator));
+    let Some(testbed) = with_nvidias_runtime(setup, "enable_cdi = true") else { return };
+    testbed.kubectl(&["label", "node", "ash", "nvidia.com/gpu.present=true"]).unwrap();
+    testbed.move_in(&["values-gpu-operator.yaml".into()]).unwrap();
+    assert_eq!(testbed.aliquot("doctor").read().unwrap(), "0 problems, 0 warnings\n");
     assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
     let has_it_open =
         || !testbed.shell("grep -l libnvidia-ml /proc/[0-9]*/maps || true").is_empty();
@@ -100,29 +104,44 @@ fn nvidia_runtime() -> PathBuf {
     real.unwrap_or_else(|| env!("CARGO_BIN_EXE_stand-in-nvidia-runtime").into())
 }
 
-#[test]
-fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() {
+/// A node on which it is a RuntimeClass, and not the default. `cri` is more for containerd.
+fn with_nvidias_runtime(setup: Setup, cri: &str) -> Option<Testbed> {
     let handler = |name: &str, binary: &str| {
         format!(
             "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.{name}]\n\
              runtime_type = 'io.containerd.runc.v2'\noptions = {{BinaryName = '{binary}'}}\n"
         )
     };
-    let containerd = [
+    let handlers = [
         handler("runc", "runc"),
         handler("nvidia", "/run/real/nvidia-container-runtime"),
         // As one that is configured to ignore the variable: it has the name, and applies nothing.
         handler("deaf", "/run/deaf/nvidia-container-runtime"),
     ];
-    let values = vec!["nvidia.runtimeClassName=nvidia".to_owned()];
-    let setup =
-        Setup { containerd: containerd.concat(), values, ..setup(machine(DriverLayout::Host)) };
-    let Some(testbed) = Testbed::with_node(&setup) else { return };
+    let containerd = format!("{cri}\n{}", handlers.concat());
+    let testbed = Testbed::before_install(&Setup { containerd, ..setup })?;
     let install = r#"mkdir /run/real /run/deaf && ln -s "$0" /run/real/nvidia-container-runtime &&
         ln -s "$(command -v runc)" /run/deaf/nvidia-container-runtime"#;
     testbed.command("sh").args(["-c", install]).arg(nvidia_runtime()).read().unwrap();
     let class = |name| json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name});
     testbed.apply(&pods::list(&["nvidia", "runc", "deaf"].map(class))).unwrap();
+    Some(testbed)
+}
+
+#[test]
+fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() {
+    let setup = setup(machine(DriverLayout::Host));
+    let Some(testbed) = with_nvidias_runtime(setup, "") else { return };
+    // As on k3s.
+    testbed.shell(
+        "mkdir -p /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd",
+    );
+    testbed.move_in(&["values-k3s.yaml".into()]).unwrap();
+    assert_eq!(
+        testbed.aliquot("doctor").read().unwrap(),
+        "0 problems, 0 warnings
+"
+    );
 
     let mut greedy = simple("oak", SHARE);
     greedy["spec"]["containers"][0]["env"] =

@@ -132,10 +132,7 @@ fn foreign_use_is_shown_and_counted_but_a_desktop_costs_no_card() {
 
     testbed.change_machine(&using(&[(1, 400)])).unwrap();
     let all = testbed.await_pods("yew to run", |all| pods::running(all) == 1);
-    let container = all[0]["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
-    let tasks = testbed
-        .shell(&format!("ctr tasks ls | grep {}", container.trim_start_matches("containerd://")));
-    let yew = tasks.split_whitespace().nth(1).unwrap().parse().unwrap();
+    let yew = testbed.pid_of(&all[0]);
     testbed.change_machine(&using(&[(1, 700), (yew, 15000)])).unwrap();
     await_foreign(700);
 

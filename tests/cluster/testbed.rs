@@ -80,10 +80,19 @@ pub fn test_name() -> String {
 }
 
 fn skip(why: &str) {
+    leave_out("all that needs a kubelet", why);
+}
+
+fn leave_out(what: &str, why: &str) {
     let is_root = std::fs::metadata("/proc/self").unwrap().uid() == 0;
     let must_run = is_root && env::var("CI").is_ok_and(|value| value == "true");
-    assert!(!must_run, "under CI=true as root the node must start: {why}");
-    say(format_args!("SKIPPED in {}: all that needs a kubelet, because {why}", test_name()));
+    assert!(!must_run, "under CI=true as root nothing may be skipped: {why}");
+    say(format_args!("SKIPPED in {}: {what}, because {why}", test_name()));
+}
+
+/// Whether a program could be had.
+pub fn has<T>(program: anyhow::Result<T>) -> bool {
+    program.map_err(|why| leave_out("all", &format!("{why:#}"))).is_ok()
 }
 
 impl Testbed {
@@ -144,6 +153,17 @@ impl Testbed {
 
     pub fn shell(&self, script: &str) -> String {
         self.command("sh").args(["-c", script]).read().unwrap()
+    }
+
+    pub fn aliquot_json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.aliquot(words).arg("-o=json").read().unwrap()).unwrap()
+    }
+
+    /// The node's id for the process of the pod's first container.
+    pub fn pid_of(&self, pod: &Value) -> u32 {
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
+        let (id, tasks) = (id.trim_start_matches("containerd://"), self.shell("ctr tasks ls"));
+        tasks.split_whitespace().skip_while(|it| *it != id).nth(1).unwrap().parse().unwrap()
     }
 
     pub fn await_slots(&self, resource: &str, count: u32) {

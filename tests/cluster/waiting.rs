@@ -82,8 +82,12 @@ fn a_waiting_pod_runs_after_its_node_has_rebooted() {
         for task in $(ctr tasks ls -q); do ctr tasks kill --signal=SIGKILL $task || true; done
         rm -r /run/cdi/aliquot-* /run/aliquot",
     );
+    let mut renumbered = one_card(24000);
+    renumbered.gpus[0].minor = 3;
+    testbed.change_machine(&renumbered).unwrap();
     testbed.restart("kubelet").unwrap();
     let all = testbed.await_pods("fir to run", |all| pods::names_running(all) == ["fir"]);
+    assert_eq!(testbed.inventory().devices[0].minor.0, 3);
     pods::assert_holds_its_record(&testbed, &testbed.inventory(), &all[0]);
 }
 

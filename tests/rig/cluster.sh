@@ -22,7 +22,7 @@ NODE=ash NODE_IP=10.200.0.1 API_IP=10.96.0.1
 # The kubelet alone reaches the API server here, so that a test can cut it off.
 KUBELETS_API_IP=10.200.0.2
 if [[ -e $RIG_DIR/path ]]; then RIG_PATH=$(<"$RIG_DIR/path"); fi
-export PATH=${RIG_PATH:-}${RIG_PATH:+:}$PATH:/usr/sbin:/sbin
+export PATH=$RIG_DIR/bin:${RIG_PATH:-}${RIG_PATH:+:}$PATH:/usr/sbin:/sbin
 
 die() { echo "$*" >&2; exit 1; }
 
@@ -33,7 +33,7 @@ source "${SELF%/*}/components.sh"
 
 up() {
   [[ -z $(ls -A "$RIG_DIR") ]] || die "$RIG_DIR is not empty"
-  mkdir "$RIG_DIR"/{log,cmd,pki}
+  mkdir "$RIG_DIR"/{bin,log,cmd,pki}
   echo "$RIG_PATH" >"$RIG_DIR/path"
   echo "$1" >"$RIG_DIR/mode"
   for tool in unshare nsenter findmnt ip; do

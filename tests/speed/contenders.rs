@@ -13,6 +13,7 @@ use kube::{Api, Client, Config};
 use serde_json::{Value, json};
 
 const EXTENDER: &str = "127.0.0.1:8780";
+const METRICS: &str = "127.0.0.1:9395";
 
 /// High enough to hold nobody back.
 const CLIENT_RATE: u32 = 5000;
@@ -146,6 +147,12 @@ impl Programs {
     }
 }
 
+fn plain_client(address: &str) -> anyhow::Result<Client> {
+    let mut config = Config::new(format!("http://{address}").parse()?);
+    config.root_cert = Some(Vec::new());
+    Ok(Client::try_from(config)?)
+}
+
 /// Calls the extender as kube-scheduler does.
 pub struct Caller {
     client: Client,
@@ -154,9 +161,21 @@ pub struct Caller {
 
 impl Caller {
     pub fn new(nodes: impl Iterator<Item = String>) -> anyhow::Result<Self> {
-        let mut config = Config::new(format!("http://{EXTENDER}").parse()?);
-        config.root_cert = Some(Vec::new());
-        Ok(Self { client: Client::try_from(config)?, nodes: Value::from_iter(nodes).to_string() })
+        Ok(Self { client: plain_client(EXTENDER)?, nodes: Value::from_iter(nodes).to_string() })
+    }
+
+    /// The mean of Aliquot's own timing of the calls, in milliseconds. It leaves out the transfer.
+    pub async fn own_mean() -> anyhow::Result<f64> {
+        let request = Request::new("/metrics").list(&Default::default())?;
+        let text = plain_client(METRICS)?.request_text(request).await?;
+        let figure = |name| {
+            let rest = text.split_once(&format!("_seconds_{name}{{call=\"filter\"}} "))?.1;
+            rest.lines().next()?.parse::<f64>().ok()
+        };
+        figure("sum")
+            .zip(figure("count"))
+            .map(|(sum, count)| 1e3 * sum / count)
+            .context("no timing")
     }
 
     /// How long the call took, if it gave the pod a node.

@@ -29,6 +29,24 @@ pub fn run() -> anyhow::Result<()> {
         .arg(project().join("charts/aliquot"))
         .show()?;
 
+    say("Lints: the page, the workflows and the dependencies");
+    let web = tools::web_linters()?;
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let path =
+        env::join_paths([web.clone(), linters].into_iter().chain(env::split_paths(&inherited)))?;
+    for line in [
+        "biome lint --error-on-warnings crates/ops/src/page",
+        "tsc --noEmit --allowJs --checkJs --strict --target es2022 --moduleDetection force crates/ops/src/page/page.js",
+        "actionlint .github/workflows/test.yaml .github/workflows/release.yaml",
+        // The advisories change with no commit, so a workflow checks them each week.
+        "cargo-deny --locked --log-level error check bans licenses sources",
+    ] {
+        let mut linter = Command::new("env");
+        // conda-forge's tsc finds itself by that variable.
+        linter.args(line.split(' ')).env("PATH", &path).env("CONDA_PREFIX", web.join(".."));
+        linter.current_dir(project()).show()?;
+    }
+
     say("Lints: Rust");
     with_component("clippy")?
         .args(["--workspace", "--all-targets", "--locked", "--", "-Dwarnings"])

@@ -1,5 +1,6 @@
 //! Programs from conda-forge and Debian, unpacked into the user's cache. No system package changes.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -25,14 +26,46 @@ pub fn linters() -> anyhow::Result<PathBuf> {
     conda("linters-2", &["cppcheck=2", "shellcheck=0.11", "ruff=0.16", "mypy=2", "py-rattler"])
 }
 
+/// The same for the page, the workflows and the dependencies.
+pub fn web_linters() -> anyhow::Result<PathBuf> {
+    conda("web-linters-1", &["actionlint=1", "biome=2", "cargo-deny", "typescript"])
+}
+
+/// A directory with it and promtool, or an empty path if they are on `PATH`.
+pub fn prometheus() -> anyhow::Result<PathBuf> {
+    if is_installed("prometheus") && is_installed("promtool") {
+        return Ok(PathBuf::new());
+    }
+    Ok(debian("prometheus-1", Wanted::ToRunHere, &["prometheus"])?.join("usr/bin"))
+}
+
+/// The program, and a search path with the libraries that the host lacks.
+pub fn chromium() -> anyhow::Result<(PathBuf, OsString)> {
+    if let Some(name) = ["chromium", "google-chrome"].into_iter().find(|name| is_installed(name)) {
+        return Ok((name.into(), OsString::new()));
+    }
+    let root = debian("chromium-1", Wanted::ToRunHere, &["chromium-headless-shell"])?;
+    let libraries = root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH));
+    let libraries = env::join_paths([libraries.join("pulseaudio"), libraries])?;
+    Ok((root.join("usr/lib/chromium/chromium-headless-shell"), libraries))
+}
+
 /// A root that holds containerd, the CNI plugins and busybox.
 pub fn node_packages() -> anyhow::Result<PathBuf> {
-    debian("node-1", &["containerd", "containernetworking-plugins", "busybox-static"])
+    debian(
+        "node-1",
+        Wanted::Alone,
+        &["containerd", "containernetworking-plugins", "busybox-static"],
+    )
 }
 
 /// A root that holds the libraries of Aliquot's image.
 pub fn image_packages() -> anyhow::Result<PathBuf> {
-    debian("image-1", &["libc6", "libgcc-s1", "libdrm2", "libdrm-amdgpu1", "libdrm-common"])
+    debian(
+        "image-1",
+        Wanted::Alone,
+        &["libc6", "libgcc-s1", "libdrm2", "libdrm-amdgpu1", "libdrm-common"],
+    )
 }
 
 /// Fills a directory of the cache once, also when several processes ask at the same time.
@@ -89,7 +122,14 @@ pub fn conda(name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> {
     Ok(prefix.join("bin"))
 }
 
-fn debian(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+#[derive(PartialEq, Eq)]
+enum Wanted {
+    Alone,
+    /// With those of their dependencies that the host lacks.
+    ToRunHere,
+}
+
+fn debian(name: &str, wanted: Wanted, packages: &[&str]) -> anyhow::Result<PathBuf> {
     ensure!(
         is_installed("apt-get"),
         "{} come from Debian, and this host has no apt-get",
@@ -103,24 +143,31 @@ fn debian(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
         };
         set("Dir::State::lists", "lists");
         set("Dir::Cache", "cache");
-        if let Some(sources) = newer_sources()? {
+        if let Some(sources) = newer_sources()?.filter(|_| wanted == Wanted::Alone) {
             fs::write(work.path().join("sources.list"), sources)?;
             set("Dir::Etc::sourcelist", "sources.list");
             set("Dir::Etc::sourceparts", "none");
         }
-        for directory in ["lists/partial", "cache/archives/partial", "none", "debs"] {
+        for directory in ["lists/partial", "cache/archives/partial", "none"] {
             fs::create_dir_all(work.path().join(directory))?;
         }
-        let debs = work.path().join("debs");
+        let debs = work.path().join("cache/archives");
         Command::new("apt-get").args(&options).arg("update").read()?;
+        let verb = match wanted {
+            Wanted::Alone => "download",
+            Wanted::ToRunHere => {
+                "install --download-only --no-install-recommends -oDebug::NoLocking=1"
+            }
+        };
         Command::new("apt-get")
             .args(&options)
-            .arg("download")
+            .args(verb.split(' '))
             .args(packages)
             .current_dir(&debs)
             .read()?;
-        for deb in fs::read_dir(debs)? {
-            Command::new("dpkg-deb").arg("--extract").arg(deb?.path()).arg(root).read()?;
+        let files = fs::read_dir(debs)?.flatten().map(|entry| entry.path());
+        for deb in files.filter(|file| file.extension().is_some_and(|it| it == "deb")) {
+            Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root).read()?;
         }
         // A host with no iproute2 can still set up the cluster's network.
         if let Some(busybox) = busybox(root) {

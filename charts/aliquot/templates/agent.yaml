@@ -26,7 +26,7 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: {{ $name }}
-      priorityClassName: system-node-critical
+      priorityClassName: {{ quote .Values.agent.priorityClassName }}
       # The driver names the processes on a card by their ids on the host.
       hostPID: true
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
@@ -45,6 +45,9 @@ spec:
             {{- with .Values.agent.runtimeSocket }}
             - {{ printf "--runtime-socket=%s" . | quote }}
             {{- end }}
+            {{- if .Values.metrics.hamiNames }}
+            - --hami-metrics
+            {{- end }}
             {{- include "aliquot.requestFlags" . | nindent 12 }}
           env:
             - {{ include "aliquot.noDevices" . }}
@@ -52,8 +55,21 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+          ports:
+            - {name: metrics, containerPort: 9394}
+          # It answers once it has looked at the cards, which can take minutes on a large node.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 10
+            failureThreshold: 600
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 10
           resources: {{ toJson .Values.agent.resources }}
-          securityContext: {privileged: true}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             # The GPU Operator mounts and unmounts its driver while the agent runs.

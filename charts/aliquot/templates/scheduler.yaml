@@ -66,7 +66,7 @@ spec:
         app.kubernetes.io/component: scheduler
     spec:
       serviceAccountName: {{ $name }}
-      priorityClassName: system-cluster-critical
+      priorityClassName: {{ quote .Values.scheduler.priorityClassName }}
       {{- include "aliquot.controlPod" . | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -94,16 +94,15 @@ spec:
             - {{ printf "--nvidia-runtime-class=%s" . | quote }}
             {{- end }}
             {{- range $flag, $policy := dict "node" .Values.placement.nodePolicy "card" .Values.placement.cardPolicy }}
-            {{- if has $policy (list "binpack" "spread") }}
+            {{- if $policy }}
             - --{{ $flag }}-policy={{ $policy }}
-            {{- else if $policy }}
-            {{- fail (printf "placement.%sPolicy: %q is not a policy; write binpack or spread, or leave it empty" $flag $policy) }}
             {{- end }}
             {{- end }}
             {{- include "aliquot.requestFlags" . | nindent 12 }}
           env: [{{ include "aliquot.noDevices" . }}]
           ports:
             - {name: webhook, containerPort: 8443}
+            - {name: metrics, containerPort: 9395}
           # The API server calls the webhook until it has heard that the pod is going.
           lifecycle:
             preStop: {sleep: {seconds: 5}}

@@ -43,4 +43,5 @@ spec:
             {{- end }}
             {{- include "aliquot.requestFlags" . | nindent 12 }}
           env: [{{ include "aliquot.noDevices" . }}]
+          resources: {{ toJson .Values.scheduler.resources }}
           securityContext: {{ include "aliquot.confined" . }}

@@ -4,9 +4,12 @@
 //! kubelet's checkpoint, the node's pods and the hardware, so it may be killed at any time.
 
 mod cdi;
+mod examine;
 mod handover;
+mod http;
 mod kubelet;
 pub mod labeller;
+pub mod metrics;
 mod publish;
 mod runtime;
 mod state;
@@ -15,6 +18,7 @@ mod survey;
 mod tenants;
 
 use std::fmt::Debug;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,8 +27,10 @@ use aliquot_cluster::node;
 use aliquot_core::books::PodUid;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::settings::Settings;
+use aliquot_core::status::Status;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, bail};
+pub use examine::examine;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::runtime::events::EventType;
@@ -53,6 +59,9 @@ pub struct Config {
     /// This and the next are paths on the host, for what is not in a usual place.
     pub nvidia_driver_root: Option<PathBuf>,
     pub runtime_socket: Option<PathBuf>,
+    pub metrics_address: SocketAddr,
+    /// Whether the metrics also go by HAMi's names.
+    pub hami_metrics: bool,
 }
 
 struct Agent {
@@ -63,6 +72,8 @@ struct Agent {
     settings: Store<ConfigMap>,
     surveyor: Arc<Mutex<Surveyor>>,
     survey: watch::Sender<Arc<Survey>>,
+    /// Apart from the survey, as its changes call for no handover.
+    status: watch::Sender<Status>,
     slots: watch::Sender<kubelet::slots::Offer>,
     findings: watch::Sender<Option<step::Findings>>,
     /// Held while specs are written, so that two pods are not both admitted to the same room.
@@ -109,8 +120,10 @@ impl Agent {
         let tenants = self.tenants().unwrap_or_else(unread);
         let circumstances = Circumstances { runtime, pause, settings: self.settings(), tenants };
         // The guard comes back, so that no older survey is sent after a newer one.
-        let look = move || (Arc::new(surveyor.survey(circumstances)), surveyor);
-        let (survey, _guard) = tokio::task::spawn_blocking(look).await?;
+        let look = move || (surveyor.survey(circumstances), surveyor);
+        let ((survey, status), _guard) = tokio::task::spawn_blocking(look).await?;
+        let survey = Arc::new(survey);
+        self.status.send_replace(status);
         if self.survey.send_replace(survey.clone()) != survey {
             self.handover_due.notify_one();
         }
@@ -168,8 +181,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let ((node, node_writer), (pods, pods_writer)) = (reflector::store(), reflector::store());
     let (settings, settings_writer) = reflector::store();
     let agent = Arc::new(Agent {
-        surveyor: Arc::new(Mutex::new(Surveyor::new(&config))),
+        surveyor: Arc::new(Mutex::new(Surveyor::new(
+            &config.host,
+            config.nvidia_driver_root.clone(),
+        ))),
         survey: watch::Sender::default(),
+        status: watch::Sender::default(),
         slots: watch::Sender::default(),
         findings: watch::Sender::default(),
         handover_lock: Mutex::default(),
@@ -198,6 +215,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             kubelet::checkpoint::watch(&agent.config.host, &agent.handover_due),
             step::keep_in_step(&agent),
             kubelet::plugin::serve_all(&agent),
+            http::serve(&agent),
         )
     };
     tokio::try_join!(

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_cluster::node;
+use aliquot_cluster::{cordon, node};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
@@ -22,6 +22,8 @@ use crate::survey::Survey;
 /// Ample, so that only the books ever refuse a pod. A true total could shrink with a lost card,
 /// and a restarting kubelet would then evict pods from the good ones.
 const AMPLE: &str = "1G";
+
+const RECORDS: [&str; 3] = [Inventory::NAME, Report::NAME, cordon::OURS];
 
 pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
@@ -49,7 +51,9 @@ pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let report = Some(report).filter(|_| !inventory.devices.is_empty());
     let is_reported = node::report(&node.metadata) == Ok(report.clone().unwrap_or_default());
     if !labels.is_empty() || published.as_ref() != Ok(&inventory) || !is_reported {
-        let records = report.map(|report| [inventory.encode(), report.encode()]);
+        let (devices, report) = report.map(|report| (inventory.encode(), report.encode())).unzip();
+        let records =
+            [(Inventory::NAME, devices.as_deref()), (Report::NAME, report.as_deref())].into();
         set_metadata(&agent.client, &node, &labels, records).await?;
         tracing::info!(devices = inventory.devices.len(), "published the inventory and the labels");
         for (kind, reason, note) in changes(&published.unwrap_or_default(), &inventory) {
@@ -85,11 +89,15 @@ pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::
     loop {
         let nodes =
             Api::<Node>::all(client.clone()).list(&page).await.context("listing the nodes")?;
-        for node in nodes.iter().filter(|node| node.annotations().contains_key(Inventory::NAME)) {
+        for node in nodes
+            .iter()
+            .filter(|node| node.annotations().keys().any(|key| RECORDS.contains(&&**key)))
+        {
             // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
             let ours = capacity(node).filter(|(name, _)| dialects.has(name));
             set_resources(&client, node, ours.map(|(name, _)| (name, None)).collect()).await?;
-            set_metadata(&client, node, &Labels::default().changes(node.labels(), owns), None)
+            let records = RECORDS.map(|key| (key, None)).into();
+            set_metadata(&client, node, &Labels::default().changes(node.labels(), owns), records)
                 .await?;
             tracing::info!(node = node.name_any(), "cleaned up");
         }
@@ -112,12 +120,9 @@ async fn set_metadata(
     client: &Client,
     node: &Node,
     labels: &Changes<'_>,
-    records: Option<[String; 2]>,
+    annotations: Changes<'_>,
 ) -> anyhow::Result<()> {
-    let [inventory, report] = records.map_or([None, None], |records| records.map(Some));
-    let patch = Patch::Merge(
-        json!({"metadata": {"labels": labels, "annotations": {Inventory::NAME: inventory, Report::NAME: report}}}),
-    );
+    let patch = Patch::Merge(json!({"metadata": {"labels": labels, "annotations": annotations}}));
     let (nodes, name) = (Api::<Node>::all(client.clone()), node.name_any());
     let patched = nodes.patch_metadata(&name, &PatchParams::default(), &patch).await;
     patched.map(drop).with_context(|| format!("writing the labels and the inventory of {name}"))

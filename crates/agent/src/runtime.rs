@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use aliquot_core::finding::{Check, Finding};
 use aliquot_core::inventory::Vendor;
 use aliquot_devices::HostRoot;
 use serde_json::Value;
@@ -33,6 +34,8 @@ pub struct Runtime {
     pub spec_directory: PathBuf,
     applies_cdi: bool,
     default_handler: String,
+    /// In any of its modes.
+    defaults_to_nvidia: bool,
     /// The handlers that run NVIDIA's runtime, which applies a spec that the environment names.
     nvidia_handlers: BTreeSet<String>,
 }
@@ -61,6 +64,24 @@ impl Runtime {
         })
     }
 
+    /// What an operator should know of a node with NVIDIA's cards.
+    pub fn remarks(&self) -> Vec<Finding> {
+        let needs_class = self.handler_obstacle(None).is_some() && !self.nvidia_handlers.is_empty();
+        let class = Check::RuntimeClass.problem(
+            "containerd has CDI off, and NVIDIA's runtime is not its default",
+            "set nvidia.runtimeClassName in Aliquot's chart, or turn CDI on",
+        );
+        let variable = Check::VisibleDevices.warning(
+            "NVIDIA's runtime is the default, so unless its config refuses the variable, a pod that asks \
+             for no GPU gets them all with NVIDIA_VISIBLE_DEVICES=all",
+            "turn CDI on, and make runc the default runtime",
+        );
+        [needs_class.then_some(class), self.defaults_to_nvidia.then_some(variable)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
     fn from_answers(name: &str, version: &str, config: &Value) -> Result<Self, String> {
         let is_containerd = name == "containerd";
         if !is_containerd && name != "cri-o" {
@@ -80,14 +101,17 @@ impl Runtime {
             binary.ends_with("nvidia-container-runtime")
                 || binary.ends_with("nvidia-container-runtime.cdi")
         });
+        let default_handler = config["containerd"]["defaultRuntimeName"].as_str().unwrap_or("");
+        let default_binary =
+            &config["containerd"]["runtimes"][default_handler]["options"]["BinaryName"];
         Ok(Self {
             is_containerd,
             spec_directory: preferred.unwrap_or(DEFAULT_SPEC_DIRECTORY).into(),
             applies_cdi,
-            default_handler: config["containerd"]["defaultRuntimeName"]
+            default_handler: default_handler.to_owned(),
+            defaults_to_nvidia: default_binary
                 .as_str()
-                .unwrap_or("")
-                .to_owned(),
+                .is_some_and(|it| it.contains("nvidia-container-runtime")),
             nvidia_handlers: nvidia_handlers.map(|(name, _)| name.clone()).collect(),
         })
     }

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use aliquot_core::books::PodUid;
-use clap::Args;
+use aliquot_ops::snapshot::Rules;
+use anyhow::Context;
+use clap::{Args, CommandFactory, Parser};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -29,11 +31,18 @@ pub struct AgentArguments {
     /// The container runtime's socket on the host [default: the usual places]
     #[arg(long, value_name = "FILE")]
     runtime_socket: Option<PathBuf>,
+    /// Where to serve the metrics, the status and the probes
+    #[arg(long, default_value = "0.0.0.0:9394", value_name = "ADDRESS")]
+    metrics_address: SocketAddr,
+    /// Also give the metrics the names that HAMi's dashboards use
+    #[arg(long)]
+    hami_metrics: bool,
     #[command(flatten)]
     requests: Requests,
 }
 
-#[derive(Args)]
+#[derive(Parser)]
+#[command(args_override_self = true)]
 pub struct SchedulerArguments {
     /// The name of the webhook's Service, Secret and MutatingWebhookConfiguration
     #[arg(long, default_value = "aliquot")]
@@ -53,6 +62,9 @@ pub struct SchedulerArguments {
     /// Where the webhook listens
     #[arg(long, default_value = "0.0.0.0:8443", value_name = "ADDRESS")]
     webhook_address: SocketAddr,
+    /// Where to serve the metrics
+    #[arg(long, default_value = "0.0.0.0:9395", value_name = "ADDRESS")]
+    metrics_address: SocketAddr,
     /// The Lease of the kube-scheduler beside it, which says which replica leads [default: it always leads]
     #[arg(long, value_name = "NAME")]
     lease: Option<String>,
@@ -72,6 +84,8 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
         settings: settings_name,
         hardware,
         runtime_socket,
+        metrics_address,
+        hami_metrics,
         requests,
     } = arguments;
     let (host, nvidia_driver_root) =
@@ -84,6 +98,8 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
         host,
         nvidia_driver_root,
         runtime_socket,
+        metrics_address,
+        hami_metrics,
     };
     on_one_thread(async {
         // It has nothing to save, so a signal ends it at once.
@@ -104,12 +120,38 @@ pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
         policy: arguments.policies.into(),
         extender_port: arguments.extender_port,
         webhook_address: arguments.webhook_address,
+        metrics_address: arguments.metrics_address,
         lease: arguments.lease,
         volcano_address: arguments.volcano_address,
     };
     block_on(Builder::new_multi_thread(), async {
         aliquot_scheduler::run(config, stop_signal()?).await
     })
+}
+
+/// From a scheduler's command line, which the chart writes as `--flag=value`. It may be a later
+/// release's, so the flags that this one lacks are passed over.
+pub fn rules(words: &[String]) -> anyhow::Result<Rules> {
+    let command = SchedulerArguments::command();
+    let is_known = |word: &&str| {
+        let name = word.strip_prefix("--").and_then(|it| Some(it.split_once('=')?.0));
+        name.is_some() && command.get_arguments().any(|flag| flag.get_long() == name)
+    };
+    let known = words.iter().map(String::as_str).filter(is_known);
+    let read = || {
+        let it = SchedulerArguments::try_parse_from(
+            ["scheduler", "--namespace="].into_iter().chain(known),
+        )?;
+        anyhow::Ok(Rules {
+            dialects: it.requests.read()?,
+            policy: it.policies.into(),
+            profiles: it.profiles,
+            has_runtime_class: it.nvidia_runtime_class.is_some(),
+            answers_volcano: it.volcano_address.is_some(),
+        })
+    };
+    read()
+        .context("the installed scheduler's flags cannot be read; use the same version of aliquot")
 }
 
 fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
@@ -130,7 +172,9 @@ fn block_on(
     mut builder: Builder,
     work: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    // The client would warn at each probe of kube-scheduler, whose certificate is self-signed.
+    let usual = |_| EnvFilter::new("info,kube_client::client::tls=error");
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(usual);
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(stderr)

@@ -52,19 +52,16 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
         };
         remarks.iter().for_each(|remark| output::remark(&format!("{vendor}: {remark}")));
     }
-    match output {
-        Format::Json => output::json(&inventory.versioned())?,
-        Format::Table if found_none => {}
-        Format::Table => {
-            let header = [
-                "VENDOR", "INDEX", "MINOR", "PRODUCT", "MEMORY", "USED", "NUMA", "MODE", "ID",
-                "HEALTH",
-            ];
-            output::table(header, inventory.devices.iter().map(|it| row(it, usage.get(&it.id))))?;
-            Vendor::ALL.into_iter().try_for_each(|vendor| draw_links(&inventory, vendor))?;
+    output.show(&inventory.versioned(), || {
+        if found_none {
+            return Ok(());
         }
-    }
-    Ok(())
+        let header = [
+            "VENDOR", "INDEX", "MINOR", "PRODUCT", "MEMORY", "USED", "NUMA", "MODE", "ID", "HEALTH",
+        ];
+        output::table(header, inventory.devices.iter().map(|it| row(it, usage.get(&it.id))))?;
+        Vendor::ALL.into_iter().try_for_each(|vendor| draw_links(&inventory, vendor))
+    })
 }
 
 /// A matrix like that of `nvidia-smi topo -m`.

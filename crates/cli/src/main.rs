@@ -1,21 +1,26 @@
 //! The `aliquot` binary: arguments and output, and little else.
 
+mod bar;
+mod cluster;
 mod daemons;
 mod discover;
 mod input;
 mod label;
 mod output;
 mod plan;
+#[cfg(test)]
+mod reference;
 mod replay;
 mod rules;
 mod run;
 
-use std::io;
+use std::env;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aliquot_devices::HostRoot;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 /// Labels GPU nodes, places pods on whole or fractional GPUs, and hands the cards to containers
 #[derive(Parser)]
@@ -27,17 +32,31 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what is booked, used and free, by card, node or pod
+    Top(cluster::top::Arguments),
+    /// Say why a pod waits and what would make it fit, or why it is where it is
+    Explain(cluster::explain::Arguments),
+    /// Check a cluster or a host, before or after an install. It exits with 1 if there is a problem
+    Doctor(cluster::doctor::Arguments),
+    /// Keep new pods off one card. Those that it has run on
+    Cordon(cluster::cordon::Arguments),
+    /// Let one card take pods again
+    Uncordon(cluster::cordon::Arguments),
+    /// Open a page of the whole fleet in the browser
+    Dashboard(cluster::dashboard::Arguments),
     /// Show this machine's GPUs
     Discover(discover::Arguments),
     /// Label this node as NVIDIA's or AMD's labeller would
     #[command(subcommand)]
     Label(label::Labeller),
-    /// Place manifests on a fleet, with no cluster
+    /// Say where manifests would go, on a fleet from files or on the live cluster
     Plan(plan::Arguments),
     /// Run a trace of pods through the placement policies, and compare how tightly they pack
     Replay(replay::Arguments),
     /// Run a program within a share of each NVIDIA card, with no Kubernetes
     Run(run::Arguments),
+    /// Print the completions for a shell
+    Completion { shell: clap_complete::Shell },
     /// Publish this node's GPUs and hand them to containers (run by the chart)
     Agent(daemons::AgentArguments),
     /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
@@ -67,14 +86,29 @@ fn host(root: &Path) -> anyhow::Result<HostRoot> {
     Ok(HostRoot::new(root))
 }
 
+fn completion(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "aliquot", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
 fn main() -> ExitCode {
-    let outcome = match label::Labeller::from_program_name()
-        .map_or_else(|| Cli::parse().command, Command::Label)
-    {
+    let outcome = match label::Labeller::from_program_name().map_or_else(
+        || Cli::parse_from(cluster::command_first(env::args_os().collect())).command,
+        Command::Label,
+    ) {
         Command::Label(labeller) => labeller.run(),
         Command::Withdraw { keep_vendor_labels, requests } => daemons::on_one_thread(
             aliquot_agent::withdraw(&requests.dialects(), keep_vendor_labels),
         ),
+        Command::Top(arguments) => cluster::block_on(cluster::top::run(arguments)),
+        Command::Explain(arguments) => cluster::block_on(cluster::explain::run(arguments)),
+        Command::Doctor(arguments) => cluster::block_on(cluster::doctor::run(arguments)),
+        Command::Cordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, true)),
+        Command::Uncordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, false)),
+        Command::Dashboard(arguments) => cluster::block_on(cluster::dashboard::run(arguments)),
+        Command::Completion { shell } => completion(shell),
         Command::Discover(arguments) => discover::run(&arguments),
         Command::Plan(arguments) => plan::run(arguments),
         Command::Replay(arguments) => replay::run(&arguments),

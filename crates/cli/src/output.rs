@@ -4,12 +4,38 @@ use std::io::{self, BufWriter, Write};
 
 use clap::ValueEnum;
 use comfy_table::{Table, presets};
+use serde::Serialize;
+
+use crate::bar;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     #[default]
     Table,
+    Wide,
     Json,
+    Yaml,
+}
+
+impl Format {
+    /// `print` shows it to a person.
+    pub fn show(
+        self,
+        value: &impl Serialize,
+        print: impl FnOnce() -> io::Result<()>,
+    ) -> anyhow::Result<()> {
+        match self {
+            Self::Table | Self::Wide => print()?,
+            Self::Json => json(value)?,
+            Self::Yaml => io::stdout().write_all(serde_saphyr::to_string(value)?.as_bytes())?,
+        }
+        Ok(())
+    }
+
+    /// How many items of a list to show.
+    pub fn most(self, usually: usize) -> usize {
+        if self == Self::Wide { usize::MAX } else { usually }
+    }
 }
 
 /// Names come from users' files, and must not be able to steer a terminal.
@@ -23,14 +49,16 @@ pub fn remark(text: &str) {
 }
 
 pub fn lines<T: AsRef<str>>(lines: impl IntoIterator<Item = T>) -> io::Result<()> {
+    let has_colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let mut out = BufWriter::new(io::stdout().lock());
-    lines
-        .into_iter()
-        .try_for_each(|line| writeln!(out, "{}", printable(line.as_ref().trim_end())))?;
+    for line in lines {
+        let line = printable(line.as_ref().trim_end());
+        writeln!(out, "{}", if has_colour { bar::paint(&line) } else { line })?;
+    }
     out.flush()
 }
 
-pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
+fn json(value: &impl Serialize) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     serde_json::to_writer_pretty(&mut out, value)?;
     writeln!(out)?;
@@ -55,4 +83,8 @@ pub fn table(
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use aliquot_core::placement::Policy;
 use aliquot_core::units::Compute;
+use aliquot_ops::overview::Overview;
 use aliquot_ops::plan::{Input, MAX_FILE_BYTES, Plan, PodPlan, plan};
 use anyhow::{Context, ensure};
 use clap::Args;
 
-use crate::output::{self, Format, or_dash};
+use crate::cluster::{self, Access};
+use crate::output::{self, Format, counted, or_dash};
 use crate::rules::{Policies, Requests};
 
 #[derive(Args)]
@@ -17,16 +20,29 @@ pub struct Arguments {
     /// standard input
     #[arg(short, long = "filename", required = true, num_args = 1.., value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Start from the cluster as it stands, with the installed scheduler's settings
+    #[arg(long, conflicts_with_all = ["Requests", "Policies"])]
+    live: bool,
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
     requests: Requests,
     #[command(flatten)]
     policies: Policies,
+    #[command(flatten)]
+    access: Access,
 }
 
-pub fn run(Arguments { files, output, requests, policies }: Arguments) -> anyhow::Result<()> {
-    let mut input = Input::new(requests.dialects());
+pub fn run(
+    Arguments { files, live, output, requests, policies, access }: Arguments,
+) -> anyhow::Result<()> {
+    ensure!(live || !access.names_a_cluster(), "--context and --kubeconfig need --live");
+    let (mut input, policy) = if live {
+        cluster::block_on(from_cluster(&access))?
+    } else {
+        (Input::new(requests.dialects()), policies.into())
+    };
+    access.namespace.into_iter().for_each(|namespace| input.namespace = namespace);
     for named in &files {
         for file in manifests(named).with_context(|| named.display().to_string())? {
             let name = file.display().to_string();
@@ -36,13 +52,26 @@ pub fn run(Arguments { files, output, requests, policies }: Arguments) -> anyhow
             )?;
         }
     }
-    let plan = plan(input, policies.into());
+    let plan = plan(input, policy);
     plan.notes.iter().for_each(|note| output::remark(note));
-    match output {
-        Format::Json => output::json(&plan)?,
-        Format::Table => print(&plan)?,
+    output.show(&plan, || print(&plan))
+}
+
+async fn from_cluster(access: &Access) -> anyhow::Result<(Input, Policy)> {
+    let mirror = access.mirror().await?;
+    let snapshot = mirror.snapshot();
+    let rules = cluster::rules(&snapshot)?;
+    let waiting = Overview::new(&snapshot, &rules.dialects, &Default::default()).waiting.len();
+    if waiting > 0 {
+        output::remark(&format!(
+            "not counted: {} already waiting for GPUs",
+            counted(waiting, "pod")
+        ));
     }
-    Ok(())
+    let mut input = Input::new(rules.dialects);
+    input.namespace = mirror.client.default_namespace().to_owned();
+    input.add_cluster(&snapshot, None)?;
+    Ok((input, rules.policy))
 }
 
 fn manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {

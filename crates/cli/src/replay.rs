@@ -26,10 +26,10 @@ pub struct Arguments {
     /// optionally gpu_spec
     #[arg(long, value_name = "CSV")]
     pods: PathBuf,
-    /// headroom, binpack, spread, or the baselines fgd and best-fit. Several are compared
+    /// headroom, headroom-gpus-only, binpack, spread, or the baselines fgd and best-fit. Several are compared
     #[arg(long = "policy", value_name = "NAME", value_delimiter = ',', default_value = "headroom")]
     policies: Vec<Policy>,
-    /// Compare all five policies
+    /// Compare the five policies that place every pod
     #[arg(long, conflicts_with = "policies")]
     compare: bool,
     /// Write where each pod went, as CSV

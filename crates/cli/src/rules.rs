@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use aliquot_core::dialect::{Customs, Dialects, Peer};
+use aliquot_core::dialect::{BadCustom, Customs, Dialects, Peer};
 use aliquot_core::placement::{Packing, Policy};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory};
@@ -23,10 +23,14 @@ pub struct Requests {
 }
 
 impl Requests {
+    pub fn read(self) -> Result<Dialects, BadCustom> {
+        let Self { rename: renames, memory_factor: memory_factors, leave_out: left_out } = self;
+        Dialects::new(&Customs { left_out, renames, memory_factors })
+    }
+
     /// Exits as for any other bad usage.
     pub fn dialects(self) -> Dialects {
-        let Self { rename: renames, memory_factor: memory_factors, leave_out: left_out } = self;
-        Dialects::new(&Customs { left_out, renames, memory_factors }).unwrap_or_else(|error| {
+        self.read().unwrap_or_else(|error| {
             crate::Cli::command().error(clap::error::ErrorKind::InvalidValue, error).exit()
         })
     }

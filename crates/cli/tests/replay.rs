@@ -109,6 +109,7 @@ fn a_broken_file_is_refused_with_its_line_and_the_remedy() {
             "a,1,1,1,1001,",
             "pods.csv:2: gpu_milli is \"1001\"; write a whole number from 0 to 1000",
         ),
+        (format!("{NODES}Total,20000,27000,3,\n"), "a,1,1,1,1,", "nodes.csv:5: sn is \"Total\""),
         (NODES.into(), "a,1,1,1,0,", "pods.csv:2: gpu_milli is 0"),
         (NODES.into(), "a,1,-1,1,1,", "pods.csv:2: memory_mib"),
         (NODES.into(), "a,1,1,1,1,T4,A10", "pods.csv:2: the row has more fields"),
@@ -120,4 +121,14 @@ fn a_broken_file_is_refused_with_its_line_and_the_remedy() {
     assert_eq!(replay(NODES, HEADER, "--policy=tightest").status, 2);
     assert_eq!(replay(NODES, HEADER, "--policy=fgd,spread --placements=out").status, 2);
     assert_eq!(replay(NODES, HEADER, "--compare --plot=out").status, 0);
+}
+
+#[test]
+fn left_to_kube_scheduler_a_pod_with_no_gpu_takes_the_emptiest_node_though_it_has_cards() {
+    let pods = format!("{HEADER}web,3000,1000,0,0,\n");
+    let node =
+        |policy| replay(NODES, &pods, &format!("--placements=out --policy={policy}")).written;
+    assert!(
+        node("headroom").contains("web,cedar") && !node("headroom-gpus-only").contains("cedar")
+    );
 }

@@ -1,6 +1,8 @@
 //! Turns Kubernetes objects into core values. It calls no API.
 
 pub mod budget;
+pub mod census;
+pub mod cordon;
 pub mod kubelet;
 pub mod node;
 pub mod pod;

@@ -1,18 +1,19 @@
 //! What a Node's metadata says about its GPUs.
 
-use aliquot_core::inventory::{DeviceId, Inventory};
-use aliquot_core::record::RecordError;
+use aliquot_core::inventory::Inventory;
+use aliquot_core::record::{Record, RecordError};
 use aliquot_core::report::Report;
-use aliquot_core::selection;
 use aliquot_core::units::Host;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-const HAMI_CORDON: &str = "hami.io/device-cordon";
-
 /// Empty for a node with no agent.
 pub fn inventory(node: &ObjectMeta) -> Result<Inventory, RecordError> {
     crate::record(node).unwrap_or_else(|| Ok(Inventory::default()))
+}
+
+pub fn has_inventory(node: &ObjectMeta) -> bool {
+    node.annotations.as_ref().is_some_and(|all| all.contains_key(Inventory::NAME))
 }
 
 pub fn report(node: &ObjectMeta) -> Result<Report, RecordError> {
@@ -24,12 +25,8 @@ pub fn report(node: &ObjectMeta) -> Result<Report, RecordError> {
 pub fn offer(node: &ObjectMeta) -> Result<Inventory, RecordError> {
     report(node)?;
     let mut inventory = inventory(node)?;
-    let cordoned = node.annotations.as_ref().and_then(|all| all.get(HAMI_CORDON));
-    for id in cordoned.into_iter().flat_map(|list| selection::items(list)) {
-        let id = DeviceId(id.to_owned());
-        for device in inventory.devices.iter_mut().filter(|device| device.answers_to(&id)) {
-            device.fail(format!("the Node's {HAMI_CORDON} lists it"));
-        }
+    for device in inventory.devices.iter_mut().filter(|it| crate::cordon::holds(node, it)) {
+        device.fail("it is cordoned; see `aliquot uncordon`".to_owned());
     }
     Ok(inventory)
 }

@@ -14,6 +14,9 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 
 use crate::{quota, spec};
 
+/// A field selector. A pod that ends leaves it, which a watch shows as a deletion.
+pub const NOT_ENDED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+
 pub fn uid(pod: &Pod) -> PodUid {
     PodUid(pod.metadata.uid.as_deref().unwrap_or_default().into())
 }
@@ -119,18 +122,43 @@ fn askers(dialects: &Dialects, spec: &PodSpec) -> Vec<Asker> {
     spec::members(spec).filter_map(asker).collect()
 }
 
+/// `agent` or `scheduler`, for a pod that is labelled as one of the chart's.
+pub fn component(pod: &Pod) -> Option<&str> {
+    let label = |key| Some(pod.metadata.labels.as_ref()?.get(key)?.as_str());
+    label("app.kubernetes.io/component")
+        .filter(|_| label("app.kubernetes.io/name") == Some("aliquot"))
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none()
+        && condition(pod, "Ready").is_some_and(|it| it.status == "True")
+}
+
 /// Only a Node's report can make a pod count as its agent, so a forged label gains nothing.
 fn is_running_agent(pod: &Pod) -> bool {
-    let label = |key| Some(pod.metadata.labels.as_ref()?.get(key)?.as_str());
-    label("app.kubernetes.io/name") == Some("aliquot")
-        && label("app.kubernetes.io/component") == Some("agent")
-        && pod.metadata.deletion_timestamp.is_none()
-        && condition(pod, "Ready").is_some_and(|it| it.status == "True")
+    component(pod) == Some("agent") && is_ready(pod)
+}
+
+pub fn node_name(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref().filter(|name| !name.is_empty())
+}
+
+/// Its scheduler's latest account of why it has no node.
+pub fn last_refusal(pod: &Pod) -> Option<&str> {
+    condition(pod, "PodScheduled").filter(|it| it.status == "False")?.message.as_deref()
+}
+
+/// As in `the DaemonSet kube-system/plugin`.
+pub fn owner(pod: &Pod) -> String {
+    let PodRef { namespace, name, .. } = reference(pod);
+    let owner = pod.metadata.owner_references.iter().flatten().next();
+    let (kind, name) = owner.map_or(("pod", &name), |it| (&it.kind, &it.name));
+    format!("the {kind} {namespace}/{name}")
 }
 
 pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
-    let node = spec.node_name.clone().filter(|name| !name.is_empty());
+    let node = node_name(pod).map(String::from);
     if device_users(spec).next().is_none() {
         return match node {
             Some(node) if is_running_agent(pod) => PodState::Agent { node },

@@ -15,6 +15,7 @@ use crate::assignment::Assignment;
 use crate::headroom::{Arrival, Outlook};
 use crate::inventory::{Device, DeviceId, Health, Inventory, Vendor};
 use crate::load::{Footprint, Load};
+use crate::placement::Misfit;
 use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
 use crate::record::RecordError;
 use crate::request::{Request, Role};
@@ -127,6 +128,12 @@ impl NodeBook {
     /// A pod whose cards are not known.
     pub fn unaccounted(&self) -> Option<&str> {
         self.unaccounted.as_deref()
+    }
+
+    /// Why none of its cards counts as free.
+    pub fn doubt(&self) -> Option<Misfit> {
+        let unaccounted = || self.unaccounted.clone().map(|pod| Misfit::Unaccounted { pod });
+        self.unreadable.clone().map(Misfit::Unreadable).or_else(unaccounted)
     }
 
     pub(crate) fn holdings(&self) -> impl Iterator<Item = (&PodUid, &Holding)> {

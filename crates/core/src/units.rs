@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// GPU memory in mebibytes.
 #[derive(
@@ -62,6 +62,15 @@ impl Compute {
     /// For display only.
     pub fn as_percent(self) -> f64 {
         f64::from(self.0) / 10.0
+    }
+
+    /// `30`, not `30.0`, which some JSON readers refuse as an integer.
+    pub fn serialize_percent<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.0.is_multiple_of(10) {
+            serializer.serialize_u32(self.0 / 10)
+        } else {
+            serializer.serialize_f64(self.as_percent())
+        }
     }
 
     pub fn saturating_add(self, other: Self) -> Self {

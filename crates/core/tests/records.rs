@@ -5,9 +5,11 @@ use aliquot_core::faults::FaultLog;
 use aliquot_core::inventory::{Inventory, Mode};
 use aliquot_core::record::{Record, RecordError};
 use aliquot_core::report::Report;
+use aliquot_core::status::Status;
 
 const INVENTORY_V1: &str = include_str!("samples/inventory-v1.json");
 const REPORT_V1: &str = include_str!("samples/report-v1.json");
+const STATUS_V1: &str = include_str!("samples/status-v1.json");
 const FAULTS_V1: &str = include_str!("samples/faults-v1.json");
 const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 
@@ -17,6 +19,7 @@ fn version_1_records_open_whole() {
     assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
     assert_eq!(Report::decode(REPORT_V1).unwrap().encode(), REPORT_V1.trim());
     assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());
+    assert_eq!(Status::decode(STATUS_V1).unwrap().encode(), STATUS_V1.trim());
 }
 
 #[test]

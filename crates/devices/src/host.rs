@@ -79,6 +79,15 @@ impl HostRoot {
         !self.pci_devices(vendor).is_empty()
     }
 
+    /// The same, but not for a bridge or a switch, or for a card that is kept for virtual machines.
+    pub fn has_gpu_of(&self, vendor: Vendor) -> bool {
+        self.pci_devices(vendor).iter().any(|address| {
+            let is_gpu = |class: String| class.starts_with("0x03") || class.starts_with("0x12");
+            let driver = self.locate(format!("/sys/bus/pci/devices/{address}/driver"));
+            self.pci_attribute(address, "class").is_none_or(is_gpu) && !driver.ends_with("vfio-pci")
+        })
+    }
+
     pub(crate) fn pci_attribute(&self, address: &str, name: &str) -> Option<String> {
         self.attribute(format!("/sys/bus/pci/devices/{address}/{name}"))
     }
@@ -101,6 +110,23 @@ mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
+
+    #[test]
+    fn a_bridge_and_a_card_for_virtual_machines_are_not_gpus_that_lack_a_driver() {
+        for (class, driver, is_gpu) in [
+            ("0x030200", "nouveau", true),
+            ("0x060400", "pcieport", false),
+            ("0x030200", "vfio-pci", false),
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            let device = root.path().join("sys/bus/pci/devices/0000:1a:00.0");
+            fs::create_dir_all(&device).unwrap();
+            fs::write(device.join("vendor"), "0x10de").unwrap();
+            fs::write(device.join("class"), class).unwrap();
+            symlink(format!("../../drivers/{driver}"), device.join("driver")).unwrap();
+            assert_eq!(HostRoot::new(root.path()).has_gpu_of(Vendor::Nvidia), is_gpu, "{driver}");
+        }
+    }
 
     #[test]
     fn links_never_lead_out_of_the_root() {

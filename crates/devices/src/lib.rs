@@ -44,13 +44,17 @@ impl Gpu {
     }
 }
 
-/// How much of a device's memory is in use right now.
+/// How much of a device is in use right now.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     /// Without what the driver keeps for itself. 0 if it is not known.
     pub used: Mib,
     /// By the host's process id. The driver may not list them all.
     pub processes: BTreeMap<u32, Mib>,
+    /// In percent. `None` where the driver does not say, as for a MIG instance.
+    pub busy: Option<u32>,
+    /// The same for each process that is not idle.
+    pub busy_processes: Option<BTreeMap<u32, u32>>,
 }
 
 /// What one vendor's driver reports.

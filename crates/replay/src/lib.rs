@@ -17,6 +17,8 @@ use trace::{Node, Pod};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
     Headroom,
+    /// The same, with the pods that ask for no GPU left to kube-scheduler.
+    HeadroomGpusOnly,
     Binpack,
     Spread,
     /// Fragmentation gradient descent, by Weng et al. It is told the whole mix in advance.
@@ -26,12 +28,14 @@ pub enum Policy {
 }
 
 impl Policy {
+    /// Those that place every pod, and so can be compared.
     pub const ALL: [Self; 5] =
         [Self::Headroom, Self::Binpack, Self::Spread, Self::Fgd, Self::BestFit];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Headroom => "headroom",
+            Self::HeadroomGpusOnly => "headroom-gpus-only",
             Self::Binpack => "binpack",
             Self::Spread => "spread",
             Self::Fgd => "fgd",
@@ -50,8 +54,9 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let known = Self::ALL.into_iter().find(|policy| policy.name() == text);
-        known.ok_or_else(|| format!("write one of {}", Self::ALL.map(Self::name).join(", ")))
+        let mut all = Self::ALL.into_iter().chain([Self::HeadroomGpusOnly]);
+        let names: Vec<_> = all.clone().map(Self::name).collect();
+        all.find(|it| it.name() == text).ok_or_else(|| format!("write one of {}", names.join(", ")))
     }
 }
 

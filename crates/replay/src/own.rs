@@ -74,6 +74,7 @@ pub struct Own<'a> {
     models: Models,
     policy: Policy,
     books: Books,
+    places_all: bool,
 }
 
 impl<'a> Own<'a> {
@@ -86,8 +87,20 @@ impl<'a> Own<'a> {
         let position =
             nodes.iter().enumerate().map(|(at, node)| (node.name.as_str(), at)).collect();
         let without_cards = (0..nodes.len()).filter(|at| nodes[*at].cards == 0).collect();
-        Self { nodes, position, without_cards, models, policy, books }
+        Self { nodes, position, without_cards, models, policy, books, places_all: true }
     }
+
+    pub fn for_gpus_only(self) -> Self {
+        Self { places_all: false, ..self }
+    }
+}
+
+/// kube-scheduler's default scores: for the least allocated, and for CPU and memory in balance.
+fn stock_score(node: &Node, free: &Free, pod: &Pod) -> f64 {
+    let left = |free: u64, taken: u64, all: u64| (free - taken) as f64 / all.max(1) as f64;
+    let cpu = left(free.millicores, pod.millicores, node.millicores);
+    let memory = left(free.memory_mib, pod.memory_mib, node.memory_mib);
+    (cpu + memory - (cpu - memory).abs()) / 2.0
 }
 
 impl Chooser for Own<'_> {
@@ -96,12 +109,19 @@ impl Chooser for Own<'_> {
         let is_feasible = |at: usize| {
             free[at].has_host_for(pod) && (pod.cards > 0 || pod.accepts(&self.nodes[at]))
         };
+        let (request, uid) = (self.models.request(pod), PodUid(arrival.to_string().into()));
+        if pod.cards == 0 && !self.places_all {
+            let score = |at: &usize| stock_score(&self.nodes[*at], &free[*at], pod);
+            let feasible = (0..free.len()).filter(|at| is_feasible(*at));
+            let node = feasible.max_by(|one, other| score(one).total_cmp(&score(other)))?;
+            self.books.set_guest(&uid, Some((self.nodes[node].name.clone(), request.host)));
+            return Some(Seating { node, cards: Vec::new() });
+        }
         if let Some(node) =
             self.without_cards.iter().copied().find(|at| pod.cards == 0 && is_feasible(*at))
         {
             return Some(Seating { node, cards: Vec::new() });
         }
-        let (request, uid) = (self.models.request(pod), PodUid(arrival.to_string().into()));
         self.books.note((arrival.try_into().ok()?, uid.clone()), &request);
         self.books.learn();
         let allowed = |name: &str| self.position.get(name).is_some_and(|at| is_feasible(*at));
@@ -113,6 +133,8 @@ impl Chooser for Own<'_> {
     }
 
     fn depart(&mut self, arrival: usize) {
-        self.books.release(&PodUid(arrival.to_string().into()));
+        let uid = PodUid(arrival.to_string().into());
+        self.books.release(&uid);
+        self.books.set_guest(&uid, None);
     }
 }

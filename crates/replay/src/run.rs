@@ -61,6 +61,9 @@ impl<'a> Cluster<'a> {
         };
         let chooser: Box<dyn Chooser> = match policy {
             Policy::Headroom => own(None),
+            Policy::HeadroomGpusOnly => {
+                Box::new(Own::new(trace, Default::default()).for_gpus_only())
+            }
             Policy::Binpack => own(Some(Packing::Binpack)),
             Policy::Spread => own(Some(Packing::Spread)),
             Policy::Fgd => Box::new(Baseline::fgd(trace)),

@@ -129,6 +129,9 @@ fn rows<T>(
             () if name.is_empty() || !names.insert(name.to_owned()) => {
                 Err(format!("{column} is {name:?}; give each row a name of its own"))
             }
+            () if ["total", "sum"].iter().any(|it| name.eq_ignore_ascii_case(it)) => Err(format!(
+                "{column} is {name:?}, as in a row of totals; delete the row, or rename it"
+            )),
             () => read(&row),
         };
         rows.push(read.map_err(|cause| flaw(&record, cause))?);

@@ -10,6 +10,7 @@ use aliquot_cluster::spec::{self, PodReading, Refused};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::PodUid;
 use aliquot_core::ledger::{Ledger, PodRef, Rejection};
+use aliquot_core::placement::Cause;
 use aliquot_core::record::Record;
 use anyhow::Context;
 use axum::extract::State;
@@ -22,6 +23,7 @@ use kube::api::{ObjectMeta, PostParams};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use crate::metrics::Stopwatch;
 use crate::{Scheduler, http, upkeep};
 
 const NO_COUNT: &str =
@@ -68,22 +70,21 @@ struct FilterReply {
     error: String,
 }
 
-fn everywhere(nodes: &[&str], reason: &str) -> BTreeMap<String, String> {
-    nodes.iter().map(|node| (node.to_string(), reason.to_owned())).collect()
-}
-
 async fn filter(
     State(scheduler): State<Arc<Scheduler>>,
     body: String,
 ) -> Result<Json<FilterReply>, BadCall> {
+    let _timed = Stopwatch::start(&scheduler.metrics.filter);
     let NodesCall { pod, node_names } = NodesCall::read(&body)?;
     let mut reply = FilterReply::default();
     let refused = &mut reply.failed_and_unresolvable_nodes;
+    let mut refuse_everywhere = |why: &str| {
+        scheduler.metrics.refuse([Cause::Request]);
+        refused.extend(node_names.iter().map(|node| (node.to_string(), why.to_owned())));
+    };
     match read(&scheduler, &pod) {
-        Err(why) => *refused = everywhere(&node_names, &why.to_string()),
-        Ok(reading) if !reading.missing_counts.is_empty() => {
-            *refused = everywhere(&node_names, NO_COUNT)
-        }
+        Err(why) => refuse_everywhere(&why.to_string()),
+        Ok(reading) if !reading.missing_counts.is_empty() => refuse_everywhere(NO_COUNT),
         Ok(PodReading { request, .. }) if request.is_empty() => {
             let is_ours_to_choose = !pod.spec.as_ref().is_some_and(spec::has_preferences);
             let steer = |ledger: &mut Ledger| {
@@ -101,6 +102,7 @@ async fn filter(
             match scheduler.as_leader(filter).await {
                 Ok(Ok(nodes)) => reply.node_names = nodes,
                 Ok(Err(rejections)) => {
+                    scheduler.metrics.refuse(rejections.iter().filter_map(Rejection::cause));
                     for (node, why) in node_names.into_iter().zip(rejections) {
                         let is_kept = why == Rejection::Nominated;
                         if is_kept { &mut reply.failed_nodes } else { &mut *refused }
@@ -210,6 +212,7 @@ async fn bind(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<BindCall>,
 ) -> Json<BindReply> {
+    let _timed = Stopwatch::start(&scheduler.metrics.bind);
     let pod = PodRef { uid: call.pod_uid, namespace: call.pod_namespace, name: call.pod_name };
     let error =
         bind_pod(&scheduler, &pod, &call.node).await.err().map(|error| format!("{error:#}"));

@@ -1,4 +1,4 @@
-//! The plain listener on which another scheduler calls us.
+//! A listener with no TLS.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

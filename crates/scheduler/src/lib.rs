@@ -8,6 +8,7 @@ mod certificates;
 mod extender;
 mod http;
 mod leadership;
+mod metrics;
 mod probes;
 mod upkeep;
 mod volcano;
@@ -23,6 +24,7 @@ use aliquot_core::placement::Policy;
 use anyhow::{Context, ensure};
 use kube::Client;
 use leadership::Role;
+pub use metrics::Metrics;
 use tokio::time::timeout;
 
 /// Two of the largest objects that the API server takes, or the names of a very large fleet.
@@ -46,6 +48,7 @@ pub struct Config {
     /// On loopback, because whoever reaches it can bind pods.
     pub extender_port: u16,
     pub webhook_address: SocketAddr,
+    pub metrics_address: SocketAddr,
     /// That of the kube-scheduler in the same pod. With none, this is the only replica.
     pub lease: Option<String>,
     pub volcano_address: Option<SocketAddr>,
@@ -56,6 +59,7 @@ struct Scheduler {
     client: Client,
     ledger: Mutex<Ledger>,
     role: tokio::sync::watch::Sender<Role>,
+    metrics: Metrics,
 }
 
 impl Scheduler {
@@ -86,13 +90,14 @@ pub async fn run(
     // Its retries last minutes, by when the ledger has taken a write for settled. And to it, a
     // disruption budget's refusal is only a reason to try again.
     connection.default_retry = false;
-    let (client, (ledger, role)) = (Client::try_from(connection)?, Default::default());
-    let scheduler = Arc::new(Scheduler { config, client, ledger, role });
+    let (client, (ledger, role, metrics)) = (Client::try_from(connection)?, Default::default());
+    let scheduler = Arc::new(Scheduler { config, client, ledger, role, metrics });
     // In tasks of their own, so that no work on the books keeps a call from being accepted.
     tokio::select! {
         ended = tokio::spawn(extender::serve(scheduler.clone())) => ended?,
         ended = tokio::spawn(admission::serve(scheduler.clone(), stop)) => ended?,
         ended = tokio::spawn(volcano::serve(scheduler.clone())) => ended?,
+        ended = tokio::spawn(metrics::serve(scheduler.clone())) => ended?,
         ended = leadership::serve_terms(&scheduler) => ended,
     }
 }

@@ -68,8 +68,7 @@ pub async fn all(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()>
 }
 
 async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
-    // A pod that ends leaves this selection, which the watch shows as a deletion.
-    let live = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+    let live = Config::default().fields(pod::NOT_ENDED);
     let observe = |uid: &_, pod: Option<&Pod>| {
         let mut state =
             pod.map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, it));

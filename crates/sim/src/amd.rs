@@ -27,6 +27,8 @@ pub struct AmdGpu {
 pub struct Process {
     pub pid: u32,
     pub memory_mib: u64,
+    #[serde(default)]
+    pub busy_percent: u32,
 }
 
 /// Device N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
@@ -42,12 +44,16 @@ pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
         let (address, errors) =
             (format!("0000:{bus:02x}:00.0"), format!("ue: {}\nce: 0", card.uncorrected_ecc_errors));
         let used = card.processes.iter().map(|it| it.memory_mib << 20).sum::<u64>().to_string();
-        for Process { pid, memory_mib } in &card.processes {
+        let busy = card.processes.iter().map(|it| it.busy_percent).sum::<u32>().to_string();
+        for Process { pid, memory_mib, busy_percent } in &card.processes {
+            let file = format!("/sys/class/kfd/kfd/proc/{pid}/stats_{}/cu_occupancy", number + 1);
+            tree.file(&file, format!("{}\n", (busy_percent * 104).div_ceil(100)))?;
             let file = format!("/sys/class/kfd/kfd/proc/{pid}/vram_{}", number + 1);
             tree.file(&file, format!("{}\n", memory_mib << 20))?;
         }
         let mut attributes = vec![
             ("mem_info_vram_used", used.as_str()),
+            ("gpu_busy_percent", &busy),
             ("vendor", "0x1002"),
             ("device", "0x740f"),
             ("numa_node", "0"),

@@ -42,7 +42,7 @@ pub fn run(binary: &Path, traces: &Path) -> anyhow::Result<()> {
     let (arrivals, placements) =
         (work.path().join("arrivals.csv"), work.path().join("placements.csv"));
     println!("| | {} |", TRACES.join(" | "));
-    for policy in ["headroom", "fgd", "best-fit", "binpack", "spread"] {
+    for policy in ["headroom", "headroom-gpus-only", "fgd", "best-fit", "binpack", "spread"] {
         row(policy, |trace, seed| {
             fs::write(
                 &arrivals,

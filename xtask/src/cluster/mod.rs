@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs, os, thread};
 
 use aliquot_sim::{Machine, Nodes};
 use anyhow::{Context, anyhow, bail};
@@ -30,7 +30,7 @@ pub struct Setup {
     pub machine: Machine,
     /// TOML for containerd's CRI plugin.
     pub containerd: String,
-    /// Each as for `helm --set`.
+    /// Each as for `helm --set`, or the name of one of the chart's files of values.
     pub values: Vec<String>,
 }
 
@@ -58,6 +58,7 @@ impl Cluster {
     /// A node with the machine's cards, and no Aliquot.
     pub fn bare(setup: &Setup) -> anyhow::Result<Self> {
         let cluster = Self { rig: node(setup)?, no_node: None };
+        cluster.put_on_path(&setup.binary)?;
         cluster.change_machine(&setup.machine).map(|()| cluster)
     }
 
@@ -65,6 +66,9 @@ impl Cluster {
     pub fn move_in(&self, values: &[String]) -> anyhow::Result<()> {
         self.install(values)?;
         self.await_scheduler()?;
+        let agent =
+            ["rollout", "status", "daemonset/aliquot-agent", "-n", NAMESPACE, "--timeout=9s"];
+        self.until("the agent to be ready", || self.kubectl(&agent).map(Some))?;
         self.until("the agent to publish its cards", || {
             let node = self.get(&["node", NODE])?;
             Ok(node["metadata"]["annotations"].get("aliquot.dev/inventory").map(drop))
@@ -73,6 +77,7 @@ impl Cluster {
 
     pub fn start_without_node(setup: &Setup, why: String) -> anyhow::Result<Self> {
         let cluster = Self::control_plane(why)?;
+        cluster.put_on_path(&setup.binary)?;
         cluster.install(&setup.values)?;
         no_node::stand_in(&cluster, setup)?;
         cluster.await_scheduler()?;
@@ -88,6 +93,18 @@ impl Cluster {
         }
         rig.command("up").arg("control-plane").env("RIG_PATH", env::join_paths(path)?).read()?;
         Ok(Self { rig, no_node: Some(why) })
+    }
+
+    fn put_on_path(&self, binary: &Path) -> anyhow::Result<()> {
+        let link =
+            |name| os::unix::fs::symlink(binary, self.rig.directory().join("bin").join(name));
+        Ok(["aliquot", "kubectl-aliquot"].into_iter().try_for_each(link)?)
+    }
+
+    pub fn aliquot(&self, words: &str) -> Command {
+        let mut command = self.command("aliquot");
+        command.args(words.split_whitespace());
+        command
     }
 
     /// Writes one for the chart's account, which alone may write an assignment.
@@ -112,13 +129,17 @@ impl Cluster {
             NAMESPACE,
             "--create-namespace",
         ]);
-        helm.arg(crate::project().join("charts/aliquot"))
-            .arg("--set=image.repository=localhost/aliquot");
+        let chart = crate::project().join("charts/aliquot");
+        helm.arg(&chart).arg("--set=image.repository=localhost/aliquot");
         helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
         helm.arg(format!("--set=scheduler.kubeSchedulerImage.tag=v{}", tools::KUBERNETES_VERSION));
         // A second replica on the same node would only slow every test down.
         helm.arg("--set=scheduler.replicas=1");
-        helm.args(values.iter().map(|value| format!("--set={value}"))).read().map(drop)
+        let flag = |value: &String| match value.contains('=') {
+            true => format!("--set={value}"),
+            false => format!("--values={}", chart.join(value).display()),
+        };
+        helm.args(values.iter().map(flag)).read().map(drop)
     }
 
     /// Waits until the webhook routes a GPU pod.

@@ -3,6 +3,7 @@
 pub mod checkpoint;
 pub mod plugin;
 pub mod retirement;
+pub mod rivals;
 pub mod slots;
 
 use std::path::Path;
@@ -26,6 +27,8 @@ const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock"
 
 /// The kubelet uses it whatever its root directory is.
 const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
+
+const SOCKET_PREFIX: &str = "aliquot-";
 
 pub async fn connect(socket: &Path) -> Result<Channel, tonic::transport::Error> {
     Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await

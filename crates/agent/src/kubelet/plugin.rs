@@ -19,7 +19,7 @@ use tonic::{Request, Response, Status};
 use super::proto::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::proto::registration_client::RegistrationClient;
 use super::slots::Listing;
-use super::{PLUGIN_DIRECTORY, proto};
+use super::{PLUGIN_DIRECTORY, SOCKET_PREFIX, proto};
 use crate::{Agent, handover};
 
 /// Short, because a restarted kubelet fails some of the pods that it admits before we are back.
@@ -93,7 +93,7 @@ async fn serve_once(
     directory: &Path,
     kubelet: Channel,
 ) -> anyhow::Result<()> {
-    let endpoint = format!("aliquot-{}.sock", resource.replace('/', "-"));
+    let endpoint = format!("{SOCKET_PREFIX}{}.sock", resource.replace('/', "-"));
     let socket = directory.join(&endpoint);
     fs::remove_file(&socket)
         .or_else(|it| if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) })?;

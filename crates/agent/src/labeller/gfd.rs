@@ -99,6 +99,10 @@ struct Replicated {
 
 impl File {
     fn read(path: &str) -> anyhow::Result<Self> {
+        ensure!(
+            fs::metadata(path)?.len() <= 1 << 20,
+            "it can have at most 1 MiB, as a ConfigMap can"
+        );
         let options = serde_saphyr::options! { with_snippet: false };
         let file: Option<Self> =
             serde_saphyr::from_reader_with_options(fs::File::open(path)?, options)?;

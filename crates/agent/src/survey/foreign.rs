@@ -10,6 +10,7 @@ use aliquot_core::load::Footprint;
 use aliquot_core::units::Mib;
 use aliquot_devices::{HostRoot, Usage};
 
+use super::Cgroups;
 use crate::SURVEY_PERIOD;
 
 #[derive(Default)]
@@ -35,27 +36,21 @@ impl Census {
         for device in devices {
             device.foreign = published.device(&device.id).map(|it| it.foreign).unwrap_or_default();
             if let Some(usage) = usage.get(&device.id).filter(|_| is_due) {
-                let cgroups = |pid| host.attribute(format!("/proc/{pid}/cgroup"));
-                let measured = measure(&device.id, usage, pods, cgroups);
+                let measured = measure(&device.id, usage, pods, |pid| Cgroups::of(host, pid));
                 device.foreign = foreign::settle(device.foreign, measured, device.reserve);
             }
         }
     }
 }
 
-/// `cgroups` gives those of a process, unless it has just ended.
 fn measure(
     device: &DeviceId,
     usage: &Usage,
     pods: &[(PodUid, Footprint)],
-    cgroups: impl Fn(u32) -> Option<String>,
+    cgroups: impl Fn(u32) -> Option<Cgroups>,
 ) -> Mib {
     let holders = pods.iter().map(|(uid, all)| (uid, all.on(device))).filter(|it| !it.1.is_idle());
-    // The kubelet names a pod's cgroup by its UID, in which systemd wants underscores.
-    let is_strange = |cgroups: String| {
-        let cgroups = cgroups.replace('_', "-");
-        holders.clone().all(|(uid, _)| !cgroups.contains(&*uid.0))
-    };
+    let is_strange = |cgroups: Cgroups| holders.clone().all(|(uid, _)| !cgroups.are_of(uid));
     let strangers =
         usage.processes.iter().filter(|(pid, _)| cgroups(**pid).is_some_and(is_strange));
     let strangers = strangers.map(|(_, memory)| *memory).fold(Mib(0), Mib::saturating_add);
@@ -82,10 +77,11 @@ mod tests {
             (Some("0::/user.slice/session-2.scope"), 5000),
             (None, 0),
         ];
-        let usage = Usage { used: Mib(5000), processes: [(7, Mib(5000))].into() };
+        let usage =
+            Usage { used: Mib(5000), processes: [(7, Mib(5000))].into(), ..Usage::default() };
         for (cgroups, foreign) in cases {
             let measured =
-                measure(&DeviceId("a".into()), &usage, &pods, |_| cgroups.map(String::from));
+                measure(&DeviceId("a".into()), &usage, &pods, |_| cgroups.map(Cgroups::new));
             assert_eq!(measured, Mib(foreign), "{cgroups:?}");
         }
     }

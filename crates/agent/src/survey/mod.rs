@@ -4,15 +4,19 @@ mod chroot;
 mod driver_files;
 mod foreign;
 mod nvidia;
+mod owners;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
-use aliquot_core::inventory::{Device, DeviceId, Inventory, Vendor};
+use aliquot_core::finding::{Check, Finding};
+use aliquot_core::inventory::{Device, DeviceId, Inventory, Mode, Vendor};
 use aliquot_core::labels::{self, Labels, neutral};
 use aliquot_core::settings::Settings;
+use aliquot_core::status::Status;
 use aliquot_devices::{Gpu, HostRoot, LOST, Scan, amd};
+pub use owners::Cgroups;
 
-use crate::Config;
 use crate::cdi::Edits;
 use crate::runtime::{ProbeError, Runtime};
 use crate::tenants::Tenants;
@@ -47,7 +51,7 @@ pub struct Circumstances {
 }
 
 /// What one vendor's driver says.
-struct Findings {
+struct Answer {
     scan: Scan,
     files: Result<Edits, String>,
     labels: Labels,
@@ -67,11 +71,11 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(host: &HostRoot, nvidia_driver_root: Option<PathBuf>) -> Self {
         let (amd, census, runtime, known, missing, logged) = Default::default();
-        let nvidia = nvidia::Nvidia::new(&config.host, config.nvidia_driver_root.clone());
+        let nvidia = nvidia::Nvidia::new(host, nvidia_driver_root);
         Self {
-            host: config.host.clone(),
+            host: host.clone(),
             nvidia,
             amd,
             census,
@@ -88,7 +92,7 @@ impl Surveyor {
         self.known = published;
     }
 
-    pub fn survey(&mut self, circumstances: Circumstances) -> Survey {
+    pub fn survey(&mut self, circumstances: Circumstances) -> (Survey, Status) {
         let Circumstances { runtime, pause, settings, tenants } = circumstances;
         let runtime = match (runtime, self.runtime.take()) {
             // No container starts while the runtime restarts, so its last answer can stand.
@@ -107,30 +111,31 @@ impl Surveyor {
         };
         let (were_missing, mut lost, mut remarks) =
             (std::mem::take(&mut self.missing), Vec::new(), Vec::new());
-        let mut usage = BTreeMap::new();
+        let (mut usage, mut findings) = (BTreeMap::new(), Vec::new());
         for vendor in Vendor::ALL {
-            let findings = match vendor {
+            let answer = match vendor {
                 Vendor::Nvidia => {
                     self.nvidia.look(&self.host, &self.settings, pause.as_deref(), &were_missing)
                 }
                 Vendor::Amd => self.look_at_amd(),
             };
-            match findings {
-                Ok(mut findings) => {
-                    usage.append(&mut findings.scan.usage);
-                    remarks
-                        .extend(findings.scan.problems.iter().map(|it| format!("{vendor}: {it}")));
-                    if findings.scan.has_silent_card {
-                        lost.extend(self.unseen(vendor, &findings.scan.gpus, LOST));
+            match answer {
+                Ok(mut answer) => {
+                    usage.append(&mut answer.scan.usage);
+                    remarks.extend(answer.scan.problems.iter().map(|it| format!("{vendor}: {it}")));
+                    if answer.scan.has_silent_card {
+                        lost.extend(self.unseen(vendor, &answer.scan.gpus, LOST));
                     }
-                    let blocked = runtime
-                        .as_ref()
-                        .map_or_else(|why| Some(why.clone()), |it| it.obstacle(vendor));
-                    self.record(&mut survey, vendor, findings, blocked);
+                    findings.extend(self.record(&mut survey, vendor, answer, &runtime));
                 }
                 // The cards stay listed and labelled, so that nothing blinks while a driver loads.
                 Err(why) if self.host.has_card_of(vendor) => {
                     survey.gpus.extend(self.unseen(vendor, &[], &why));
+                    // A server's own display adapter is often AMD's, and needs no driver of ours.
+                    let is_unsure = vendor == Vendor::Amd && self.known.of(vendor).next().is_none();
+                    let finding =
+                        Check::Driver.told(&why, "check the kernel log").only_warning_if(is_unsure);
+                    findings.extend(self.host.has_gpu_of(vendor).then_some(finding));
                     remarks.push(format!("{vendor}: {why}"));
                 }
                 Err(_) => {}
@@ -149,7 +154,16 @@ impl Surveyor {
             .filter(|it| !self.logged.contains(it))
             .for_each(|remark| tracing::warn!("{remark}"));
         (self.known, self.logged) = (survey.inventory(), remarks);
-        survey
+
+        findings.extend(
+            survey
+                .complaint
+                .iter()
+                .map(|it| Check::Settings.told(it, "correct the chart's `gpus` values")),
+        );
+        let cgroups = |pid| Cgroups::of(&self.host, pid);
+        let attribute = |(id, usage)| (id, owners::attribute(&usage, &tenants.pods, cgroups));
+        (survey, Status { cards: usage.into_iter().map(attribute).collect(), findings })
     }
 
     /// The devices that were known and are not among `seen`, marked with `reason`.
@@ -164,22 +178,37 @@ impl Surveyor {
         self.known.of(vendor).filter(is_unseen).map(mark).collect()
     }
 
+    /// Returns what is wrong with the way from the vendor's cards to a container.
     fn record(
         &self,
         survey: &mut Survey,
         vendor: Vendor,
-        findings: Findings,
-        blocked: Option<String>,
-    ) {
-        let Findings { scan, files, labels } = findings;
+        Answer { scan, files, labels }: Answer,
+        runtime: &Result<Runtime, String>,
+    ) -> Vec<Finding> {
         survey.complaint = survey.complaint.take().or(scan.unoffered);
-        let blocked = files.as_ref().err().cloned().or(blocked);
+        let of_runtime = match runtime {
+            Ok(runtime) => runtime.obstacle(vendor).map(|why| (Check::Cdi, why)),
+            Err(why) => Some((Check::Runtime, why.clone())),
+        };
+        let of_files = files.as_ref().err().map(|why| (Check::Toolkit, why.clone()));
+        let mut findings = BTreeSet::new();
         for mut gpu in scan.gpus {
             let mut nodes = scan.control_nodes.iter().chain(&gpu.nodes);
             let missing = nodes.find(|node| !self.host.has(&node.host_path));
-            let missing =
-                missing.map(|node| format!("the host has no {}", node.host_path.display()));
-            blocked.clone().or(missing).into_iter().for_each(|reason| gpu.device.fail(reason));
+            let missing = missing.map(|node| {
+                let path = node.host_path.display();
+                (Check::Driver, format!("the host has no {path}; load the driver's modules"))
+            });
+            // The card keeps the last reason.
+            for (check, why) in [&missing, &of_runtime, &of_files].into_iter().flatten() {
+                gpu.device.fail(why.clone());
+                let finding = check.told(why, "run it on the host, and mend what it reports");
+                findings.extend((gpu.device.mode != Mode::Host).then_some(finding));
+            }
+            findings.extend(
+                runtime.iter().filter(|_| vendor == Vendor::Nvidia).flat_map(Runtime::remarks),
+            );
             survey.gpus.push(gpu);
         }
         let device_nodes = scan.control_nodes.iter().map(Into::into).collect();
@@ -188,15 +217,16 @@ impl Surveyor {
             survey.labels.merge(labels);
             labelled.insert(vendor);
         }
+        findings.into_iter().collect()
     }
 
-    fn look_at_amd(&mut self) -> Result<Findings, String> {
+    fn look_at_amd(&mut self) -> Result<Answer, String> {
         let facts = self.amd.read(&self.host, self.settings.vendor_labels);
         let mut scan =
             amd::scan(&self.host).map_err(|error| error.to_string())?.under(&self.settings);
         let (facts, problems) = facts.map_err(|error| error.to_string())?;
         scan.problems = problems;
         let labels = labels::amd::labels(&facts, &labels::amd::KINDS);
-        Ok(Findings { scan, files: Ok(Edits::default()), labels })
+        Ok(Answer { scan, files: Ok(Edits::default()), labels })
     }
 }

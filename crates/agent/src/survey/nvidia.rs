@@ -15,7 +15,7 @@ use aliquot_devices::nvidia::Driver;
 use aliquot_devices::{HostRoot, Scan};
 
 use super::driver_files::DriverFiles;
-use super::{Findings, chroot};
+use super::{Answer, chroot};
 use crate::state::{self, STATE_DIRECTORY};
 
 pub struct Nvidia {
@@ -46,13 +46,15 @@ impl Nvidia {
         settings: &Settings,
         pause: Option<&str>,
         were_missing: &BTreeSet<DeviceId>,
-    ) -> Result<Findings, String> {
+    ) -> Result<Answer, String> {
         // On every early return the handle is dropped, and the next look loads the driver anew.
         let open = self.driver.take();
         if let Some(label) = pause {
             // Cutting a card anew resets nothing.
             self.was_reset |= !label.contains("mig");
-            return Err(format!("the GPU Operator has paused the driver's clients ({label})"));
+            return Err(format!(
+                "the GPU Operator has paused the driver's clients ({label}); wait for it to finish"
+            ));
         }
         let mut driver =
             open.map_or_else(|| self.open(host), Ok).inspect_err(|_| self.was_reset = true)?;
@@ -66,7 +68,7 @@ impl Nvidia {
         let labels =
             labels(&reading.facts, settings.mig_strategy, &Sharing::default()).unwrap_or_default();
         self.driver = Some(driver);
-        Ok(Findings { scan, files, labels })
+        Ok(Answer { scan, files, labels })
     }
 
     fn open(&self, host: &HostRoot) -> Result<Driver, String> {

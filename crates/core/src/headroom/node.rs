@@ -4,7 +4,8 @@ use std::ops::{Add, Sub};
 
 use super::mix::Demand;
 use crate::books::{Card, NodeBook};
-use crate::inventory::{Device, Health, Mode};
+use crate::inventory::{Device, Mode};
+use crate::placement::room;
 use crate::units::{Compute, Host, Mib};
 
 /// What some cards offer to future pods.
@@ -83,15 +84,11 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    pub fn of(Card { device, load, .. }: &Card, kinds: &[Kind]) -> Option<Self> {
-        let is_open =
-            device.health == Health::Healthy && load.slots < device.slots && !load.exclusive;
+    pub fn of(card @ Card { device, load, .. }: &Card, kinds: &[Kind]) -> Option<Self> {
+        let (_, compute) = room(card).filter(|_| Kind::covers(device))?;
+        // Under overcommit, several shares can take more than the largest one.
         let taken = load.memory.saturating_add(device.taken_by_others());
-        let (memory, compute) =
-            (device.bookable().saturating_sub(taken), Compute::WHOLE.saturating_sub(load.compute));
-        if !is_open || memory.is_zero() || compute == Compute::NONE || !Kind::covers(device) {
-            return None;
-        }
+        let memory = device.bookable().saturating_sub(taken);
         let kind = kinds.iter().position(|kind| kind.has(device))?;
         Some(Self { kind, memory, compute, is_idle: taken.is_zero(), offer: Offer::default() })
     }

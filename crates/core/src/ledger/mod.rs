@@ -4,6 +4,7 @@
 //! carries it. Every method is synchronous, and takes the time as an argument.
 
 mod chores;
+mod gate;
 mod guests;
 mod nominate;
 mod observe;
@@ -17,11 +18,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 pub use chores::Chore;
+pub use gate::Gate;
 pub use pods::{Applicant, PodRef, PodState, Standing, Stray};
 pub use retry::{RetryRound, Room};
 
 use crate::books::{Books, NodeBook, PodUid};
-use crate::placement::{Misfit, Placement, Placer, Policy};
+use crate::placement::{Cause, Misfit, Placement, Placer, Policy};
 use crate::preemption::Budget;
 use crate::report::Report;
 use crate::request::Request;
@@ -48,6 +50,17 @@ pub enum Rejection {
     Nominated,
     #[error(transparent)]
     Misfit(Misfit),
+}
+
+impl Rejection {
+    /// `None` if it says nothing of the node.
+    pub fn cause(&self) -> Option<Cause> {
+        match self {
+            Self::NotWaiting | Self::Unsettled { .. } | Self::Nominated => None,
+            Self::Unattended | Self::Retiring { .. } => Some(Cause::Node),
+            Self::Misfit(misfit) => misfit.cause(),
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -86,13 +99,6 @@ impl Waiter {
     fn is_nominated(&self) -> bool {
         matches!(self.stage(), Some(Stage::Nominated(_)))
     }
-}
-
-/// Why a node with cards takes no pods, or not all.
-#[derive(Debug, PartialEq, Eq)]
-enum Gate {
-    Unattended,
-    Retiring(BTreeSet<String>),
 }
 
 #[derive(Debug, Default)]
@@ -135,20 +141,20 @@ impl Ledger {
         &self.books
     }
 
+    /// How many GPU pods have no cards, and no promise of any.
+    pub fn waiting(&self) -> usize {
+        self.waiters.values().filter(|it| it.promise.is_none() || it.is_nominated()).count()
+    }
+
     fn placer<'a>(&'a self, request: &'a Request) -> Placer<'a> {
         Placer::new(request, self.policy, &self.books)
     }
 
     fn gate(&self, node: &str, applicant: &Applicant) -> Option<Rejection> {
-        match self.gates.get(node)? {
-            Gate::Unattended => Some(Rejection::Unattended),
-            // A pod that is on the node already has met its kubelet.
-            Gate::Retiring(_) if self.strays.contains_key(&applicant.standing.pod.uid) => None,
-            Gate::Retiring(retiring) => {
-                let resource = applicant.resources.iter().find(|it| retiring.contains(*it))?;
-                Some(Rejection::Retiring { resource: resource.clone() })
-            }
-        }
+        let gate = self.gates.get(node)?;
+        // A pod that is on the node already has met its kubelet.
+        let has_arrived = self.strays.contains_key(&applicant.standing.pod.uid);
+        gate.against(if has_arrived { &[] } else { &applicant.resources })
     }
 
     /// Those of `nodes` that have a book, and are open to the pod.

@@ -225,10 +225,8 @@ impl Ledger {
     }
 
     fn set_gate(&mut self, node: &str) {
-        let gate = self.reports.get(node).and_then(|Report { pod, retiring, .. }| match pod {
-            Some(pod) if !self.agents.contains_key(pod) => Some(Gate::Unattended),
-            _ => (!retiring.is_empty()).then(|| Gate::Retiring(retiring.clone())),
-        });
+        let is_up = |agent: &PodUid| self.agents.contains_key(agent);
+        let gate = self.reports.get(node).and_then(|report| Gate::of(report, is_up));
         if self.gates.remove(node).is_some_and(|before| Some(&before) != gate.as_ref()) {
             self.roomier.nodes.insert(node.to_owned());
         }

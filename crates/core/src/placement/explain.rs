@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::fit::{self, Obstacle, fit};
 use super::misfit::{CardMisfit, Misfit};
-use super::search::Search;
+use super::search::{MAX_CONTAINERS, Search};
 use crate::books::{Card, NodeBook};
 use crate::inventory::{Health, Vendor};
 use crate::load::Load;
@@ -13,13 +13,13 @@ use crate::units::Compute;
 use crate::wishes::Instances;
 
 pub(super) fn misfit(search: &mut Search, book: &NodeBook) -> Misfit {
-    if let Some(error) = book.unreadable() {
-        return Misfit::Unreadable(error.clone());
-    }
-    if let Some(pod) = book.unaccounted() {
-        return Misfit::Unaccounted { pod: pod.to_owned() };
+    if let Some(doubt) = book.doubt() {
+        return doubt;
     }
     let request = search.request();
+    if request.asks.len() > MAX_CONTAINERS {
+        return Misfit::Crowd;
+    }
     let alone = request.asks.iter().find_map(|each| misfit_alone(request, each, book));
     alone.or_else(|| search.quota_in_the_way(book).map(Misfit::Quota)).unwrap_or(Misfit::Together)
 }

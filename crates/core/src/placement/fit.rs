@@ -89,6 +89,19 @@ pub(super) fn free(device: &Device, load: Load) -> Mib {
     unbooked.min(device.memory).saturating_sub(device.taken_by_others())
 }
 
+/// The largest share that a new pod could get of the card. `None` if it can get nothing.
+pub fn room(Card { device, load, .. }: &Card) -> Option<(Mib, Compute)> {
+    let is_offered = match device.mode {
+        Mode::Shared => true,
+        Mode::Whole => device.taken_by_others().is_zero(),
+        Mode::Mig | Mode::Host | Mode::Unknown => false,
+    };
+    let is_open = device.health == Health::Healthy && load.slots < device.slots && !load.exclusive;
+    let (memory, compute) = (free(device, *load), Compute::WHOLE.saturating_sub(load.compute));
+    (is_offered && is_open && !memory.is_zero() && compute > Compute::NONE)
+        .then_some((memory, compute))
+}
+
 pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
     if card.device.is_instance() {
         return Share::whole(&card.device);

@@ -1,5 +1,6 @@
 //! Why a request does not fit. Users read these in pod events, so each gives its numbers.
 
+use super::search::MAX_CONTAINERS;
 use crate::inventory::Mode;
 use crate::quota::OverQuota;
 use crate::record::RecordError;
@@ -64,4 +65,44 @@ pub enum Misfit {
         "each container fits alone, but the cards lack the memory, compute or slots for all together"
     )]
     Together,
+    #[error("a pod can have at most {MAX_CONTAINERS} containers with GPUs; split it")]
+    Crowd,
+}
+
+/// The kinds of misfit, by the names under which the scheduler counts them.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    Memory,
+    Compute,
+    Slots,
+    Cards,
+    Selection,
+    Health,
+    Quota,
+    Node,
+    Request,
+}
+
+impl Misfit {
+    /// `None` for a node with no such cards, which most clusters have for every pod.
+    pub fn cause(&self) -> Option<Cause> {
+        Some(match self {
+            Self::NoCards { .. } => return None,
+            Self::Unreadable(_) | Self::Unaccounted { .. } => Cause::Node,
+            Self::TooFewCards { .. } | Self::Together => Cause::Cards,
+            Self::Unselected { .. } | Self::Numa { .. } => Cause::Selection,
+            Self::Crowd => Cause::Request,
+            Self::Quota(_) => Cause::Quota,
+            Self::NoRoom { nearest, .. } => match nearest {
+                CardMisfit::Unhealthy { .. } => Cause::Health,
+                CardMisfit::Mode { .. } | CardMisfit::Sibling => Cause::Selection,
+                CardMisfit::Memory { .. } | CardMisfit::Foreign { .. } => Cause::Memory,
+                CardMisfit::Compute { .. } | CardMisfit::InUse | CardMisfit::Kept => Cause::Compute,
+                CardMisfit::Slots { .. } => Cause::Slots,
+            },
+        })
+    }
 }

@@ -5,13 +5,16 @@ mod fit;
 mod linked;
 mod misfit;
 mod policy;
+mod remedy;
 mod search;
 #[cfg(test)]
 mod tests;
 
-pub use misfit::{CardMisfit, Misfit};
+pub use fit::room;
+pub use misfit::{CardMisfit, Cause, Misfit};
 use policy::Cost;
 pub use policy::{Packing, Policy, Weights};
+pub use remedy::{Change, Remedy, remedies};
 use search::{Effort, Search};
 
 use crate::assignment::Assignment;

@@ -163,7 +163,7 @@ fn leftover(Card { device, load, .. }: &Card, added: Load) -> [u64; 3] {
 
 impl Policy {
     /// A pod's own, completed by its cluster's.
-    pub(super) fn or(self, cluster: Self) -> Self {
+    pub fn or(self, cluster: Self) -> Self {
         Self { node: self.node.or(cluster.node), card: self.card.or(cluster.card), ..self }
     }
 

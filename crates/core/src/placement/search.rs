@@ -20,7 +20,7 @@ use crate::request::{Ask, ContainerAsk, Request, stages};
 const MAX_DEAD_ENDS: u32 = 1_000;
 
 /// Bounds the depth of the search. No node runs a pod with more.
-const MAX_CONTAINERS: usize = 256;
+pub(super) const MAX_CONTAINERS: usize = 256;
 
 /// How long to look for a better-linked set.
 #[derive(Clone, Copy)]

@@ -97,12 +97,32 @@ impl Node {
 
     /// The memory that each compute process has on it.
     pub fn processes(&self, host: &HostRoot) -> BTreeMap<u32, Mib> {
-        let id = host.attribute(format!("{TOPOLOGY}/{}/gpu_id", self.number)).unwrap_or_default();
-        let process = |pid: String| {
-            let bytes = host.attribute(format!("{PROCESSES}/{pid}/vram_{id}"))?.parse().ok()?;
-            Some((pid.parse().ok()?, Mib::within_bytes(bytes)))
-        };
-        host.names(PROCESSES).into_iter().filter_map(process).collect()
+        let bytes = self.of_processes(host, |id| format!("vram_{id}"));
+        bytes.map(|(pid, bytes)| (pid, Mib::within_bytes(bytes))).collect()
+    }
+
+    /// The percentage of its compute units that each process fills just now. `None` if it has
+    /// processes, and the driver counts this for none.
+    pub fn occupancy(&self, host: &HostRoot) -> Option<BTreeMap<u32, u32>> {
+        let all = u64::from(self.layout?.units.max(1));
+        let percent = |units: u64| u32::try_from(units.min(all) * 100 / all).unwrap_or(100);
+        let filled = self.of_processes(host, |id| format!("stats_{id}/cu_occupancy"));
+        let filled: BTreeMap<_, _> = filled.map(|(pid, units)| (pid, percent(units))).collect();
+        (!filled.is_empty() || self.processes(host).is_empty()).then_some(filled)
+    }
+
+    /// The number in one file of each process. `file` names it from the driver's id for this node.
+    fn of_processes(
+        &self,
+        host: &HostRoot,
+        file: fn(String) -> String,
+    ) -> impl Iterator<Item = (u32, u64)> {
+        let id = host.attribute(format!("{TOPOLOGY}/{}/gpu_id", self.number));
+        let file = file(id.unwrap_or_default());
+        host.names(PROCESSES).into_iter().filter_map(move |pid| {
+            let figure = host.attribute(format!("{PROCESSES}/{pid}/{file}"))?.parse().ok()?;
+            Some((pid.parse().ok()?, figure))
+        })
     }
 
     /// The numbers of the nodes that it reaches over XGMI.

@@ -76,11 +76,15 @@ fn addresses(host: &HostRoot) -> Vec<String> {
 fn is_off_the_bus(host: &HostRoot, pci: &str) -> bool {
     let mut vendor = [0; 2];
     let config = host.locate(format!("/sys/bus/pci/devices/{pci}/config"));
-    host.pci_attribute(pci, "power/runtime_status").is_none_or(|status| status != "suspended")
+    !is_asleep(host, pci)
         && File::open(config).and_then(|mut file| file.read_exact(&mut vendor)).is_ok()
         && vendor == [0xff; 2]
         // So does a healthy virtual function.
         && !host.has(format!("/sys/bus/pci/devices/{pci}/physfn"))
+}
+
+fn is_asleep(host: &HostRoot, pci: &str) -> bool {
+    host.pci_attribute(pci, "power/runtime_status").is_some_and(|status| status == "suspended")
 }
 
 fn device_node(path: String) -> DeviceNode {
@@ -132,12 +136,21 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
 }
 
 fn usage(host: &HostRoot, gpu: &Gpu, node: &kfd::Node) -> Usage {
-    // The figure is the whole card's, and says nothing of one partition.
-    let used = host
-        .pci_attribute(&node.pci, "mem_info_vram_used")
-        .filter(|_| gpu.device.mode == Mode::Shared);
-    let used = used.and_then(|bytes| bytes.parse().ok()).unwrap_or(0);
-    Usage { used: Mib::within_bytes(used), processes: node.processes(host) }
+    // These figures are the whole card's, and say nothing of one partition.
+    let is_uncut = gpu.device.mode == Mode::Shared;
+    let figure = |name| host.pci_attribute(&node.pci, name)?.parse::<u64>().ok();
+    let used = figure("mem_info_vram_used").filter(|_| is_uncut);
+    // Asking could wake it.
+    let busy = match is_asleep(host, &node.pci) {
+        true => Some(0),
+        false => figure("gpu_busy_percent").filter(|_| is_uncut).and_then(|it| it.try_into().ok()),
+    };
+    Usage {
+        used: Mib::within_bytes(used.unwrap_or(0)),
+        processes: node.processes(host),
+        busy,
+        busy_processes: node.occupancy(host),
+    }
 }
 
 fn profile(host: &HostRoot, pci: &str) -> Option<Profile> {

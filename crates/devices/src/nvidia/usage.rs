@@ -1,14 +1,19 @@
-//! Who uses how much memory of each card and MIG instance.
+//! Who uses how much of each card and MIG instance.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use aliquot_core::inventory::DeviceId;
 use aliquot_core::labels::nvidia::Card;
 use aliquot_core::units::Mib;
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::Usage;
+
+/// The driver keeps older samples too, of processes that have since gone idle.
+const RECENT: Duration = Duration::from_secs(5);
 
 pub fn read(nvml: &Nvml, cards: &[Card]) -> BTreeMap<DeviceId, Usage> {
     let mut all = BTreeMap::new();
@@ -34,5 +39,23 @@ fn of(device: &Device) -> Usage {
             UsedGpuMemory::Unavailable => None,
         });
     let used = device.memory_info().map_or(0, |memory| memory.used);
-    Usage { used: Mib::within_bytes(used), processes: processes.collect() }
+    Usage {
+        used: Mib::within_bytes(used),
+        processes: processes.collect(),
+        busy: device.utilization_rates().ok().map(|rates| rates.gpu),
+        busy_processes: busy_processes(device),
+    }
+}
+
+fn busy_processes(device: &Device) -> Option<BTreeMap<u32, u32>> {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).ok()?.saturating_sub(RECENT);
+    let mut samples = match device.process_utilization_stats(u64::try_from(since.as_micros()).ok())
+    {
+        Ok(samples) => samples,
+        // Its way to say that none was busy.
+        Err(NvmlError::NotFound) => Vec::new(),
+        Err(_) => return None,
+    };
+    samples.sort_by_key(|sample| sample.timestamp);
+    Some(samples.into_iter().map(|sample| (sample.pid, sample.sm_util)).collect())
 }

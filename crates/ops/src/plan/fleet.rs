@@ -92,7 +92,7 @@ impl NodeEntry {
         }
         let free = free.map(|(resource, size)| (resource.to_owned(), size)).into();
         let (taints, report) = Default::default();
-        Ok(Host { name, labels, taints, free, inventory: Ok(inventory), report })
+        Ok(Host { name, labels, taints, free, inventory: Ok(inventory), report, gate: None })
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use aliquot_cluster::{node, spec};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::Inventory;
+use aliquot_core::ledger::Gate;
 use aliquot_core::record::RecordError;
 use aliquot_core::report::Report;
 use aliquot_core::request::stages;
@@ -29,6 +30,8 @@ pub struct Host {
     pub free: Amounts,
     pub inventory: Result<Inventory, RecordError>,
     pub report: Report,
+    /// Only a live cluster shows whether a node's agent runs.
+    pub gate: Option<Gate>,
 }
 
 /// What a pod needs of a node, GPUs aside.
@@ -126,8 +129,8 @@ impl Host {
         }
         let spec = node.spec.unwrap_or_default();
         let mut taints = spec.taints.unwrap_or_default();
-        if spec.unschedulable == Some(true) {
-            let (key, effect) = ("node.kubernetes.io/unschedulable".into(), "NoSchedule".into());
+        let (key, effect) = ("node.kubernetes.io/unschedulable".to_owned(), "NoSchedule".into());
+        if spec.unschedulable == Some(true) && taints.iter().all(|it| it.key != key) {
             taints.push(Taint { key, effect, ..Taint::default() });
         }
         Ok(Self {
@@ -137,19 +140,21 @@ impl Host {
             labels: node.metadata.labels.unwrap_or_default(),
             taints,
             free,
+            gate: None,
         })
     }
 
     /// What keeps the pod off this node for good, however empty it is.
-    pub fn mismatch(&self, needs: &Needs) -> Option<Objection<'_>> {
-        let taint = self.repelling(needs).map(Objection::Taint);
-        taint.or_else(|| (!self.is_selected(needs)).then_some(Objection::Selector))
+    pub fn mismatches<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = Objection<'a>> {
+        let selector = (!self.is_selected(needs)).then_some(Objection::Selector);
+        self.repelling(needs).map(Objection::Taint).chain(selector)
     }
 
-    /// The key of a taint that keeps the pod off.
-    pub fn repelling(&self, needs: &Needs) -> Option<&str> {
-        let mut taints = self.taints.iter().filter(|taint| !needs.tolerates(taint));
-        taints.find(|taint| taint.effect != SOFT_TAINT).map(|taint| taint.key.as_str())
+    /// The keys of the taints that keep the pod off.
+    pub fn repelling<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = &'a str> {
+        let taints =
+            self.taints.iter().filter(|it| it.effect != SOFT_TAINT && !needs.tolerates(it));
+        taints.map(|taint| taint.key.as_str())
     }
 
     pub fn free_host(&self) -> aliquot_core::units::Host {
@@ -176,15 +181,15 @@ impl Host {
             .sum()
     }
 
-    pub fn objection<'a>(&'a self, needs: &'a Needs) -> Option<Objection<'a>> {
+    pub fn objections<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = Objection<'a>> {
         let lacks = |(name, size): &(&String, &u128)| match self.free.get(*name) {
             Some(free) => free < *size,
             // Only an extended resource has a domain, and a node that omits one has none of it.
             None => name.contains('/'),
         };
-        self.mismatch(needs).or_else(|| {
-            needs.amounts.iter().find(lacks).map(|(name, _)| Objection::Insufficient(name))
-        })
+        let lacking =
+            needs.amounts.iter().filter(lacks).map(|(name, _)| Objection::Insufficient(name));
+        self.mismatches(needs).chain(lacking)
     }
 
     pub fn take(&mut self, needs: &Needs) {

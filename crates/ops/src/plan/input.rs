@@ -3,27 +3,35 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::workload::template_pointer;
-use aliquot_cluster::{namespace, quota};
+use aliquot_cluster::{pod, quota};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::quota::Quota;
-use k8s_openapi::api::core::v1::ResourceQuota;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use kube::ResourceExt;
+use serde_json::{Value, json};
 
 use super::fleet::Fleet;
 use super::host::{Host, amount};
-use super::workload::{self, Copies, Template, Workload};
+use super::workload::{self, Copies, Template, Workload, namespace_or};
 use super::yaml::{FileError, Flaw, Source, typed};
 use super::{MAX_NODES, MAX_PODS};
+use crate::snapshot::Snapshot;
 
 #[derive(Default)]
 pub struct Input {
     dialects: Dialects,
+    /// For the objects that name none. Empty is `default`.
+    pub namespace: String,
     pub(super) hosts: BTreeMap<String, Host>,
     pub(super) workloads: Vec<Workload>,
     /// By namespace and name.
     pub(super) quotas: BTreeMap<(String, String), Quota>,
     pub(super) notes: BTreeSet<String>,
+    /// Of a live cluster's quotas. They matter once a pod of that namespace is planned.
+    notes_by_namespace: BTreeMap<String, BTreeSet<String>>,
     pod_count: usize,
+    /// How many of the first workloads are a live cluster's own. They count, and are not reported.
+    pub(super) residents: usize,
 }
 
 impl Input {
@@ -33,6 +41,37 @@ impl Input {
 
     pub fn read(&mut self, file: &str, bytes: &[u8]) -> Result<(), FileError> {
         Source::new(file, bytes).for_each(|document| self.take(&document, None))
+    }
+
+    /// It comes before any file. Of the pods it takes those that have a node, and last `subject`.
+    pub fn add_cluster(
+        &mut self,
+        snapshot: &Snapshot,
+        subject: Option<&Pod>,
+    ) -> anyhow::Result<()> {
+        let unread = |name: String| move |flaw: Flaw| anyhow::anyhow!("{name}: {flaw}");
+        for node in &snapshot.nodes {
+            let host = Host::from_node((**node).clone())
+                .map(|host| Host { gate: snapshot.gate(node), ..host });
+            host.and_then(|host| self.add_host(host)).map_err(unread(node.name_any()))?;
+        }
+        let is_resident = |it: &&Pod| {
+            pod::node_name(it).is_some() && subject.is_none_or(|own| own.uid() != it.uid())
+        };
+        for pod in snapshot.pods.iter().map(|it| &**it).filter(is_resident).chain(subject) {
+            self.take(&json!(pod), None).map_err(unread(pod.name_any()))?;
+        }
+        self.residents = self.workloads.len();
+        self.notes.clear();
+        for quota in &snapshot.quotas {
+            self.add_quota((**quota).clone()).map_err(unread(quota.name_any()))?;
+            let remarks = std::mem::take(&mut self.notes);
+            self.notes_by_namespace
+                .entry(quota.namespace().unwrap_or_default())
+                .or_default()
+                .extend(remarks);
+        }
+        Ok(())
     }
 
     /// The items of a `PodList` and the like state no kind of their own.
@@ -112,7 +151,7 @@ impl Input {
             }
         }
         self.notes.extend(remarks.iter().map(|remark| format!("{name}: {remark}")));
-        self.quotas.insert((namespace(&metadata), name), quota);
+        self.quotas.insert((namespace_or(&metadata, &self.namespace), name), quota);
         Ok(())
     }
 
@@ -147,7 +186,9 @@ impl Input {
                 format!("plan takes at most {MAX_PODS} pods; split the input"),
             ));
         }
-        self.workloads.push(Workload::read(template, &self.dialects, &mut self.notes)?);
+        let workload = Workload::read(template, &self.dialects, &self.namespace, &mut self.notes)?;
+        self.notes.extend(self.notes_by_namespace.remove(&workload.namespace).unwrap_or_default());
+        self.workloads.push(workload);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Places manifests on a fleet, in order, by the scheduler's own code and with no cluster.
 
+mod explain;
 mod fleet;
 mod host;
 mod input;
@@ -13,9 +14,10 @@ use std::collections::BTreeMap;
 
 use aliquot_core::inventory::{DeviceId, Index};
 use aliquot_core::units::{Compute, Mib};
+pub use explain::{Explanation, explain};
 pub use input::Input;
 pub use planner::plan;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 pub use yaml::FileError;
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -53,15 +55,6 @@ pub struct CardPlan {
     pub index: Option<Index>,
     #[serde(rename = "memoryMiB")]
     pub memory: Mib,
-    #[serde(rename = "computePercent", serialize_with = "as_percent")]
+    #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
     pub compute: Compute,
-}
-
-/// `30`, not `30.0`, which some JSON readers refuse as an integer.
-fn as_percent<S: Serializer>(compute: &Compute, serializer: S) -> Result<S::Ok, S::Error> {
-    if compute.0.is_multiple_of(10) {
-        serializer.serialize_u32(compute.0 / 10)
-    } else {
-        serializer.serialize_f64(compute.as_percent())
-    }
 }

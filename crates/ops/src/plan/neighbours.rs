@@ -190,7 +190,7 @@ impl<'a> Neighbours<'a> {
             spread.is_none_or(|it| {
                 (it.node_affinity_policy.as_deref() == Some("Ignore") || host.is_selected(needs))
                     && (it.node_taints_policy.as_deref() != Some("Honor")
-                        || host.repelling(needs).is_none())
+                        || host.repelling(needs).next().is_none())
             })
         };
         let mut counts = HashMap::<String, i64>::new();

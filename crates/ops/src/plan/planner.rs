@@ -1,14 +1,15 @@
 //! Takes the pods one by one, as the scheduler would.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
 use aliquot_core::assignment::{Assignment, Grant};
 use aliquot_core::books::{Books, PodUid};
-use aliquot_core::ledger::Stray;
+use aliquot_core::ledger::{Rejection, Stray};
 use aliquot_core::placement::{Placer, Policy};
 use aliquot_core::request::Request;
 
+use super::explain::Refusal;
 use super::host::{Host, Objection};
 use super::input::Input;
 use super::neighbours::{Neighbours, Outlook};
@@ -21,9 +22,16 @@ const CAUSES_SHOWN: usize = 3;
 
 type Outcome = Result<(String, Assignment), String>;
 
-struct Planner<'a> {
+/// The nodes and quotas, before any pod.
+pub struct Stage {
     hosts: BTreeMap<String, Host>,
     books: Books,
+    notes: BTreeSet<String>,
+}
+
+pub struct Planner<'a> {
+    pub hosts: BTreeMap<String, Host>,
+    pub books: Books,
     policy: Policy,
     arrivals: i64,
     neighbours: Neighbours<'a>,
@@ -34,72 +42,42 @@ struct Planner<'a> {
 }
 
 /// One pod's turn.
-struct Attempt<'a> {
+pub struct Attempt<'a> {
     workload: &'a Workload,
     request: &'a Request,
     outlook: Outlook<'a>,
     /// The node to which it is tied.
-    only: Option<&'a str>,
+    pub only: Option<&'a str>,
 }
 
 impl Attempt<'_> {
-    fn objection<'a>(&'a self, host: &'a Host) -> Option<Objection<'a>> {
-        host.objection(&self.workload.needs).or_else(|| self.outlook.objection(host))
+    pub fn objections<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = Objection<'a>> {
+        let of_neighbours = std::iter::once_with(|| self.outlook.objection(host)).flatten();
+        let all = host.objections(&self.workload.needs).chain(of_neighbours);
+        all.take(if self.workload.has_arrived { 0 } else { usize::MAX })
     }
+
+    pub fn gate(&self, host: &Host) -> Option<Rejection> {
+        let resources = if self.workload.has_arrived { &[][..] } else { &self.workload.resources };
+        host.gate.as_ref().filter(|_| !self.request.is_empty())?.against(resources)
+    }
+
+    pub fn is_open(&self, host: &Host) -> bool {
+        self.objections(host).next().is_none() && self.gate(host).is_none()
+    }
+}
+
+/// What the books call the running pod at this place among the workloads.
+pub fn resident(at: usize) -> PodUid {
+    PodUid(format!("running-{at}").into())
 }
 
 /// `policy` is for the pods that name none.
 pub fn plan(input: Input, policy: Policy) -> Plan {
-    let Input { hosts, mut workloads, quotas, mut notes, .. } = input;
-    // A controller whose pods are in the input must not be counted again.
-    let owners: HashSet<_> =
-        workloads.iter().flat_map(|workload| workload.owners.clone()).collect();
-    workloads.retain(|workload| !workload.aliases.iter().any(|alias| owners.contains(alias)));
-    if hosts.is_empty() {
-        notes.insert(
-            "the input has no nodes; add a Fleet, or the output of `kubectl get nodes -o yaml`"
-                .into(),
-        );
-    }
-    let mut books = Books::default();
-    for host in hosts.values() {
-        books.set_inventory(&host.name, host.inventory.clone());
-        books.set_allocatable(&host.name, Some(host.free_host()));
-    }
-    for ((namespace, name), quota) in quotas {
-        books.set_quota(&namespace, &name, quota);
-    }
-    for workload in &mut workloads {
-        if let Standing::Stray(stray) = &workload.standing {
-            workload.standing = adopt(stray, hosts.get(&stray.node));
-        }
-    }
-    let turns = hosts.keys().cloned().collect();
-    let mut planner = Planner {
-        hosts,
-        books,
-        policy,
-        arrivals: 0,
-        neighbours: Neighbours::default(),
-        turns,
-        refused: VecDeque::new(),
-    };
-
-    // Running pods are facts, wherever they stand in the input.
-    for (at, workload) in workloads.iter().enumerate() {
-        if let (Standing::Running { holding, .. }, Some(node)) =
-            (&workload.standing, &workload.node_name)
-        {
-            let uid = PodUid(format!("running-{at}").into());
-            workload.request.iter().for_each(|request| planner.note(&uid, request));
-            match holding {
-                Some(holding) => drop(planner.books.hold(&uid, node, holding.clone())),
-                None => planner.add_guest(&uid, workload, node),
-            }
-            planner.settle(workload, node);
-        }
-    }
-    let mut pods = Vec::new();
+    let residents = input.residents;
+    let (workloads, mut stage) = Planner::prepare(input);
+    let notes = std::mem::take(&mut stage.notes).into_iter().collect();
+    let (mut planner, mut pods) = (Planner::new(stage, policy, &workloads), Vec::new());
     for workload in &workloads {
         for (name, node) in planner.copies(workload) {
             let outcome =
@@ -107,7 +85,7 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
             pods.push(planner.report(workload, name, outcome));
         }
     }
-    Plan { pods, notes: notes.into_iter().collect() }
+    Plan { pods: pods.into_iter().skip(residents).collect(), notes }
 }
 
 /// A manifest has no status to show that it has run, so here a peer's record is enough.
@@ -125,6 +103,73 @@ fn adopt(stray: &Stray, host: Option<&Host>) -> Standing {
 }
 
 impl<'a> Planner<'a> {
+    pub fn prepare(input: Input) -> (Vec<Workload>, Stage) {
+        let Input { hosts, mut workloads, quotas, mut notes, residents, .. } = input;
+        // A controller whose pods are in the input must not be counted again.
+        let owners: HashSet<_> =
+            workloads[residents..].iter().flat_map(|it| it.owners.clone()).collect();
+        let is_counted = |it: &mut Workload| it.aliases.iter().any(|alias| owners.contains(alias));
+        workloads.extract_if(residents.., is_counted).for_each(drop);
+        if hosts.is_empty() {
+            notes.insert(
+                "the input has no nodes; add a Fleet, or --live for the cluster's own".into(),
+            );
+        }
+        let mut books = Books::default();
+        for host in hosts.values() {
+            books.set_inventory(&host.name, host.inventory.clone());
+            books.set_allocatable(&host.name, Some(host.free_host()));
+        }
+        for ((namespace, name), quota) in quotas {
+            books.set_quota(&namespace, &name, quota);
+        }
+        for workload in &mut workloads {
+            if let Standing::Stray(stray) = &workload.standing {
+                workload.standing = adopt(stray, hosts.get(&stray.node));
+            }
+        }
+        (workloads, Stage { hosts, books, notes })
+    }
+
+    /// Running pods are facts, so they are booked at once, wherever they stand in the input.
+    pub fn new(
+        Stage { hosts, books, .. }: Stage,
+        policy: Policy,
+        workloads: &'a [Workload],
+    ) -> Self {
+        let (turns, (arrivals, neighbours, refused)) =
+            (hosts.keys().cloned().collect(), Default::default());
+        let mut planner = Self { hosts, books, policy, arrivals, neighbours, turns, refused };
+        for (at, workload) in workloads.iter().enumerate() {
+            if let (Standing::Running { holding, .. }, Some(node)) =
+                (&workload.standing, &workload.node_name)
+            {
+                let uid = resident(at);
+                workload.request.iter().for_each(|request| planner.note(&uid, request));
+                match holding {
+                    Some(holding) => drop(planner.books.hold(&uid, node, holding.clone())),
+                    None => planner.add_guest(&uid, workload, node),
+                }
+                planner.settle(workload, node);
+            }
+        }
+        planner.books.learn();
+        planner
+    }
+
+    pub fn attempt<'b>(
+        &mut self,
+        workload: &'a Workload,
+        request: &'a Request,
+        only: Option<&'b str>,
+    ) -> Attempt<'b>
+    where
+        'a: 'b,
+    {
+        let outlook = self.neighbours.outlook(&workload.company, &workload.needs, &self.hosts);
+        Attempt { workload, request, outlook, only }
+    }
+
     /// Each pod's name, and the node to which it is tied.
     fn copies(&self, workload: &Workload) -> Vec<(String, Option<String>)> {
         let Workload { name, node_name, needs, .. } = workload;
@@ -134,7 +179,8 @@ impl<'a> Planner<'a> {
                 (0..count).map(|at| (format!("{name}-{at}"), node_name.clone())).collect()
             }
             Copies::OnEachNode => {
-                let matching = self.hosts.values().filter(|host| host.mismatch(needs).is_none());
+                let matching =
+                    self.hosts.values().filter(|host| host.mismatches(needs).next().is_none());
                 matching
                     .map(|host| (format!("{name}-{}", host.name), Some(host.name.clone())))
                     .collect()
@@ -153,16 +199,17 @@ impl<'a> Planner<'a> {
         let request = workload.request.as_ref().map_err(ToString::to_string)?;
         self.note(&uid, request);
         self.books.learn();
-        let outlook = self.neighbours.outlook(&workload.company, &workload.needs, &self.hosts);
-        let is_plain = only.is_none() && outlook.is_indifferent();
-        let is_alike =
-            |other: &Workload| other.request == workload.request && other.needs == workload.needs;
+        let attempt = self.attempt(workload, request, only);
+        let is_plain = only.is_none() && attempt.outlook.is_indifferent();
+        let is_alike = |other: &Workload| {
+            (&other.request, &other.needs, &other.resources)
+                == (&workload.request, &workload.needs, &workload.resources)
+        };
         if let Some((_, reason)) =
             self.refused.iter().find(|(other, _)| is_plain && is_alike(other))
         {
             return Err(reason.clone());
         }
-        let attempt = Attempt { workload, request, outlook, only };
         let Some((node, assignment)) = self.place(&attempt, &uid) else {
             let reason = self.reason(&attempt);
             if is_plain {
@@ -198,8 +245,7 @@ impl<'a> Planner<'a> {
     fn place(&mut self, attempt: &Attempt, uid: &PodUid) -> Option<(String, Assignment)> {
         let Attempt { workload, request, outlook, only } = attempt;
         let mut placer = Placer::new(request, self.policy, &self.books);
-        let open =
-            |name: &str| self.hosts.get(name).filter(|host| attempt.objection(host).is_none());
+        let open = |name: &str| self.hosts.get(name).filter(|host| attempt.is_open(host));
         let favourites = (workload.has_preferences && only.is_none()).then(|| {
             let roomy = if request.is_empty() {
                 self.hosts.keys().map(String::as_str).collect()
@@ -236,56 +282,62 @@ impl<'a> Planner<'a> {
         Some((placement.node, placement.assignment))
     }
 
-    fn reason(&self, attempt: &Attempt) -> String {
-        let (only, mut placer) =
-            (attempt.only, Placer::new(attempt.request, self.policy, &self.books));
-        let hosts: Vec<_> = match only {
-            Some(node) => self.hosts.get(node).into_iter().collect(),
-            None => self.hosts.values().collect(),
-        };
-        let mut nodes_by_cause = HashMap::<String, (usize, &str)>::new();
-        for host in &hosts {
-            let misfit = || placer.explain(self.books.node(&host.name)).to_string();
-            let cause =
-                attempt.objection(host).map_or_else(misfit, |objection| objection.to_string());
-            nodes_by_cause.entry(cause).or_insert((0, &host.name)).0 += 1;
+    /// The nodes that cannot take the pod, by cause, the commonest first.
+    pub fn refusals(&self, attempt: &Attempt) -> Vec<Refusal> {
+        let mut placer = Placer::new(attempt.request, self.policy, &self.books);
+        let mut nodes_by_cause = HashMap::<String, Vec<String>>::new();
+        for host in self.hosts.values().filter(|host| attempt.only.is_none_or(|it| it == host.name))
+        {
+            let book = self.books.node(&host.name);
+            let has_no_room =
+                !attempt.request.is_empty() && !book.is_some_and(|it| placer.fits(it));
+            let misfit = has_no_room.then(|| placer.explain(book));
+            let cause = match (attempt.objections(host).next(), attempt.gate(host), misfit) {
+                // All else about a node with no such cards is beside the point.
+                (.., Some(misfit)) if misfit.cause().is_none() => misfit.to_string(),
+                (Some(lack @ Objection::Insufficient(_)), _, Some(misfit)) => {
+                    format!("{misfit}, and {lack}")
+                }
+                (Some(objection), ..) => objection.to_string(),
+                (_, Some(gate), _) => gate.to_string(),
+                (.., Some(misfit)) => misfit.to_string(),
+                _ => continue,
+            };
+            nodes_by_cause.entry(cause).or_default().push(host.name.clone());
         }
-        let mut causes: Vec<_> = nodes_by_cause.into_iter().collect();
-        causes.sort_by_key(|(_, (count, first))| (Reverse(*count), *first));
-        let mut parts: Vec<_> = causes
-            .iter()
-            .take(CAUSES_SHOWN)
-            .map(|(cause, (count, first))| match count {
-                1 => format!("{first}: {cause}"),
-                _ => format!("{first} and {} more: {cause}", count - 1),
-            })
-            .collect();
-        let others: usize = causes.iter().skip(CAUSES_SHOWN).map(|(_, (count, _))| count).sum();
+        let mut all: Vec<_> =
+            nodes_by_cause.into_iter().map(|(cause, nodes)| Refusal { cause, nodes }).collect();
+        all.sort_by_cached_key(|it| (Reverse(it.nodes.len()), it.nodes.first().cloned()));
+        all
+    }
+
+    fn reason(&self, attempt: &Attempt) -> String {
+        let refusals = self.refusals(attempt);
+        let spell =
+            |Refusal { cause, nodes }: &Refusal| format!("{}: {cause}", crate::abridged(nodes, 1));
+        let mut parts: Vec<_> = refusals.iter().take(CAUSES_SHOWN).map(spell).collect();
+        let others: usize = refusals.iter().skip(CAUSES_SHOWN).map(|it| it.nodes.len()).sum();
         if others > 0 {
             parts.push(format!("{others} more for other causes"));
         }
-        match only {
-            Some(node) if hosts.is_empty() => format!("the input has no node {node:?}"),
-            None if hosts.is_empty() => "the input has no nodes".to_owned(),
+        match attempt.only {
+            Some(node) if refusals.is_empty() => format!("the input has no node {node:?}"),
+            None if refusals.is_empty() => "the input has no nodes".to_owned(),
             _ => parts.join("; "),
         }
     }
 
     fn report(&self, workload: &Workload, name: String, outcome: Outcome) -> PodPlan {
         let namespace = workload.namespace.clone();
-        let (node, assignment) = match outcome {
-            Ok(placed) => placed,
-            Err(reason) => {
-                return PodPlan {
-                    namespace,
-                    name,
-                    node: None,
-                    containers: BTreeMap::new(),
-                    reason: Some(reason),
-                };
-            }
+        let (node, containers, reason) = match outcome {
+            Ok((node, assignment)) => (Some(node.clone()), self.cards(&node, assignment), None),
+            Err(reason) => (None, BTreeMap::new(), Some(reason)),
         };
-        let cards = self.books.node(&node).map_or(&[][..], |book| book.cards());
+        PodPlan { namespace, name, node, containers, reason }
+    }
+
+    pub fn cards(&self, node: &str, assignment: Assignment) -> BTreeMap<String, Vec<CardPlan>> {
+        let cards = self.books.node(node).map_or(&[][..], |book| book.cards());
         let describe = |Grant { id, share }| CardPlan {
             index: cards.iter().find(|card| card.device.id == id).map(|card| card.device.index),
             uuid: id,
@@ -293,9 +345,8 @@ impl<'a> Planner<'a> {
             compute: share.compute,
         };
         let containers = assignment.containers.into_iter();
-        let containers = containers
+        containers
             .map(|(name, grants)| (name, grants.into_iter().map(describe).collect()))
-            .collect();
-        PodPlan { namespace, name, node: Some(node), containers, reason: None }
+            .collect()
     }
 }

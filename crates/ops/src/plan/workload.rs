@@ -47,9 +47,13 @@ pub struct Workload {
     pub copies: Copies,
     pub request: Result<Request, Refused>,
     pub needs: Needs,
+    /// The extended resources that its limits name.
+    pub resources: Vec<String>,
     pub company: Company,
     pub has_preferences: bool,
     pub node_name: Option<String>,
+    /// Whether a kubelet has it already, so that only its cards are left to find.
+    pub has_arrived: bool,
     pub standing: Standing,
 }
 
@@ -68,6 +72,7 @@ impl Workload {
     pub fn read(
         template: Template,
         dialects: &Dialects,
+        usual_namespace: &str,
         notes: &mut BTreeSet<String>,
     ) -> Result<Self, Flaw> {
         let Template { object, kind, pointer, copies, suffix } = template;
@@ -82,7 +87,7 @@ impl Workload {
         let own = metadata_at("/metadata")?;
         let name = own.name.clone().or(own.generate_name.clone());
         let name = name.ok_or_else(|| Flaw::new("metadata", format!("a {kind} needs a name")))?;
-        let namespace = namespace(&own);
+        let namespace = namespace_or(&own, usual_namespace);
 
         let (at_metadata, at_spec) = (format!("{pointer}/metadata"), format!("{pointer}/spec"));
         let mut metadata = if part(&at_metadata).is_ok() {
@@ -110,6 +115,10 @@ impl Workload {
         });
 
         let node_name = spec.node_name.clone().filter(|it| !it.is_empty());
+        let resources = spec::members(&spec)
+            .flat_map(spec::Member::extended_resources)
+            .map(String::from)
+            .collect();
         let has_preferences = spec::has_preferences(&spec);
         let standing = if kind == "Pod" {
             let status = object.get("status").filter(|status| status["phase"].is_string());
@@ -134,12 +143,19 @@ impl Workload {
             copies,
             request,
             needs,
+            resources,
             company,
             has_preferences,
+            has_arrived: kind == "Pod" && node_name.is_some() && own.uid.is_some(),
             node_name,
             standing,
         })
     }
+}
+
+pub fn namespace_or(metadata: &ObjectMeta, usual: &str) -> String {
+    let own = metadata.namespace.clone().filter(|it| !it.is_empty());
+    namespace(&ObjectMeta { namespace: own.or(Some(usual.to_owned())), ..ObjectMeta::default() })
 }
 
 fn standing(dialects: &Dialects, pod: &Pod, has_node: bool) -> Standing {

@@ -6,7 +6,11 @@ use std::fmt;
 use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
-use serde_saphyr::Spanned;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{Error, Spanned};
+
+const MAX_DEPTH: usize = 64;
+const MAX_ANCHORED: usize = 100_000;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{file}:{line}: {cause}")]
@@ -38,6 +42,15 @@ impl Flaw {
     pub fn inside(mut self, parent: &str) -> Self {
         self.path.splice(0..0, parent.split('/').filter(|key| !key.is_empty()).map(String::from));
         self
+    }
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if !self.path.is_empty() {
+            write!(f, "{}: ", self.path.join("."))?;
+        }
+        f.write_str(&self.cause)
     }
 }
 
@@ -88,18 +101,20 @@ impl<'a> Source<'a> {
         {
             let document = document.map_err(|broken| {
                 let line = broken.location().map_or(1, |place| place.line().max(1));
-                error(
-                    line,
-                    broken
-                        .without_snippet()
-                        .render_with_formatter(&serde_saphyr::UserMessageFormatter),
-                )
+                let broken = broken.without_snippet();
+                let mut cause = broken.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+                // The scanner has a limit of its own, which it can reach first.
+                if matches!(broken, Error::Budget { breach: BudgetBreach::Depth { .. }, .. })
+                    || cause.starts_with("recursion limit")
+                {
+                    cause = format!("a document can be nested at most {MAX_DEPTH} levels deep");
+                } else if cause.contains("RecordedAnchorEvents") {
+                    cause = format!("a document's anchors can hold at most {MAX_ANCHORED} values, with their aliases expanded");
+                }
+                error(line, cause)
             })?;
-            take(document).map_err(|Flaw { path, cause }| {
-                let field =
-                    if path.is_empty() { String::new() } else { format!("{}: ", path.join(".")) };
-                error(self.line_of(number, &path), field + &cause)
-            })?;
+            take(document)
+                .map_err(|flaw| error(self.line_of(number, &flaw.path), flaw.to_string()))?;
         }
         Ok(())
     }
@@ -123,6 +138,8 @@ fn options() -> serde_saphyr::Options {
     // One List can hold a whole cluster, so only the file's size bounds a document. The bounds
     // on nesting and on what aliases expand to stay.
     let budget = serde_saphyr::budget! {
+        max_depth: MAX_DEPTH,
+        max_recorded_anchor_events: MAX_ANCHORED,
         max_reader_input_bytes: None,
         max_documents: usize::MAX,
         max_events: usize::MAX,

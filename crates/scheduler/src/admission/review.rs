@@ -157,6 +157,7 @@ mod tests {
             dialects: Default::default(),
             policy: Default::default(),
             extender_port: 0,
+            metrics_address: ([127, 0, 0, 1], 0).into(),
             lease: None,
             volcano_address: None,
             webhook_address: ([127, 0, 0, 1], 0).into(),

@@ -285,13 +285,17 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     count: *mut c_uint,
     out: *mut Process,
 ) -> Code {
-    let all: Vec<_> = processes(device).collect();
     // SAFETY: the caller passes a count, and room for that many processes.
+    unsafe { put_all(out, count, processes(device).collect()) }
+}
+
+unsafe fn put_all<T>(out: *mut T, count: *mut c_uint, all: Vec<T>) -> Code {
+    // SAFETY: the caller passes a count, and room for that many.
     unsafe {
         if all.len() > count.replace(all.len().try_into().unwrap_or(0)) as usize {
             return INSUFFICIENT_SIZE;
         }
-        all.into_iter().enumerate().for_each(|(at, process)| out.add(at).write(process));
+        all.into_iter().enumerate().for_each(|(at, each)| out.add(at).write(each));
     }
     SUCCESS
 }
@@ -305,6 +309,45 @@ pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
 ) -> Code {
     // SAFETY: the caller's pointers, passed on.
     unsafe { nvmlDeviceGetComputeRunningProcesses_v3(device, count, out) }
+}
+
+/// The id, the time in microseconds, and the percentages of compute, memory, encoder and decoder.
+#[repr(C)]
+pub struct Sample(c_uint, u64, [c_uint; 4]);
+
+/// Like the real driver, it has none for a MIG instance, and leaves out idle processes.
+fn samples(device: Handle, time: u64) -> Result<Vec<Sample>, Code> {
+    let sample = |at| {
+        let field = |name| device.fact::<c_uint>(&format!("processes/{at}/{name}")).ok();
+        Some(Sample(field("pid")?, time, [field("busy_percent").unwrap_or(0), 0, 0, 0]))
+    };
+    let busy = (0..).map_while(sample).filter(|Sample(_, _, [compute, ..])| *compute > 0);
+    if device.is_instance() { Err(NOT_SUPPORTED) } else { Ok(busy.collect()) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetUtilizationRates(
+    device: Handle,
+    out: *mut [c_uint; 2],
+) -> Code {
+    let rates = |all: Vec<Sample>| [all.iter().map(|it| it.2[0]).sum::<c_uint>().min(100), 0];
+    // SAFETY: the caller passes room for the two rates.
+    unsafe { put(out, samples(device, 0).map(rates)) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
+    device: Handle,
+    out: *mut Sample,
+    count: *mut c_uint,
+    since: u64,
+) -> Code {
+    match samples(device, since.saturating_add(1)) {
+        Ok(all) if all.is_empty() => NOT_FOUND,
+        // SAFETY: the caller passes a count, and room for that many samples.
+        Ok(all) => unsafe { put_all(out, count, all) },
+        Err(code) => code,
+    }
 }
 
 const DOUBLE_BIT_ECC: u64 = 2;

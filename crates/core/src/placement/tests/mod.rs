@@ -3,6 +3,7 @@ mod choice;
 mod fit;
 mod headroom;
 mod quota;
+mod remedy;
 
 use super::*;
 use crate::assignment::Grant;

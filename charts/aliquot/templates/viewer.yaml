@@ -1,0 +1,17 @@
+# What `top`, `explain`, `plan --live` and `dashboard` need. The chart binds neither to anyone.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .Release.Name }}-viewer
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [get, list, watch]}
+---
+# The figures of use come from the agents. It is a Role, so that it reaches no tenant's pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .Release.Name }}-viewer
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}

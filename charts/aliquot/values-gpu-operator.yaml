@@ -1,0 +1,10 @@
+# Beside NVIDIA's GPU Operator, which must have devicePlugin.enabled=false. It goes on managing the
+# driver, the toolkit, MIG and NVIDIA's labels. The agent finds its driver by itself.
+agent:
+  nodeSelector: {nvidia.com/gpu.present: "true"}
+gpus:
+  vendorLabels: false
+  # Keep it equal to the Operator's mig.strategy, so that its labels name what is offered.
+  migStrategy: single
+nvidia:
+  runtimeClassName: nvidia

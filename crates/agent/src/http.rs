@@ -1,0 +1,48 @@
+//! What the agent tells Prometheus, the operator's commands and the kubelet's probes.
+
+use std::sync::Arc;
+
+use aliquot_cluster::census::NodeView;
+use aliquot_core::record::Record;
+use aliquot_core::status::Status;
+use anyhow::Context;
+use axum::Router;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use prometheus_client::encoding::prometheus_text;
+use tokio::net::TcpListener;
+
+use crate::kubelet::rivals;
+use crate::{Agent, metrics, tenants};
+
+type Shared = State<Arc<Agent>>;
+
+pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
+    let address = agent.config.metrics_address;
+    let listener = TcpListener::bind(address).await.context(format!("listening on {address}"))?;
+    // Only a call into the driver that hangs keeps the lock. An API server that is away does not.
+    let is_not_stuck = async |agent: Shared| drop(agent.surveyor.lock().await);
+    let routes = Router::new()
+        .route("/healthz", get(is_not_stuck))
+        .route("/metrics", get(scrape))
+        .route(Status::NAME, get(status));
+    Ok(axum::serve(listener, routes.with_state(agent.clone())).await?)
+}
+
+async fn scrape(agent: Shared) -> impl axum::response::IntoResponse {
+    let (node, pods) = (agent.node().unwrap_or_default(), agent.pods.state());
+    let (pods, status) = (pods.iter().map(Arc::as_ref), agent.status.borrow());
+    let view = NodeView::new(&agent.config.dialects, &node, pods, Some(&status));
+    (
+        [(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)],
+        metrics::text(&view, agent.config.hami_metrics),
+    )
+}
+
+async fn status(agent: Shared) -> String {
+    let mut status = agent.status.borrow().clone();
+    let pods = tenants::live(agent.pods.state());
+    status.findings.extend(rivals::find(&agent.config.host, &agent.config.dialects, &pods).await);
+    status.encode()
+}

@@ -1,0 +1,63 @@
+//! `aliquot doctor`
+
+use std::path::PathBuf;
+
+use aliquot_core::finding::Severity;
+use aliquot_ops::abridged;
+use aliquot_ops::doctor::{Diagnosis, Evidence, Located, diagnose};
+use anyhow::ensure;
+use clap::Args;
+
+use super::{Access, rules};
+use crate::Hardware;
+use crate::output::{self, Format, counted};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Check this machine's driver, toolkit and runtime instead, with no cluster. Run it as root
+    #[arg(long)]
+    host: bool,
+    #[command(flatten)]
+    hardware: Hardware,
+    /// The container runtime's socket on the host [default: the usual places]
+    #[arg(long, value_name = "FILE", requires = "host")]
+    runtime_socket: Option<PathBuf>,
+    /// wide names every node
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    access: Access,
+}
+
+pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let Arguments { host, hardware, runtime_socket, output, access } = arguments;
+    let diagnosis = if host {
+        let (root, socket) = (crate::host(&hardware.host_root)?, runtime_socket.as_deref());
+        Diagnosis::of_host(aliquot_agent::examine(&root, hardware.nvidia_driver_root, socket).await)
+    } else {
+        let mirror = access.mirror().await?;
+        let snapshot = mirror.snapshot();
+        let rules = rules(&snapshot)?;
+        diagnose(&snapshot, &rules, &Evidence::gather(&mirror.client, &snapshot, &rules).await)
+    };
+    let [problems, warnings] = [Severity::Problem, Severity::Warning].map(|it| diagnosis.count(it));
+    let tally = format!("{}, {}", counted(problems, "problem"), counted(warnings, "warning"));
+    output.show(&diagnosis, || {
+        for Located { finding, nodes } in &diagnosis.findings {
+            let on = if nodes.is_empty() {
+                String::new()
+            } else {
+                format!(" on {}", abridged(nodes, output.most(3)))
+            };
+            output::lines([
+                format!("{} [{}]{on}: {}", finding.severity, finding.check, finding.cause),
+                format!("  Remedy: {}", finding.remedy),
+                String::new(),
+            ])?;
+        }
+        output::lines(diagnosis.unchecked.iter().map(|it| format!("Not checked: {it}")))?;
+        output::lines((problems == 0).then_some(&tally))
+    })?;
+    ensure!(problems == 0, tally);
+    Ok(())
+}

@@ -1,0 +1,257 @@
+//! `aliquot top`
+
+use std::collections::HashSet;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use aliquot_cluster::census::{Amount, CardView, Holder, NodeView};
+use aliquot_core::status::Use;
+use aliquot_core::units::Mib;
+use aliquot_ops::abridged;
+use aliquot_ops::live::selected;
+use aliquot_ops::overview::{Overview, Totals};
+use clap::{Args, ValueEnum};
+use k8s_openapi::api::core::v1::{Node, Pod};
+
+use super::{Access, survey};
+use crate::bar::{FREE, bar};
+use crate::output::{self, Format, counted, or_dash};
+
+const REFRESH: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+enum Subject {
+    #[value(aliases = ["node", "no"])]
+    Nodes,
+    #[default]
+    #[value(aliases = ["card", "gpus", "gpu"])]
+    Cards,
+    #[value(aliases = ["pod", "po"])]
+    Pods,
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// What each row is
+    #[arg(value_enum, default_value_t)]
+    subject: Subject,
+    /// Only this node, or for pods this pod
+    name: Option<String>,
+    /// The pods of every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Only the nodes, or the pods, with these labels
+    #[arg(short = 'l', long)]
+    selector: Option<String>,
+    /// Show it again every two seconds
+    #[arg(short, long)]
+    watch: bool,
+    /// wide adds each card's mode and id, or for pods has a row for each container
+    #[arg(short, long, value_enum, default_value_t)]
+    output: Format,
+    #[command(flatten)]
+    access: Access,
+}
+
+pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let mirror = arguments.access.mirror().await?;
+    let client = &mirror.client;
+    loop {
+        let picked = match (&arguments.selector, arguments.subject) {
+            (Some(selector), Subject::Pods) => Some(selected::<Pod>(client, selector).await?),
+            (Some(selector), _) => Some(selected::<Node>(client, selector).await?),
+            (None, _) => None,
+        };
+        let own = client.default_namespace();
+        let fleet = survey(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
+        let Arguments { subject, watch, output, .. } = arguments;
+        match output {
+            Format::Yaml if watch => output::lines(["---"])?,
+            Format::Table | Format::Wide if watch && io::stdout().is_terminal() => {
+                write!(io::stdout(), "{CLEAR_SCREEN}")?
+            }
+            _ => {}
+        }
+        output.show(&fleet.overview, || print(&fleet.overview, subject, output))?;
+        fleet.warnings.iter().for_each(|warning| output::remark(warning));
+        if !watch {
+            return Ok(());
+        }
+        tokio::time::sleep(REFRESH).await;
+    }
+}
+
+/// `picked` has the namespaces and names that the selector picks.
+fn narrow(
+    overview: &mut Overview,
+    arguments: &Arguments,
+    own_namespace: &str,
+    picked: Option<&HashSet<(String, String)>>,
+) {
+    let is_picked = |namespace: &str, name: &str| {
+        arguments.name.as_ref().is_none_or(|it| it == name)
+            && picked.is_none_or(|all| all.contains(&(namespace.into(), name.into())))
+    };
+    if arguments.subject != Subject::Pods {
+        overview.nodes.retain(|node| is_picked("", &node.name));
+        return;
+    }
+    let is_kept = |namespace: &str, name: &str| {
+        (arguments.all_namespaces || namespace == own_namespace) && is_picked(namespace, name)
+    };
+    overview.waiting.retain(|pod| is_kept(&pod.namespace, &pod.name));
+    for node in &mut overview.nodes {
+        node.cards
+            .iter_mut()
+            .for_each(|card| card.pods.retain(|pod| is_kept(&pod.namespace, &pod.name)));
+        node.cards.retain(|card| !card.pods.is_empty());
+    }
+    overview.nodes.retain(|node| !node.cards.is_empty());
+}
+
+fn print(
+    Overview { nodes, waiting }: &Overview,
+    subject: Subject,
+    format: Format,
+) -> io::Result<()> {
+    let cards = nodes.iter().flat_map(|node| node.cards.iter().map(move |card| (node, card)));
+    let (header, rows): (_, Vec<_>) = match (subject, format) {
+        (Subject::Nodes, _) => (
+            "NODE,CARDS,IDLE,MEMORY,BOOKED,USED,FREE,LARGEST GAP,STATE",
+            nodes.iter().map(node_row).collect(),
+        ),
+        (Subject::Cards, _) => {
+            let header = if format == Format::Wide {
+                "NODE,CARD,MEMORY,BOOKED,USED,FREE,MODE,ID,"
+            } else {
+                "NODE,CARD,MEMORY,BOOKED,USED,FREE,"
+            };
+            (header, cards.flat_map(|it| card_rows(it, format)).collect())
+        }
+        (Subject::Pods, _) => {
+            let mut rows: Vec<_> = cards
+                .flat_map(|it| it.1.pods.iter().flat_map(move |pod| pod_rows(it, pod, format)))
+                .collect();
+            rows.sort_by(|one, other| one.first().cmp(&other.first()));
+            (
+                if format == Format::Wide {
+                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED"
+                } else {
+                    "POD,NODE,CARD,MEMORY,BOOKED,USED"
+                },
+                rows,
+            )
+        }
+    };
+    if rows.is_empty() {
+        output::remark(if subject == Subject::Pods {
+            "no such pod holds a card; -A looks in every namespace"
+        } else {
+            "no such node has cards"
+        });
+    } else {
+        output::table(header.split(','), rows)?;
+    }
+    let closed = nodes.iter().filter(|_| subject == Subject::Cards);
+    let closed = closed.filter_map(|node| {
+        Some(format!("{} takes no GPU pods: {}", node.name, node.closed.as_ref()?))
+    });
+    let names: Vec<_> =
+        waiting.iter().map(|pod| format!("{}/{}", pod.namespace, pod.name)).collect();
+    let waits = names.first().map(|first| {
+        format!(
+            "{} waiting: {}. See `aliquot explain {first}`.",
+            counted(names.len(), "pod"),
+            abridged(&names, format.most(3))
+        )
+    });
+    let notes: Vec<_> = closed.chain(waits).collect();
+    output::lines(notes.first().map(|_| String::new()).into_iter().chain(notes))
+}
+
+/// The units and the percentages line up down a column.
+fn figures(memory: Mib, percent: Option<f64>) -> String {
+    format!("{:>6}Mi {:>4}", memory.0, or_dash(percent.map(|it| format!("{it}%"))))
+}
+
+fn amount(Amount { memory, compute }: Amount) -> String {
+    figures(memory, Some(compute.as_percent()))
+}
+
+fn in_use(used: Option<Use>) -> String {
+    or_dash(used.map(|it| figures(it.memory, it.percent.map(f64::from))))
+}
+
+fn node_row(node: &NodeView) -> Vec<String> {
+    let all = Totals::of([node]);
+    let size = |memory: Mib| format!("{:>7}Mi", memory.0);
+    let out = (all.out > 0).then(|| format!("{} unhealthy or cordoned", counted(all.out, "card")));
+    vec![
+        node.name.clone(),
+        all.cards.to_string(),
+        all.idle.to_string(),
+        bar(all.used, all.booked, all.memory),
+        size(all.booked),
+        or_dash(all.used.map(size)),
+        size(all.free),
+        size(all.largest_gap),
+        node.closed.clone().or(out).unwrap_or("open".to_owned()),
+    ]
+}
+
+fn card_name(card: &CardView) -> String {
+    format!("{} {}", card.index.0, card.kind())
+}
+
+/// The card, and under it each of its pods on the card's own scale.
+fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<String>> {
+    let foreign =
+        (!card.foreign.is_zero()).then(|| format!("{} in use outside Aliquot", card.foreign));
+    let remarks: Vec<_> = card.hindrance().into_iter().chain(foreign).collect();
+    let of = |booked: Amount, used: Option<Use>| {
+        bar(used.map(|it| it.memory), booked.memory, card.memory)
+    };
+    let mut own = vec![
+        node.name.clone(),
+        card_name(card),
+        of(card.booked, card.used),
+        amount(card.booked),
+        in_use(card.used),
+        amount(card.free),
+    ];
+    if format == Format::Wide {
+        own.extend([card.mode.to_string(), card.uuid.to_string()]);
+    }
+    own.push(remarks.join("; "));
+    let pods = card.pods.iter().map(|pod| {
+        let (name, bar) = (
+            format!("  {}/{}", pod.namespace, pod.name),
+            of(pod.booked, pod.used).replace(FREE, ""),
+        );
+        vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used)]
+    });
+    [own].into_iter().chain(pods).collect()
+}
+
+fn pod_rows(
+    (node, card): (&NodeView, &CardView),
+    pod: &Holder,
+    format: Format,
+) -> Vec<Vec<String>> {
+    let row = |container: Option<&String>, booked: Amount, used: Option<Use>| {
+        let bar = bar(used.map(|it| it.memory), booked.memory, booked.memory);
+        let rest = [node.name.clone(), card_name(card), bar, amount(booked), in_use(used)];
+        [format!("{}/{}", pod.namespace, pod.name)]
+            .into_iter()
+            .chain(container.cloned())
+            .chain(rest)
+            .collect()
+    };
+    match format {
+        Format::Wide => {
+            pod.containers.iter().map(|it| row(Some(&it.name), it.booked, it.used)).collect()
+        }
+        _ => vec![row(None, pod.booked, pod.used)],
+    }
+}

@@ -1,0 +1,200 @@
+//! Who holds what of a node's cards, what is really used, and what is left. `top`, the fleet page
+//! and the metrics all show this, and its JSON is a contract with users' programs.
+
+use aliquot_core::assignment::{Assignment, Grant};
+use aliquot_core::books::{Books, Card, PodUid};
+use aliquot_core::dialect::Dialects;
+use aliquot_core::inventory::{DeviceId, Health, Index, Mode, Vendor};
+use aliquot_core::ledger::{PodRef, PodState};
+use aliquot_core::load::Footprint;
+use aliquot_core::placement::room;
+use aliquot_core::profile::Profile;
+use aliquot_core::status::{CardUse, Status, Use};
+use aliquot_core::units::{Compute, Mib};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use serde::Serialize;
+
+use crate::{cordon, node, pod};
+
+pub const CORDONED: &str = "node is cordoned";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Amount {
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
+    pub compute: Compute,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct NodeView {
+    pub name: String,
+    /// Why it takes no GPU pods.
+    pub closed: Option<String>,
+    pub cards: Vec<CardView>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct CardView {
+    pub uuid: DeviceId,
+    pub index: Index,
+    pub vendor: Vendor,
+    pub product: String,
+    pub profile: Option<Profile>,
+    pub mode: Mode,
+    pub slots: u32,
+    /// Why it is unhealthy.
+    pub fault: Option<String>,
+    pub cordoned: bool,
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    /// What is kept from pods, as processes that Aliquot did not place use it.
+    #[serde(rename = "foreignMiB")]
+    pub foreign: Mib,
+    pub booked: Amount,
+    /// The largest share that a new pod could get.
+    pub free: Amount,
+    /// `None` where no agent has said.
+    pub used: Option<Use>,
+    pub pods: Vec<Holder>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Holder {
+    pub namespace: String,
+    pub name: String,
+    /// Its peak, so an init container's share is not added to the others'.
+    pub booked: Amount,
+    pub used: Option<Use>,
+    pub containers: Vec<Occupant>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Occupant {
+    pub name: String,
+    /// The card's place among the container's.
+    #[serde(skip)]
+    pub position: usize,
+    pub booked: Amount,
+    pub used: Option<Use>,
+}
+
+impl CardView {
+    /// As in `NVIDIA A100 3g.20gb`.
+    pub fn kind(&self) -> String {
+        self.profile.map_or(self.product.clone(), |profile| format!("{} {profile}", self.product))
+    }
+
+    /// Why it takes no new pods, whatever room it has.
+    pub fn hindrance(&self) -> Option<String> {
+        let fault = self.fault.as_ref().map(|fault| format!("unhealthy: {fault}"));
+        fault.or(self.cordoned.then(|| "cordoned".to_owned())).or(match self.mode {
+            Mode::Shared | Mode::Whole => None,
+            Mode::Host => Some("kept for the host".to_owned()),
+            mode => Some(format!("in {mode} mode")),
+        })
+    }
+}
+
+impl NodeView {
+    /// `pods` are the node's, and `status` is its agent's.
+    pub fn new<'a>(
+        dialects: &Dialects,
+        node: &Node,
+        pods: impl IntoIterator<Item = &'a Pod>,
+        status: Option<&Status>,
+    ) -> Self {
+        let (name, metadata) = (node.metadata.name.clone().unwrap_or_default(), &node.metadata);
+        let inventory = node::inventory(metadata).unwrap_or_default();
+        let inherited = node::report(metadata).unwrap_or_default().inherited;
+        let (mut books, mut residents) = (Books::default(), Vec::new());
+        books.set_inventory(&name, node::offer(metadata));
+        for pod in pods {
+            let (holding, assignment) = match pod::state(dialects, pod) {
+                PodState::Assigned { holding, .. } => {
+                    (holding, pod::assignment(pod).and_then(Result::ok))
+                }
+                PodState::Unassigned(stray) => {
+                    let (sighting, devices) =
+                        (inherited.get(&pod::uid(pod)), inventory.devices.iter());
+                    let Some(holding) = stray.holding(sighting, devices.clone()) else { continue };
+                    (holding, stray.legacy.assignment(sighting, devices))
+                }
+                _ => continue,
+            };
+            let (pod, footprint) = (pod::reference(pod), holding.footprint().cloned());
+            books.hold(&pod.uid, &name, holding);
+            residents.extend(footprint.zip(assignment).map(|(all, record)| (pod, all, record)));
+        }
+        residents.sort_by(|(one, ..), (other, ..)| {
+            (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
+        });
+        let Some(book) = books.node(&name) else { return Self { name, ..Self::default() } };
+        // Its instances stand for a card that is cut, or its memory would count twice.
+        let is_cut = |id| inventory.devices.iter().any(|it| it.parent.as_ref() == Some(id));
+        let view = |card @ Card { device, load, .. }: &Card| {
+            let used = status.and_then(|status| status.cards.get(&device.id));
+            let (memory, compute) = room(card).unwrap_or_default();
+            CardView {
+                uuid: device.id.clone(),
+                index: device.index,
+                vendor: device.vendor,
+                product: device.product.clone(),
+                profile: device.profile,
+                mode: device.mode,
+                slots: device.slots,
+                fault: match inventory.device(&device.id).map(|it| &it.health) {
+                    Some(Health::Unhealthy { reason }) => Some(reason.clone()),
+                    _ => None,
+                },
+                cordoned: cordon::holds(metadata, device),
+                memory: device.memory,
+                foreign: device.taken_by_others(),
+                booked: Amount { memory: load.memory, compute: load.compute },
+                free: Amount { memory, compute },
+                used: used.map(|used| used.all),
+                pods: residents.iter().filter_map(|it| holder(it, &device.id, used)).collect(),
+            }
+        };
+        let cards = book.cards().iter().filter(|card| !is_cut(&card.device.id)).map(view).collect();
+        let mut view = Self { name: name.clone(), closed: None, cards };
+        book.doubt().into_iter().for_each(|doubt| view.close(doubt));
+        if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
+            view.close(CORDONED);
+        }
+        view
+    }
+
+    /// Nothing is free on a node that takes no pods.
+    pub fn close(&mut self, reason: impl ToString) {
+        self.closed.get_or_insert_with(|| reason.to_string());
+        self.cards.iter_mut().for_each(|card| card.free = Amount::default());
+    }
+}
+
+fn holder(
+    (pod, footprint, assignment): &(PodRef, Footprint, Assignment),
+    card: &DeviceId,
+    used: Option<&CardUse>,
+) -> Option<Holder> {
+    let load = Some(footprint.on(card)).filter(|load| !load.is_idle())?;
+    let occupant = |(name, grants): (&String, &Vec<Grant>)| {
+        let (position, Grant { share, .. }) =
+            grants.iter().enumerate().find(|it| it.1.id == *card)?;
+        let booked = Amount { memory: share.memory, compute: share.compute };
+        let used = used.map(|used| of_container(used, &pod.uid, name));
+        Some(Occupant { name: name.clone(), position, booked, used })
+    };
+    let containers: Vec<_> = assignment.containers.iter().filter_map(occupant).collect();
+    Some(Holder {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        booked: Amount { memory: load.memory, compute: load.compute },
+        used: containers.iter().filter_map(|it| it.used).reduce(Use::plus),
+        containers,
+    })
+}
+
+fn of_container(card: &CardUse, pod: &PodUid, container: &str) -> Use {
+    card.pods.get(pod).and_then(|all| all.get(container)).copied().unwrap_or(card.absent)
+}

@@ -1,0 +1,120 @@
+//! The cards that an operator keeps new pods from. Those that they have run on.
+
+use std::collections::BTreeMap;
+
+use aliquot_core::inventory::{Device, DeviceId, Inventory};
+use aliquot_core::selection;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+/// A Node's annotation, with a list of ids.
+pub const OURS: &str = "aliquot.dev/cordon";
+const HAMIS: &str = "hami.io/device-cordon";
+
+/// `None` removes the annotation.
+pub type Edits = BTreeMap<&'static str, Option<String>>;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadCard {
+    #[error("it has no card {0:?}; give an index or an id from `aliquot top -o wide`")]
+    Unknown(String),
+    #[error("cards of both vendors have that index; give one of the ids {0}")]
+    Ambiguous(String),
+    #[error("it is part of {0}, which is cordoned as a whole; uncordon that")]
+    Part(DeviceId),
+}
+
+fn listed(node: &ObjectMeta, key: &str) -> Vec<DeviceId> {
+    let list = node.annotations.as_ref().and_then(|all| all.get(key));
+    list.into_iter().flat_map(|it| selection::items(it)).map(|id| DeviceId(id.into())).collect()
+}
+
+pub fn holds(node: &ObjectMeta, device: &Device) -> bool {
+    [OURS, HAMIS].iter().flat_map(|key| listed(node, key)).any(|id| device.answers_to(&id))
+}
+
+/// The devices that an index or an id stands for, a card's parts among them.
+fn named<'a>(inventory: &'a Inventory, card: &str) -> Result<Vec<&'a Device>, BadCard> {
+    let id = DeviceId(card.to_owned());
+    let is_meant = |it: &&Device| card.parse() == Ok(it.index.0) || it.answers_to(&id);
+    let meant: Vec<_> = inventory.devices.iter().filter(is_meant).collect();
+    let first = meant.first().ok_or_else(|| BadCard::Unknown(id.0.clone()))?;
+    if meant.iter().any(|it| it.vendor != first.vendor) {
+        let ids: Vec<_> = meant.iter().filter(|it| !it.is_instance()).map(|it| &*it.id.0).collect();
+        return Err(BadCard::Ambiguous(ids.join(", ")));
+    }
+    Ok(meant)
+}
+
+fn edit(node: &ObjectMeta, key: &'static str, change: impl Fn(&mut Vec<DeviceId>)) -> Edits {
+    let (before, mut after) = (listed(node, key), listed(node, key));
+    change(&mut after);
+    let text = after.iter().map(|id| &*id.0).collect::<Vec<_>>().join(",");
+    (before != after).then(|| (key, Some(text).filter(|it| !it.is_empty()))).into_iter().collect()
+}
+
+/// An index can change at a reboot, so ids are what is written.
+pub fn add(node: &ObjectMeta, inventory: &Inventory, card: &str) -> Result<Edits, BadCard> {
+    let meant = named(inventory, card)?;
+    Ok(edit(node, OURS, |ids| {
+        for device in &meant {
+            if !ids.iter().any(|id| device.answers_to(id)) {
+                ids.push(device.id.clone());
+            }
+        }
+    }))
+}
+
+pub fn lift(node: &ObjectMeta, inventory: &Inventory, card: &str) -> Result<Edits, BadCard> {
+    let all: Vec<_> = [OURS, HAMIS].iter().flat_map(|key| listed(node, key)).collect();
+    // A card that has left the node can still be listed.
+    let is_listed = all.iter().any(|id| id.0 == card);
+    let meant =
+        named(inventory, card).or_else(|it| if is_listed { Ok(Vec::new()) } else { Err(it) })?;
+    let covers_meant = |id: &DeviceId| meant.iter().any(|it| it.answers_to(id));
+    let covers_more =
+        |id| inventory.devices.iter().any(|it| it.answers_to(id) && !meant.contains(&it));
+    if let Some(whole) = all.iter().find(|id| covers_meant(id) && covers_more(id)) {
+        return Err(BadCard::Part(whole.clone()));
+    }
+    let without = |key| edit(node, key, |ids| ids.retain(|id| id.0 != card && !covers_meant(id)));
+    Ok([OURS, HAMIS].into_iter().flat_map(without).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use aliquot_core::inventory::{Index, Minor, Vendor};
+    use aliquot_core::units::Mib;
+
+    use super::*;
+
+    #[test]
+    fn a_card_is_named_by_its_index_or_id_and_takes_its_instances_with_it() {
+        let device = |id: &str, vendor, index, parent: Option<&str>| Device {
+            parent: parent.map(|it| DeviceId(it.into())),
+            ..Device::new(DeviceId(id.into()), vendor, Index(index), Minor(9), "".into(), Mib(9))
+        };
+        let devices = vec![
+            device("a", Vendor::Nvidia, 0, None),
+            device("b", Vendor::Nvidia, 1, None),
+            device("b1", Vendor::Nvidia, 1, Some("b")),
+            device("c", Vendor::Amd, 0, None),
+        ];
+        let inventory = Inventory { devices };
+        let node = |key: &str, ids: &str| ObjectMeta {
+            annotations: Some([(key.into(), ids.into())].into()),
+            ..ObjectMeta::default()
+        };
+        let edits = |key, ids: Option<&str>| Ok(Edits::from([(key, ids.map(String::from))]));
+        assert_eq!(add(&node(OURS, "a"), &inventory, "1"), edits(OURS, Some("a,b")));
+        assert_eq!(add(&node(OURS, "b"), &inventory, "b1"), Ok(Edits::new()));
+        assert_eq!(add(&node(OURS, ""), &inventory, "0"), Err(BadCard::Ambiguous("a, c".into())));
+        assert_eq!(add(&node(OURS, ""), &inventory, "7"), Err(BadCard::Unknown("7".into())));
+        assert_eq!(lift(&node(HAMIS, "b1, a"), &inventory, "1"), edits(HAMIS, Some("a")));
+        assert_eq!(lift(&node(OURS, "gone"), &inventory, "gone"), edits(OURS, None));
+        assert_eq!(
+            lift(&node(OURS, "b"), &inventory, "b1"),
+            Err(BadCard::Part(DeviceId("b".into())))
+        );
+        assert!(holds(&node(OURS, "b"), &inventory.devices[2]));
+    }
+}

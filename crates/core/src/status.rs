@@ -1,0 +1,52 @@
+//! What an agent sees just now. It changes too often for the Node, so the agent serves it instead.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::books::PodUid;
+use crate::finding::Finding;
+use crate::inventory::DeviceId;
+use crate::record::Record;
+use crate::units::Mib;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Use {
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    /// `None` where the driver does not say.
+    #[serde(rename = "computePercent")]
+    pub percent: Option<u32>,
+}
+
+impl Use {
+    pub fn plus(self, other: Self) -> Self {
+        let percent = self.percent.zip(other.percent).map(|(one, other)| one.saturating_add(other));
+        Self { memory: self.memory.saturating_add(other.memory), percent }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardUse {
+    pub all: Use,
+    /// What a container with no process on the card uses: nothing, as far as that can be told.
+    pub absent: Use,
+    /// By pod and container.
+    pub pods: BTreeMap<PodUid, BTreeMap<String, Use>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    /// Those whose driver answers.
+    pub cards: BTreeMap<DeviceId, CardUse>,
+    pub findings: Vec<Finding>,
+}
+
+impl Record for Status {
+    const NAME: &'static str = "/status";
+    const VERSION: u32 = 1;
+
+    fn flaw(&self) -> Option<String> {
+        None
+    }
+}

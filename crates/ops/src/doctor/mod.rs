@@ -1,0 +1,95 @@
+//! Finds what is missing from an install, or stands in its way.
+
+mod evidence;
+mod install;
+mod nodes;
+mod peers;
+
+use std::collections::BTreeMap;
+
+use aliquot_core::finding::{Finding, Severity};
+pub use evidence::Evidence;
+use serde::Serialize;
+
+use crate::abridged;
+use crate::snapshot::{Rules, Snapshot};
+
+/// Its JSON is a contract with users' programs.
+#[derive(Debug, Default, Serialize)]
+pub struct Diagnosis {
+    /// The problems first.
+    pub findings: Vec<Located>,
+    /// What could not be looked at, and why.
+    pub unchecked: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Located {
+    #[serde(flatten)]
+    pub finding: Finding,
+    /// Empty for what concerns the whole cluster.
+    pub nodes: Vec<String>,
+}
+
+impl Diagnosis {
+    pub fn of_host(mut findings: Vec<Finding>) -> Self {
+        findings.sort();
+        findings.dedup();
+        let findings = findings.into_iter().map(|finding| Located { finding, nodes: Vec::new() });
+        Self { findings: findings.collect(), unchecked: Vec::new() }
+    }
+
+    pub fn count(&self, severity: Severity) -> usize {
+        self.findings.iter().filter(|it| it.finding.severity == severity).count()
+    }
+}
+
+/// A hundred nodes with one fault are one finding.
+#[derive(Default)]
+struct Notes {
+    findings: BTreeMap<Finding, Vec<String>>,
+    unchecked: BTreeMap<String, (String, Vec<String>)>,
+}
+
+impl Notes {
+    fn add(&mut self, finding: Finding) {
+        self.findings.entry(finding).or_default();
+    }
+
+    fn add_on(&mut self, node: &str, finding: Finding) {
+        let nodes = self.findings.entry(finding).or_default();
+        if nodes.last().is_none_or(|last| last != node) {
+            nodes.push(node.to_owned());
+        }
+    }
+
+    /// The first node's cause stands for all.
+    fn skip(&mut self, what: &str, node: Option<&str>, cause: &str) {
+        let entry = self.unchecked.entry(what.to_owned()).or_insert((cause.to_owned(), Vec::new()));
+        entry.1.extend(node.map(String::from));
+    }
+}
+
+struct Case<'a> {
+    snapshot: &'a Snapshot,
+    rules: &'a Rules,
+    evidence: &'a Evidence,
+    is_installed: bool,
+}
+
+pub fn diagnose(snapshot: &Snapshot, rules: &Rules, evidence: &Evidence) -> Diagnosis {
+    let has_pods =
+        snapshot.component("scheduler").chain(snapshot.component("agent")).next().is_some();
+    let is_installed = has_pods || evidence.own_webhook().is_some();
+    let (case, mut notes) = (Case { snapshot, rules, evidence, is_installed }, Notes::default());
+    for check in [install::check, nodes::check, peers::check] {
+        check(&case, &mut notes);
+    }
+    let findings = notes.findings.into_iter().map(|(finding, nodes)| Located { finding, nodes });
+    let unchecked =
+        notes.unchecked.into_iter().map(|(what, (cause, nodes))| match nodes.is_empty() {
+            true => format!("{what}: {cause}"),
+            false => format!("{what} of {}: {cause}", abridged(&nodes, 3)),
+        });
+    Diagnosis { findings: findings.collect(), unchecked: unchecked.collect() }
+}

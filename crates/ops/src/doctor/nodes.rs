@@ -1,0 +1,82 @@
+//! Each node's agent, cards, records and kubelet.
+
+use std::collections::HashMap;
+
+use aliquot_cluster::census::{CORDONED, NodeView};
+use aliquot_cluster::{node, pod};
+use aliquot_core::finding::{Check, Finding};
+use aliquot_core::inventory::{Health, Mode};
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::install::ailment;
+use super::{Case, Notes};
+
+pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, notes: &mut Notes) {
+    let agents = snapshot.component("agent").filter_map(|it| Some((pod::node_name(it)?, it)));
+    let (agents, pods): (HashMap<_, _>, _) = (agents.collect(), snapshot.pods_by_node());
+    for node in &snapshot.nodes {
+        let (name, has_cards) = (node.name_any(), node::has_inventory(&node.metadata));
+        let mut found = match evidence.statuses.get(&name) {
+            Some(Ok(status)) => status.findings.clone(),
+            Some(Err(cause)) => {
+                notes.skip("the driver and runtime", Some(&name), cause);
+                Vec::new()
+            }
+            None => Vec::new(),
+        };
+        found.retain(|it| it.check != Check::RuntimeClass || !rules.has_runtime_class);
+        let devices = node::inventory(&node.metadata).unwrap_or_default().devices;
+        let devices: Vec<_> = devices.iter().filter(|it| it.mode != Mode::Host).collect();
+        let is_lost = devices.iter().all(|it| it.health != Health::Healthy);
+        let faults = devices.iter().filter_map(|it| Finding::of_card(it, &found));
+        let faults: Vec<_> = faults.map(|it| it.only_warning_if(!is_lost)).collect();
+        found.extend(faults);
+        match agents.get(&*name) {
+            Some(agent) if !pod::is_ready(agent) => found.push(Check::Agent.problem(
+                format!("the agent is not ready: {}", ailment(agent)),
+                "see its pod's events and log",
+            ).only_warning_if(!has_cards)),
+            None if has_cards && *is_installed => found.push(Check::Agent.problem(
+                "the node has cards and no agent",
+                "check agent.nodeSelector and agent.tolerations, and that the namespace allows privileged pods",
+            )),
+            _ => {}
+        }
+        let pods = pods.get(&*name).into_iter().flatten().copied().filter(|_| has_cards);
+        let view = NodeView::new(&rules.dialects, node, pods, None);
+        found.extend(
+            view.closed
+                .iter()
+                .filter(|why| *why != CORDONED)
+                .map(|why| Check::Record.told(why, "restart the node's agent")),
+        );
+        found.extend(view.cards.iter().filter(|card| card.cordoned).map(|card| {
+            let cause = format!("{} card {} is cordoned", card.vendor, card.index.0);
+            Check::Card.warning(cause, "once it is fit again, run `aliquot uncordon NODE CARD`")
+        }));
+        match evidence.kubelets.get(&name) {
+            Some(Ok(config)) => found.extend(topology_manager(config)),
+            Some(Err(cause)) => notes.skip("the Topology Manager policy", Some(&name), cause),
+            None => {}
+        }
+        found.into_iter().for_each(|finding| notes.add_on(&name, finding));
+    }
+    let has_none = !snapshot.nodes.iter().any(|node| node::has_inventory(&node.metadata));
+    if *is_installed && has_none {
+        notes.add(Check::Agent.problem(
+            "no node has published any card",
+            "check that an agent runs on a GPU node, and that its namespace allows privileged pods",
+        ));
+    }
+}
+
+fn topology_manager(configz: &str) -> Option<Finding> {
+    let config: Value = serde_json::from_str(configz).ok()?;
+    let policy =
+        config["kubeletconfig"]["topologyManagerPolicy"].as_str().filter(|it| *it != "none")?;
+    Some(Check::TopologyManager.warning(
+        format!("the kubelet's Topology Manager policy is {policy}, and it does not align a pod's CPUs with the cards that Aliquot picks"),
+        "do not count on it for GPU pods; nvidia.com/numa-bind keeps a pod's cards on one NUMA node",
+    ))
+}

@@ -1,0 +1,75 @@
+//! A copy of the Nodes, Pods and quotas that watches keep current, so that a view which is
+//! refreshed costs the API server nothing more.
+
+use std::fmt::Debug;
+use std::pin::pin;
+
+use anyhow::anyhow;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::reflector::{self, Store};
+use kube::runtime::watcher::{Config, Event, watcher};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::{CONNECT_PATIENCE, plain};
+use crate::snapshot::Snapshot;
+
+pub struct Mirror {
+    pub client: Client,
+    nodes: Store<Node>,
+    pods: Store<Pod>,
+    quotas: Store<ResourceQuota>,
+}
+
+/// Fails if the first list does. After that it tries again for ever.
+async fn follow<K>(client: &Client, config: Config) -> anyhow::Result<Store<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    let events = watcher(Api::<K>::all(client.clone()), config).default_backoff();
+    let mut events =
+        events.modify(|it| it.meta_mut().managed_fields = None).reflect(writer).boxed();
+    let mut first_list = pin!(
+        events.by_ref().take_while(|it| std::future::ready(!matches!(it, Ok(Event::InitDone))))
+    );
+    while let Some(event) = first_list.next().await {
+        event.map_err(|error| {
+            let (kind, cause) = (K::plural(&()), plain(&error));
+            anyhow!(
+                "listing the cluster's {kind}: {cause}; check that `kubectl get {kind} -A` works"
+            )
+        })?;
+    }
+    tokio::spawn(events.count());
+    Ok(store)
+}
+
+impl Mirror {
+    pub async fn start(client: Client) -> anyhow::Result<Self> {
+        let (nodes, pods, quotas) = tokio::join!(
+            follow(&client, Config::default()),
+            follow(&client, Config::default().fields(aliquot_cluster::pod::NOT_ENDED)),
+            follow(&client, Config::default()),
+        );
+        Ok(Self { nodes: nodes?, pods: pods?, quotas: quotas?, client })
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self.nodes.state(), self.pods.state(), self.quotas.state())
+    }
+
+    /// Why the copy may be out of date. A watch can be silent about that for minutes.
+    pub async fn staleness(&self) -> Option<String> {
+        let (nodes, one) =
+            (Api::<Node>::all(self.client.clone()), kube::api::ListParams::default().limit(1));
+        let cause = match timeout(CONNECT_PATIENCE, nodes.list_metadata(&one)).await {
+            Ok(answer) => plain(&answer.err()?),
+            Err(_) => "it does not answer".to_owned(),
+        };
+        Some(format!("This may be out of date, as the API server cannot be asked: {cause}"))
+    }
+}

@@ -1,0 +1,111 @@
+//! Every card of a cluster, and every pod that waits for one.
+
+use std::collections::HashSet;
+
+use aliquot_cluster::census::NodeView;
+use aliquot_cluster::{node, pod};
+use aliquot_core::dialect::Dialects;
+use aliquot_core::ledger::{PodRef, PodState};
+use aliquot_core::units::Mib;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+use serde::Serialize;
+
+use crate::snapshot::{Snapshot, Statuses};
+
+/// Its JSON is a contract with users' programs.
+#[derive(Debug, Default, Serialize)]
+pub struct Overview {
+    pub nodes: Vec<NodeView>,
+    pub waiting: Vec<Waiting>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Waiting {
+    pub namespace: String,
+    pub name: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Totals {
+    pub cards: usize,
+    /// Those with no pod, and open to one.
+    pub idle: usize,
+    /// Those that are unhealthy or cordoned.
+    pub out: usize,
+    pub memory: Mib,
+    pub booked: Mib,
+    /// Of the cards whose agents have said.
+    pub used: Option<Mib>,
+    /// The memory of those cards.
+    pub measured: Mib,
+    pub free: Mib,
+    pub largest_gap: Mib,
+}
+
+impl Totals {
+    pub fn of<'a>(nodes: impl IntoIterator<Item = &'a NodeView>) -> Self {
+        let mut all = Self::default();
+        for card in nodes.into_iter().flat_map(|node| &node.cards) {
+            all.cards += 1;
+            all.idle += usize::from(card.pods.is_empty() && !card.free.memory.is_zero());
+            all.out += usize::from(card.fault.is_some() || card.cordoned);
+            all.memory = all.memory.saturating_add(card.memory);
+            all.booked = all.booked.saturating_add(card.booked.memory);
+            all.used = all
+                .used
+                .into_iter()
+                .chain(card.used.map(|it| it.memory))
+                .reduce(Mib::saturating_add);
+            all.measured = all.measured.saturating_add(card.used.map_or(Mib(0), |_| card.memory));
+            all.free = all.free.saturating_add(card.free.memory);
+            all.largest_gap = all.largest_gap.max(card.free.memory);
+        }
+        all
+    }
+}
+
+impl Overview {
+    pub fn new(snapshot: &Snapshot, dialects: &Dialects, statuses: &Statuses) -> Self {
+        let pods = snapshot.pods_by_node();
+        let view = |node: &Node| {
+            let name = node.name_any();
+            let status = statuses.get(&name).and_then(|status| status.as_ref().ok());
+            let pods = pods.get(&*name).into_iter().flatten().copied();
+            let mut view = NodeView::new(dialects, node, pods, status);
+            snapshot
+                .gate(node)
+                .and_then(|gate| gate.against(&[]))
+                .into_iter()
+                .for_each(|it| view.close(it));
+            view
+        };
+        let ours = snapshot.nodes.iter().filter(|node| node::has_inventory(&node.metadata));
+        let nodes: Vec<_> = ours.map(|node| view(node)).collect();
+        let names: HashSet<_> = nodes.iter().map(|node| node.name.as_str()).collect();
+        let waiting = |it: &Pod| {
+            let reason = match pod::state(dialects, it) {
+                PodState::Unbound(_) => pod::last_refusal(it)
+                    .map_or("no scheduler has tried it yet", own_part)
+                    .to_owned(),
+                PodState::Unassigned(stray) if !stray.has_run && names.contains(&*stray.node) => {
+                    format!("it is on {}, and has been given no cards", stray.node)
+                }
+                _ => return None,
+            };
+            let PodRef { namespace, name, .. } = pod::reference(it);
+            Some(Waiting { namespace, name, reason })
+        };
+        let waiting = snapshot.pods.iter().filter_map(|it| waiting(it)).collect();
+        Self { nodes, waiting }
+    }
+}
+
+/// kube-scheduler adds how its own remedies fared, and those see no shares.
+pub(crate) fn own_part(refusal: &str) -> &str {
+    let cut = [" no new claims to deallocate", " preemption: "]
+        .into_iter()
+        .filter_map(|it| refusal.find(it));
+    &refusal[..cut.min().unwrap_or(refusal.len())]
+}

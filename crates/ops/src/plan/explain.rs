@@ -1,0 +1,248 @@
+//! Why one pod waits, or is where it is, on the cluster as it stands and but for that pod.
+
+use std::collections::BTreeMap;
+
+use aliquot_cluster::pod;
+use aliquot_core::placement::{Change, Packing, Placer, Policy, remedies};
+use aliquot_core::request::{ContainerAsk, Memory};
+use aliquot_core::units::Compute;
+use k8s_openapi::api::core::v1::Pod;
+use serde::Serialize;
+
+use super::CardPlan;
+use super::host::{Host, Objection};
+use super::input::Input;
+use super::planner::{Attempt, Planner, resident};
+use super::workload::{Standing, Workload};
+use crate::abridged;
+use crate::overview::own_part;
+use crate::snapshot::{Rules, Snapshot};
+
+/// Its JSON is a contract with users' programs. The wording of its sentences is not.
+#[derive(Debug, Default, Serialize)]
+pub struct Explanation {
+    pub namespace: String,
+    pub name: String,
+    pub waiting: bool,
+    pub node: Option<String>,
+    pub summary: String,
+    /// By container.
+    pub asks: BTreeMap<String, String>,
+    pub containers: BTreeMap<String, Vec<CardPlan>>,
+    /// The nodes that cannot take it, the commonest cause first.
+    pub refusals: Vec<Refusal>,
+    /// Any one of them would make it fit. The smallest is first.
+    pub remedies: Vec<Remedy>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Refusal {
+    pub cause: String,
+    pub nodes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Remedy {
+    pub change: String,
+    /// Where it would then go.
+    pub node: String,
+}
+
+pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+    let mut input = Input::new(rules.dialects.clone());
+    input.add_cluster(snapshot, Some(pod))?;
+    let (mut workloads, stage) = Planner::prepare(input);
+    let subject = workloads.pop().ok_or_else(|| anyhow::anyhow!("the pod could not be read"))?;
+    let mut planner = Planner::new(stage, rules.policy, &workloads);
+    let (namespace, name, node) =
+        (subject.namespace.clone(), subject.name.clone(), subject.node_name.clone());
+    let mut it = Explanation { namespace, name, node, ..Explanation::default() };
+    let request = match (&subject.standing, &subject.request) {
+        (Standing::Ended, _) => Err("has ended, and holds no card".to_owned()),
+        (_, Ok(request)) if request.is_empty() => Err("asks for no GPU".to_owned()),
+        (_, Ok(request)) => Ok(request),
+        (standing, Err(refusal)) => {
+            it.waiting = matches!(standing, Standing::New);
+            Err(format!("has a request that Aliquot refuses: {refusal}"))
+        }
+    };
+    let request = match request {
+        Ok(request) => request,
+        Err(summary) => return Ok(Explanation { summary, ..it }),
+    };
+    it.asks = request.asks.iter().map(|each| (each.container.clone(), spell_ask(each))).collect();
+    it.waiting = matches!(subject.standing, Standing::New);
+    let only = subject.node_name.as_deref().filter(|_| it.waiting);
+    let attempt = planner.attempt(&subject, request, only);
+    let is_open = |name: &str| {
+        only.is_none_or(|only| only == name)
+            && planner.hosts.get(name).is_some_and(|host| attempt.is_open(host))
+    };
+    let mut placer = Placer::new(request, rules.policy, &planner.books);
+    let roomy = placer.rank(planner.books.nodes().filter(|(name, _)| is_open(name)));
+    it.refusals = planner.refusals(&attempt);
+    it.summary = match (&subject.standing, &it.node, roomy.first()) {
+        (Standing::Running { assignment, .. }, Some(node), _) => {
+            it.containers = planner.cards(node, assignment.clone());
+            placed(
+                pod,
+                rules,
+                request.wishes.policy.or(rules.policy),
+                node,
+                &roomy,
+                subject.has_preferences,
+            )
+        }
+        (_, _, Some(node)) => {
+            format!("waits, though {node} has room for it: {}", holdup(pod, snapshot, rules))
+        }
+        _ => {
+            let of_cards = remedies(request, rules.policy, &planner.books, is_open).into_iter();
+            let spell = |it: aliquot_core::placement::Remedy| Remedy {
+                change: spell_change(it.change, &workloads),
+                node: it.node,
+            };
+            it.remedies =
+                of_cards.map(spell).chain(of_hosts(&planner, &attempt, &mut placer)).collect();
+            only.map_or("waits, as no node can take it".to_owned(), |node| {
+                format!("is tied to {node}, and waits for cards there")
+            })
+        }
+    };
+    Ok(it)
+}
+
+fn placed(
+    pod: &Pod,
+    rules: &Rules,
+    policy: Policy,
+    node: &str,
+    roomy: &[&str],
+    has_preferences: bool,
+) -> String {
+    let scheduler = pod.spec.as_ref().and_then(|spec| spec.scheduler_name.as_ref());
+    let policy = match policy.node {
+        None if policy.links_first => "topology-aware",
+        None => "headroom",
+        Some(Packing::Binpack) => "binpack",
+        Some(Packing::Spread) => "spread",
+    };
+    let why = match (roomy.iter().position(|it| *it == node), roomy.len()) {
+        _ if pod::assignment(pod).is_none() => {
+            "another stack placed it, and Aliquot has adopted its cards".to_owned()
+        }
+        _ if !scheduler.is_some_and(|it| rules.profiles.contains(it)) => {
+            "it got there by its nodeName or another scheduler, and Aliquot picked only its cards"
+                .to_owned()
+        }
+        (None, _) => "that node would not take it today".to_owned(),
+        (Some(_), 1) => "no other node has room for it".to_owned(),
+        (Some(rank), count) => format!(
+            "of the {count} nodes with room for it today, the {policy} policy ranks that one {}{}",
+            if rank == 0 {
+                "first".to_owned()
+            } else {
+                format!("number {}, and {} first", rank + 1, roomy[0])
+            },
+            if has_preferences { ", but the pod's own preferences come before that" } else { "" },
+        ),
+    };
+    format!("is on {node}: {why}")
+}
+
+/// For a pod that fits.
+fn holdup(pod: &Pod, snapshot: &Snapshot, rules: &Rules) -> String {
+    let spec = pod.spec.clone().unwrap_or_default();
+    let scheduler =
+        spec.scheduler_name.filter(|it| !rules.profiles.contains(it) && spec.node_name.is_none());
+    match (spec.scheduling_gates.iter().flatten().next(), scheduler, pod::last_refusal(pod)) {
+        (Some(gate), ..) => format!("the scheduling gate {} holds it back", gate.name),
+        (_, Some(name), _) => format!("its scheduler is {name}, not Aliquot"),
+        _ if !snapshot.component("scheduler").any(pod::is_ready) => {
+            "no replica of Aliquot's scheduler is ready; run `aliquot doctor`".to_owned()
+        }
+        (.., Some(refusal)) => format!("its last attempt ended with {:?}", own_part(refusal)),
+        _ => "it is yet to be tried".to_owned(),
+    }
+}
+
+/// For the nodes whose cards have room, and that one other thing keeps it from.
+fn of_hosts(planner: &Planner, attempt: &Attempt, placer: &mut Placer) -> Vec<Remedy> {
+    let mut best = BTreeMap::<Objection, &Host>::new();
+    let reachable =
+        planner.hosts.values().filter(|host| attempt.only.is_none_or(|it| it == host.name));
+    for host in reachable.filter(|host| attempt.gate(host).is_none()) {
+        let objections: Vec<_> = attempt.objections(host).collect();
+        let (&[objection], Some(book)) = (&objections[..], planner.books.node(&host.name)) else {
+            continue;
+        };
+        let free = |host: &Host| match objection {
+            Objection::Insufficient(resource) => host.free.get(resource).copied(),
+            _ => None,
+        };
+        if best.get(&objection).is_none_or(|other| free(host) > free(other)) && placer.fits(book) {
+            best.insert(objection, host);
+        }
+    }
+    let remedy = |(objection, host): (Objection, &Host)| {
+        let change = match objection {
+            Objection::Taint("node.kubernetes.io/unschedulable") => "uncordon the node".to_owned(),
+            // These tell of a node that is sick or going.
+            Objection::Taint(key)
+                if key.starts_with("node.kubernetes.io/") || key.starts_with("ToBeDeleted") =>
+            {
+                return None;
+            }
+            Objection::Taint(key) => format!("tolerate the taint {key}"),
+            Objection::Selector => "widen its node selector or affinity".to_owned(),
+            Objection::Insufficient("pods") | Objection::Repelled => return None,
+            Objection::Insufficient(resource) => {
+                match (resource, host.free.get(resource).copied().unwrap_or(0)) {
+                    ("cpu", free) => format!("request at most {free}m of CPU in all"),
+                    ("memory", _) => format!(
+                        "request at most {}Mi of host memory in all",
+                        host.free_host().memory.0
+                    ),
+                    (_, free) => format!("request at most {} of {resource}", free / 1000),
+                }
+            }
+            Objection::Neighbours(rule) => format!("relax its {rule}"),
+        };
+        Some(Remedy { change, node: host.name.clone() })
+    };
+    best.into_iter().filter_map(remedy).collect()
+}
+
+fn spell_ask(ContainerAsk { ask, .. }: &ContainerAsk) -> String {
+    let kind = ask.profile.map_or(format!("{} card", ask.vendor), |it| it.resource(ask.vendor));
+    let memory = match ask.memory {
+        Memory::Amount(amount) => amount.to_string(),
+        Memory::Percent(percent) => format!("{percent}% of the memory"),
+    };
+    match ask.compute {
+        _ if ask.is_whole() => format!("{} × {kind}, whole", ask.count),
+        Compute::NONE => format!("{} × {kind}, with {memory}", ask.count),
+        compute => format!("{} × {kind}, with {memory} and {compute} of the compute", ask.count),
+    }
+}
+
+fn spell_change(change: Change, workloads: &[Workload]) -> String {
+    match change {
+        Change::Less { container, cards, memory, compute } => {
+            let cards =
+                cards.map(|count| format!("{count} card{}", if count == 1 { "" } else { "s" }));
+            let compute = compute.map(|it| format!("{it} of the compute"));
+            let amounts: Vec<_> =
+                [cards, memory.map(|it| it.to_string()), compute].into_iter().flatten().collect();
+            format!("ask for at most {} in container {container}", amounts.join(" and "))
+        }
+        Change::Forgo(annotation) => format!("do without {annotation}"),
+        Change::MoreQuota => "raise the namespace's quota".to_owned(),
+        Change::Outlast(pods) => {
+            let is_meant = |at: &usize| pods.contains(&resident(*at));
+            let name = |at: usize| format!("{}/{}", workloads[at].namespace, workloads[at].name);
+            let names: Vec<_> = (0..workloads.len()).filter(is_meant).map(name).collect();
+            format!("wait for {} to end", abridged(&names, 8))
+        }
+    }
+}

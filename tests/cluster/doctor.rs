@@ -1,0 +1,208 @@
+//! Each fault that `aliquot doctor` knows is planted, and named.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use aliquot_core::finding::Check;
+use aliquot_core::inventory::Inventory;
+use aliquot_core::record::Record;
+use serde_json::{Value, json};
+use strum::VariantArray;
+use xtask::shell::Run;
+
+use crate::pods::{self, Report, simple};
+use crate::predecessor::Predecessor;
+use crate::testbed::{Testbed, setup, two_cards};
+
+const RIG: &str = "$(dirname $KUBECONFIG)";
+
+struct Patient {
+    testbed: Testbed,
+    named: RefCell<BTreeSet<String>>,
+}
+
+impl Patient {
+    /// Waits until the doctor finds exactly these, each as its check and a part of its cause.
+    fn shows(&self, words: &str, expected: &[(&str, &str)]) {
+        let look = || {
+            let output = self.testbed.aliquot(words).arg("-o=json").output()?;
+            let diagnosis: Value = serde_json::from_slice(&output.stdout)?;
+            let found = diagnosis["findings"].as_array().unwrap();
+            let is_found = |(check, cause): &(&str, &str)| {
+                found.iter().any(|it| {
+                    it["check"] == *check && it["cause"].as_str().unwrap().contains(cause)
+                })
+            };
+            anyhow::ensure!(
+                found.len() == expected.len() && expected.iter().all(is_found),
+                "{diagnosis:#}"
+            );
+            assert!(found.iter().all(|it| it["remedy"] != ""));
+            assert_eq!(output.status.success(), found.iter().all(|it| it["severity"] == "warning"));
+            Ok(Some(()))
+        };
+        self.testbed.until(&format!("the doctor to find {expected:?}"), look).unwrap();
+        self.named.borrow_mut().extend(expected.iter().map(|(check, _)| check.to_string()));
+    }
+
+    fn set_containerd(&self, cri: &str) {
+        let file = format!("{RIG}/containerd.toml");
+        self.testbed
+            .shell(&format!("sed -i '/^cni = /q' {file}; cat >> {file} <<'END'\n{cri}\nEND"));
+        self.testbed.restart("containerd").unwrap();
+    }
+}
+
+#[test]
+fn each_fault_is_named_before_and_after_an_install() {
+    let Some(testbed) = Testbed::before_install(&setup(two_cards())) else { return };
+    let patient = Patient { testbed, named: RefCell::default() };
+    before_the_install(&patient);
+    patient.testbed.move_in(&[]).unwrap();
+    patient.shows("doctor", &[]);
+    assert_eq!(patient.testbed.aliquot("doctor").read().unwrap(), "0 problems, 0 warnings\n");
+    beside_other_programs(&patient);
+    on_the_node(&patient);
+    in_the_install(&patient);
+    let known = Check::VARIANTS.iter().filter(|it| **it != Check::Other).map(Check::to_string);
+    assert_eq!(patient.named.into_inner(), known.collect());
+}
+
+fn before_the_install(patient @ Patient { testbed, .. }: &Patient) {
+    patient.shows("doctor", &[]);
+    patient.shows("doctor --host", &[]);
+    patient.shows("doctor --host --runtime-socket /run/none", &[("runtime", "/run/none")]);
+    patient.shows(
+        "doctor --host --nvidia-driver-root /run/none",
+        &[("driver", "no libnvidia-ml.so.1")],
+    );
+    testbed.shell("mkdir /run/away; mv /run/cdi/* /run/away");
+    patient.shows("doctor --host", &[("toolkit", "no nvidia-ctk")]);
+    testbed.shell("mv /run/away/* /run/cdi");
+
+    let rival = Predecessor::start(testbed, "all", &[("nvidia.com/gpu", "GPU-*2")]);
+    let mut plugin = simple("nvidia-device-plugin", "");
+    plugin["spec"]["volumes"] =
+        json!([{"name": "it", "hostPath": {"path": "/var/lib/kubelet/device-plugins"}}]);
+    testbed.run(&plugin);
+    patient.shows(
+        "doctor",
+        &[("rival-plugin", "the pod default/nvidia-device-plugin offers nvidia.com/gpu")],
+    );
+    patient.shows("doctor --host", &[("rival-plugin", "the program stand-in-predecessor")]);
+    drop(rival);
+    testbed.kubectl(&["delete", "pod", "nvidia-device-plugin"]).unwrap();
+}
+
+fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {
+    // With CDI on and runc the default, the variable gives nothing.
+    for (name, limits) in [("no-gpu", ""), ("one-gpu", "nvidia.com/gpumem=1000")] {
+        let mut greedy = simple(name, limits);
+        greedy["spec"]["containers"][0]["env"] =
+            json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]);
+        testbed.run(&greedy);
+        let report = Report::of(testbed, name, "main");
+        let cards = report
+            .lines("node /dev/nvidia")
+            .into_iter()
+            .filter(|it| it.starts_with(char::is_numeric));
+        assert_eq!(cards.count(), usize::from(!limits.is_empty()), "{name}");
+    }
+    let mut batch = simple("batch", "nvidia.com/gpumem=1000");
+    batch["spec"]["schedulerName"] = json!("yunikorn");
+    let webhook = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration",
+        "metadata": {"name": "hami-webhook"}, "webhooks": [{"name": "vgpu.hami.io", "sideEffects": "None",
+        "admissionReviewVersions": ["v1"], "clientConfig": {"service": {"namespace": "kube-system", "name": "hami"}}}]});
+    testbed.apply(&pods::list(&[batch, webhook])).unwrap();
+    testbed.bind("batch", json!({}), &[]).unwrap();
+    testbed.kubectl(&["annotate", "node", "ash", "hami.io/mutex.lock=x"]).unwrap();
+    testbed.add_node("birch", json!({Inventory::NAME: "{"}));
+    let _rival = Predecessor::start(testbed, "all", &[("nvidia.com/gpu.shared", "GPU-*2")]);
+    patient.shows(
+        "doctor",
+        &[
+            ("rival-plugin", "the program stand-in-predecessor"),
+            ("leftover", "the webhook hami-webhook"),
+            ("leftover", "another stack's annotations"),
+            ("other-scheduler", "yunikorn"),
+            ("record", "aliquot.dev/inventory is unreadable"),
+            ("agent", ""),
+        ],
+    );
+    testbed.shell(
+        "kubectl delete pods --all; kubectl delete node/birch mutatingwebhookconfiguration/hami-webhook
+        kubectl delete pods -n aliquot --field-selector spec.nodeName=birch --force
+        kubectl annotate node ash hami.io/mutex.lock-",
+    );
+}
+
+fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
+    patient.set_containerd("");
+    patient.shows("doctor", &[("cdi", "containerd has CDI off")]);
+    let runtimes = |default: &str| {
+        let runtime = |name: &str, binary: &str| {
+            format!(
+                "{name} = {{runtime_type = 'io.containerd.runc.v2', options = {{BinaryName = '{binary}'}}}}"
+            )
+        };
+        let both = [runtime("runc", "runc"), runtime("nvidia", "/run/nvidia-container-runtime")]
+            .join(", ");
+        format!("containerd = {{default_runtime_name = '{default}', runtimes = {{{both}}}}}")
+    };
+    testbed.shell("ln -s $(command -v runc) /run/nvidia-container-runtime");
+    patient.set_containerd(&runtimes("runc"));
+    patient.shows("doctor", &[("runtime-class", "NVIDIA's runtime is not its default")]);
+    patient.set_containerd(&runtimes("nvidia"));
+    patient.shows("doctor", &[("visible-devices", "NVIDIA_VISIBLE_DEVICES=all")]);
+    patient.set_containerd("enable_cdi = true");
+
+    let mut faulty = two_cards();
+    faulty.gpus[1].set("uncorrected_ecc_errors", 1);
+    testbed.change_machine(&faulty).unwrap();
+    testbed.aliquot("cordon ash 0").read().unwrap();
+    testbed.shell(&format!("echo 'topologyManagerPolicy: best-effort' >> {RIG}/kubelet.yaml"));
+    testbed.restart("kubelet").unwrap();
+    let patch = json!({"data": {"gpus.yaml": "cards: [{slot: 3}]"}}).to_string();
+    testbed.kubectl(&["patch", "configmap", "aliquot", "-n=aliquot", "-p", &patch]).unwrap();
+    patient.shows(
+        "doctor",
+        &[
+            ("card", "card 1 takes no pods: its memory has had an uncorrectable error"),
+            ("card", "card 0 is cordoned"),
+            ("topology-manager", "best-effort"),
+            ("settings", "unknown field `slot`"),
+        ],
+    );
+    testbed.change_machine(&two_cards()).unwrap();
+    testbed.aliquot("uncordon ash 0").read().unwrap();
+    testbed.shell(&format!("sed -i /topologyManagerPolicy/d {RIG}/kubelet.yaml; kubectl delete configmap aliquot -n aliquot"));
+    testbed.restart("kubelet").unwrap();
+}
+
+fn in_the_install(patient @ Patient { testbed, .. }: &Patient) {
+    let confined =
+        ["agent.nodeSelector.no=such-node", "webhook.namespaceSelector.matchLabels.gpus=yes"];
+    testbed.install(&confined.map(String::from)).unwrap();
+    patient.shows(
+        "doctor",
+        &[
+            ("agent", "the node has cards and no agent"),
+            ("webhook", "in the namespace default goes to default-scheduler"),
+            ("other-scheduler", "outside webhook.namespaceSelector"),
+        ],
+    );
+    testbed.install(&["nvidia.runtimeClassName=absent".into()]).unwrap();
+    patient.shows("doctor", &[("runtime-class", "\"absent\" not found")]);
+    testbed.shell(
+        "kubectl patch deployment aliquot-scheduler -n aliquot -p '{\"spec\": {\"strategy\": {\"rollingUpdate\": {\"maxUnavailable\": 1}}}}'
+        kubectl set image deployment/aliquot-scheduler -n aliquot aliquot=localhost/aliquot:0.0.1",
+    );
+    patient.shows(
+        "doctor",
+        &[
+            ("version", "localhost/aliquot:0.0.1"),
+            ("scheduler", "Image"),
+            ("webhook", "no GPU pod can be created"),
+        ],
+    );
+}
