@@ -57,6 +57,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
           ports:
             - {name: metrics, containerPort: 9394}
+          # The scheduler stops sending pods at once. The kubelet would fail those that are on their way.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
           # It answers once it has looked at the cards, which can take minutes on a large node.
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
