@@ -2,7 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors =
-        protox::compile(["deviceplugin.proto", "podresources.proto", "cri.proto"], ["proto"])?;
+    let files = ["deviceplugin", "podresources", "cri", "dra", "registration"];
+    let descriptors = protox::compile(files.map(|name| format!("{name}.proto")), ["proto"])?;
     Ok(tonic_prost_build::configure().compile_fds(descriptors)?)
 }

@@ -12,7 +12,7 @@ use xtask::shell::Run;
 use xtask::tools;
 
 fn rendered(values: &[&str]) -> anyhow::Result<String> {
-    rendered_for(tools::KUBERNETES_VERSION, values)
+    rendered_for(&tools::kubernetes_version(), values)
 }
 
 fn rendered_for(version: &str, values: &[&str]) -> anyhow::Result<String> {

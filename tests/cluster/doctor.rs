@@ -180,6 +180,8 @@ fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
 }
 
 fn in_the_install(patient @ Patient { testbed, .. }: &Patient) {
+    testbed.install(&["gpus.cards[0].mode=dra".into()]).unwrap();
+    patient.shows("doctor", &[("dra", "the cluster")]);
     let confined =
         ["agent.nodeSelector.no=such-node", "webhook.namespaceSelector.matchLabels.gpus=yes"];
     testbed.install(&confined.map(String::from)).unwrap();

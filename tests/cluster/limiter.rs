@@ -10,11 +10,11 @@ use crate::pods::{self, Report, container, simple, step};
 use crate::testbed::{Testbed, one_card, setup};
 
 const WORKER: &str = "/opt/cuda-worker";
-const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
+pub const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
 const HUNDRED_MIB: &str = "cuMemAlloc_v2 &p 104857600";
 
 /// Aliquot's own image has glibc. The worker waits on its input, and runs as nobody.
-fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
+pub fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
     let mut pod = simple(name, limits);
     let main = &mut pod["spec"]["containers"][0];
     (main["image"], main["command"], main["stdin"]) =
@@ -29,7 +29,7 @@ fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
 }
 
 /// The code and the rounds of a second process in the container that fills it, with no environment.
-fn fill(testbed: &Testbed, pod: &str) -> String {
+pub fn fill(testbed: &Testbed, pod: &str) -> String {
     let output = testbed
         .kubectl(&[
             "exec",
@@ -44,15 +44,19 @@ fn fill(testbed: &Testbed, pod: &str) -> String {
     output.lines().last().unwrap().split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
 
-#[test]
-fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+pub fn install_worker(testbed: &Testbed) {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir_all(root.path().join("usr/bin")).unwrap();
     fs::copy(env!("CARGO_BIN_EXE_cuda-worker"), root.path().join("usr/bin/cuda-worker")).unwrap();
     testbed.graft(root.path()).unwrap();
     // As on most hosts.
     testbed.shell("chmod 666 /usr/lib/*/cuda.state; mount -o remount,bind,noexec /run");
+}
+
+#[test]
+fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
+    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    install_worker(&testbed);
 
     let hold = format!("loop 10 {HUNDRED_MIB}");
     testbed.run(&cuda_pod("calm", "nvidia.com/gpumem=4000", &[START, &hold]));

@@ -11,6 +11,7 @@ mod chart;
 mod commands;
 mod dialects;
 mod doctor;
+mod dra;
 mod examples;
 mod failover;
 mod faults;

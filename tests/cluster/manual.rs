@@ -32,7 +32,7 @@ fn every_example_of_the_manual_works() {
     let stock = values["scheduler"]["kubeSchedulerImage"]["repository"].as_str().unwrap();
     testbed.shell(&format!(
         "ctr images tag localhost/kube-scheduler:v{0} {stock}:v{0}",
-        tools::KUBERNETES_VERSION
+        tools::kubernetes_version()
     ));
     let mut count = 0;
     for page in PAGES {

@@ -237,6 +237,17 @@ impl Testbed {
         self.shell(&format!("ip address add {KUBELETS_API} dev lo"));
     }
 
+    /// The kubelet, every container and all of ours in `/run` go, and the kubelet's checkpoints stay.
+    pub fn reboot_as(&self, machine: &Machine) {
+        self.shell(
+            "kill -STOP $(cat $(dirname $KUBECONFIG)/cmd/kubelet.pid)
+            for task in $(ctr tasks ls -q); do ctr tasks kill --signal=SIGKILL $task || true; done
+            rm -r /run/cdi/aliquot-* /run/aliquot",
+        );
+        self.change_machine(machine).unwrap();
+        self.restart("kubelet").unwrap();
+    }
+
     /// As another scheduler would. `flags` are kubectl's.
     pub fn bind(&self, pod: &str, annotations: Value, flags: &[&str]) -> anyhow::Result<String> {
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "target": {"name": NODE},

@@ -76,16 +76,9 @@ fn a_waiting_pod_runs_after_its_node_has_rebooted() {
     testbed.apply(&simple("fir", "nvidia.com/gpumem=3000").to_string()).unwrap();
     testbed.await_event("fir", "has 0 MiB of memory free");
 
-    // The kubelet, every container and all of ours in /run are gone, and the checkpoint stays.
-    testbed.shell(
-        "kill -STOP $(cat $(dirname $KUBECONFIG)/cmd/kubelet.pid)
-        for task in $(ctr tasks ls -q); do ctr tasks kill --signal=SIGKILL $task || true; done
-        rm -r /run/cdi/aliquot-* /run/aliquot",
-    );
     let mut renumbered = one_card(24000);
     renumbered.gpus[0].minor = 3;
-    testbed.change_machine(&renumbered).unwrap();
-    testbed.restart("kubelet").unwrap();
+    testbed.reboot_as(&renumbered);
     let all = testbed.await_pods("fir to run", |all| pods::names_running(all) == ["fir"]);
     assert_eq!(testbed.inventory().devices[0].minor.0, 3);
     pods::assert_holds_its_record(&testbed, &testbed.inventory(), &all[0]);

@@ -11,7 +11,8 @@
 #   cluster.sh DIR down          stop everything, and remove DIR
 #
 # `up` reads RIG_PATH (where the programs are), and for a node RIG_CNI (the CNI plugins),
-# RIG_IMAGES (a directory of image archives) and RIG_CRI (TOML for containerd's CRI plugin).
+# RIG_IMAGES (a directory of image archives), RIG_CRI (TOML for containerd's CRI plugin) and
+# RIG_FEATURE_GATES.
 set -euo pipefail
 
 SELF=$(readlink -f "$0")

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # The real etcd, control plane, containerd and kubelet. Command lines are in cmd/, logs in log/.
 
+GATES=--feature-gates=${RIG_FEATURE_GATES:-}
+
 # await NAME CMD...: polls CMD for up to two minutes, then shows NAME's log and fails.
 await() {
   local name=$1 deadline=$((SECONDS + 120))
@@ -67,7 +69,7 @@ omitStages: [RequestReceived]
 rules: [{level: Metadata, userGroups: ["system:serviceaccounts:aliquot"], verbs: [get, create, update, patch, delete]}]
 END
   start etcd --data-dir "$RIG_DIR/etcd" --unsafe-no-fsync
-  start kube-apiserver "${api[@]}" --etcd-servers=http://127.0.0.1:2379 \
+  start kube-apiserver "$GATES" "${api[@]}" --etcd-servers=http://127.0.0.1:2379 \
     --secure-port=443 --advertise-address="$NODE_IP" --service-cluster-ip-range=10.96.0.0/16 \
     --tls-cert-file="$PKI/server.crt" --tls-private-key-file="$PKI/server.key" \
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \
@@ -78,7 +80,7 @@ END
     --service-account-{key-file,signing-key-file}="$PKI/accounts.key"
   await kube-apiserver run kubectl get --raw /readyz
 
-  local client=(--kubeconfig="$RIG_DIR/kubeconfig" --secure-port=0 --leader-elect=false)
+  local client=("$GATES" --kubeconfig="$RIG_DIR/kubeconfig" --secure-port=0 --leader-elect=false)
   # With no kubelet, the only kube-scheduler worth running is the one from Aliquot's chart.
   if [[ $1 == node ]]; then start kube-scheduler "${client[@]}"; fi
   start kube-controller-manager "${client[@]}" --controllers="$controllers" \
@@ -128,7 +130,7 @@ END
   for image in "$RIG_IMAGES"/*.tar; do run ctr images import "$image" >/dev/null; done
   sed "s/127.0.0.1/$KUBELETS_API_IP/" "$RIG_DIR/kubeconfig" >"$RIG_DIR/kubelet.kubeconfig"
   start kubelet --config="$RIG_DIR/kubelet.yaml" --kubeconfig="$RIG_DIR/kubelet.kubeconfig" \
-    --hostname-override="$NODE" --node-ip="$NODE_IP" -v=2
+    --hostname-override="$NODE" --node-ip="$NODE_IP" "$GATES" -v=2
   await kubelet node_is_schedulable
 }
 

@@ -25,7 +25,7 @@ pub fn run() -> anyhow::Result<()> {
     lint_cuda(&linters, "tests/kit/probe.cu")?;
     let mut helm = Command::new(tools::kubernetes()?.join("helm"));
     helm.args(["lint", "--strict", "--quiet", "--set=image.repository=aliquot"]);
-    helm.arg(format!("--kube-version={}", tools::KUBERNETES_VERSION))
+    helm.arg(format!("--kube-version={}", tools::kubernetes_version()))
         .arg(project().join("charts/aliquot"))
         .show()?;
 

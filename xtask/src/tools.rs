@@ -10,15 +10,18 @@ use anyhow::{Context, ensure};
 
 use crate::shell::{Run, is_installed, say};
 
-pub const KUBERNETES_VERSION: &str = "1.34.3";
+/// Any that conda-forge has can be asked for.
+pub fn kubernetes_version() -> String {
+    env::var("KUBERNETES_VERSION").unwrap_or("1.34.3".to_owned())
+}
 
 /// The `bin` directory of Kubernetes and what it needs.
 pub fn kubernetes() -> anyhow::Result<PathBuf> {
-    let parts =
-        ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
+    let version = kubernetes_version();
+    let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
     let [server, node, client] = parts.each_ref().map(String::as_str);
     let specs = [server, node, client, "kubernetes-helm", "etcd", "runc", "openssl"];
-    conda(&format!("kubernetes-{KUBERNETES_VERSION}"), &specs)
+    conda(&format!("kubernetes-{version}"), &specs)
 }
 
 /// The `bin` directory of the linters for shell, Python and CUDA.

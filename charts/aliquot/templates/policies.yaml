@@ -64,7 +64,28 @@ spec:
         object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
         && object.spec == oldObject.spec
       message: an Aliquot agent may change only the metadata and status of its own Node
-{{- range list "assignments" "pods" "agents" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Release.Name }}-slices
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {operations: [CREATE, UPDATE, DELETE], apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices]}
+  matchConditions:
+    - name: an-agent
+      expression: request.userInfo.username == "{{ $account }}-agent"
+  variables:
+    - name: spec
+      expression: "(object == null ? oldObject : object).spec"
+  validations:
+    - expression: >-
+        variables.spec.driver == "gpu.aliquot.dev" && variables.spec.pool.name == variables.spec.?nodeName.orValue("")
+        && variables.spec.pool.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+      message: an Aliquot agent may change only its own ResourceSlices
+{{- range list "assignments" "pods" "agents" "slices" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -6,6 +6,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
 ---
 # The figures of use come from the agents. It is a Role, so that it reaches no tenant's pod.
 apiVersion: rbac.authorization.k8s.io/v1

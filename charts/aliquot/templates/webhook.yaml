@@ -58,6 +58,9 @@ webhooks:
         expression: >-
           !(request.namespace in ["kube-system", {{ quote .Release.Namespace }}]) && !has(object.spec.nodeName)
           && !object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == "DaemonSet")
+      # Two schedulers that allocate claims can give out the same device.
+      - name: has-no-claims
+        expression: "!has(object.spec.resourceClaims)"
   {{- end }}
   # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
   - name: workloads.aliquot.dev

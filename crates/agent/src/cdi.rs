@@ -37,6 +37,15 @@ pub struct Edits {
     pub hooks: Vec<Hook>,
 }
 
+impl Edits {
+    pub fn extend(&mut self, Self { env, device_nodes, mounts, hooks }: Self) {
+        self.env.extend(env);
+        self.device_nodes.extend(device_nodes);
+        self.mounts.extend(mounts);
+        self.hooks.extend(hooks);
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {

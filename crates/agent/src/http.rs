@@ -14,7 +14,7 @@ use prometheus_client::encoding::prometheus_text;
 use tokio::net::TcpListener;
 
 use crate::kubelet::rivals;
-use crate::{Agent, metrics, tenants};
+use crate::{Agent, handover, metrics, tenants};
 
 type Shared = State<Arc<Agent>>;
 
@@ -33,7 +33,9 @@ pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
 async fn scrape(agent: Shared) -> impl axum::response::IntoResponse {
     let (node, pods) = (agent.node().unwrap_or_default(), agent.pods.state());
     let (pods, status) = (pods.iter().map(Arc::as_ref), agent.status.borrow());
-    let view = NodeView::new(&agent.config.dialects, &node, pods, Some(&status));
+    let claims = handover::claims::prepared(&agent.config.host).unwrap_or_default();
+    let claims: Vec<_> = claims.into_iter().map(|(_, claim)| claim).collect();
+    let view = NodeView::new(&agent.config.dialects, &node, pods, &claims, Some(&status));
     (
         [(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)],
         metrics::text(&view, agent.config.hami_metrics),
@@ -44,5 +46,6 @@ async fn status(agent: Shared) -> String {
     let mut status = agent.status.borrow().clone();
     let pods = tenants::live(agent.pods.state());
     status.findings.extend(rivals::find(&agent.config.host, &agent.config.dialects, &pods).await);
+    status.findings.extend(agent.slices.borrow().finding(&agent.survey.borrow().inventory()));
     status.encode()
 }

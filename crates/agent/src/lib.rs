@@ -1,9 +1,10 @@
 //! Labels a node, publishes its GPUs, and hands each container the cards that the scheduler recorded.
 //!
 //! The agent checks and obeys; it never picks a card. All that it writes follows from the
-//! kubelet's checkpoint, the node's pods and the hardware, so it may be killed at any time.
+//! kubelet's checkpoint, the node's pods and claims, and the hardware, so it may be killed at any time.
 
 mod cdi;
+mod dra;
 mod examine;
 mod handover;
 mod http;
@@ -76,6 +77,7 @@ struct Agent {
     status: watch::Sender<Status>,
     slots: watch::Sender<kubelet::slots::Offer>,
     findings: watch::Sender<Option<step::Findings>>,
+    slices: watch::Sender<dra::Published>,
     /// Held while specs are written, so that two pods are not both admitted to the same room.
     handover_lock: Mutex<()>,
     /// Rung when the pods, the kubelet's checkpoint or the survey have changed.
@@ -89,8 +91,16 @@ impl Agent {
     }
 
     fn tenants(&self) -> anyhow::Result<Tenants> {
+        let host = &self.config.host;
+        let (checkpoint, claims) =
+            (kubelet::checkpoint::read(host)?, handover::claims::prepared(host)?);
+        Ok(Tenants { checkpoint, claims, ..self.watched_tenants() })
+    }
+
+    /// Those that the API server alone shows.
+    fn watched_tenants(&self) -> Tenants {
         let (dialects, pods) = (self.config.dialects.clone(), tenants::live(self.pods.state()));
-        Ok(Tenants { dialects, pods, checkpoint: kubelet::checkpoint::read(&self.config.host)? })
+        Tenants { dialects, pods, in_slices: dra::offered(self), ..Tenants::default() }
     }
 
     fn settings(&self) -> Result<Settings, String> {
@@ -116,7 +126,8 @@ impl Agent {
         let pause = self.node().and_then(|node| node::operator_pause(&node.metadata));
         let mut surveyor = self.surveyor.clone().lock_owned().await;
         // The handover reports a checkpoint that cannot be read, and the cards are looked at all the same.
-        let unread = |_| Tenants { pods: tenants::live(self.pods.state()), ..Tenants::default() };
+        let claims = || handover::claims::prepared(&self.config.host).unwrap_or_default();
+        let unread = |_| Tenants { claims: claims(), ..self.watched_tenants() };
         let tenants = self.tenants().unwrap_or_else(unread);
         let circumstances = Circumstances { runtime, pause, settings: self.settings(), tenants };
         // The guard comes back, so that no older survey is sent after a newer one.
@@ -189,6 +200,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         status: watch::Sender::default(),
         slots: watch::Sender::default(),
         findings: watch::Sender::default(),
+        slices: watch::Sender::default(),
         handover_lock: Mutex::default(),
         handover_due: Notify::new(),
         survey_due: Notify::new(),
@@ -215,6 +227,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             kubelet::checkpoint::watch(&agent.config.host, &agent.handover_due),
             step::keep_in_step(&agent),
             kubelet::plugin::serve_all(&agent),
+            dra::serve(&agent),
             http::serve(&agent),
         )
     };

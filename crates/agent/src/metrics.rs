@@ -163,7 +163,7 @@ mod tests {
         let node = json!({"metadata": {"name": "ash", "annotations": annotations}});
         let node = serde_json::from_value(node).unwrap();
         let scrape =
-            |pods: &[_]| text(&NodeView::new(&Dialects::default(), &node, pods, None), true);
+            |pods: &[_]| text(&NodeView::new(&Dialects::default(), &node, pods, &[], None), true);
         let idle = scrape(&[]);
         assert!(idle.contains(r#"product="A\"10\"\n\\"} 0"#), "{idle}");
         let mut series = std::collections::BTreeSet::new();

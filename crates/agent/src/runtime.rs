@@ -49,6 +49,13 @@ impl Runtime {
             .then(|| "containerd has CDI off; set enable_cdi = true in its CRI settings".to_owned())
     }
 
+    /// A claim's reply can set no variable, so NVIDIA's runtime cannot stand in.
+    pub fn dra_obstacle(&self) -> Option<&'static str> {
+        (!self.applies_cdi).then_some(
+            "containerd has CDI off, which DRA needs; set enable_cdi = true in its CRI settings",
+        )
+    }
+
     pub fn depends_on_handler(&self) -> bool {
         !self.applies_cdi
     }

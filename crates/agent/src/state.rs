@@ -19,3 +19,11 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
     draft.persist(path).map(drop).map_err(|error| error.error)
 }
+
+/// `None` where there is no such file.
+pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

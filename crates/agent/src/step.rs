@@ -65,7 +65,7 @@ async fn step(agent: &Agent, retirement: &mut Retirement) -> anyhow::Result<()> 
 
 /// The amounts that the kubelet takes for a plugin's, and whether each must still be served.
 async fn inherited_amounts(agent: &Agent, tenants: &Tenants) -> BTreeMap<String, bool> {
-    let Tenants { dialects, pods, checkpoint } = tenants;
+    let Tenants { dialects, pods, checkpoint, .. } = tenants;
     let is_asked = |amount: &str| {
         pods.values().any(|pod| pod::extended_resources(pod).any(|name| name == amount))
     };

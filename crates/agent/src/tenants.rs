@@ -1,11 +1,12 @@
-//! Who is on the node, by the API server and the kubelet's checkpoint, and on which cards.
+//! Who is on the node, by the API server, the kubelet's checkpoint and the prepared claims, and on which cards.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use aliquot_cluster::pod;
-use aliquot_core::books::PodUid;
+use aliquot_cluster::{claim, pod};
+use aliquot_core::books::{Holding, PodUid};
 use aliquot_core::dialect::Dialects;
+use aliquot_core::dra::{Allocation, Holders};
 use aliquot_core::inventory::{Device, DeviceId, Mode, Vendor};
 use aliquot_core::ledger::PodState;
 use aliquot_core::load::Footprint;
@@ -13,6 +14,7 @@ use aliquot_core::report::Sighting;
 use aliquot_devices::Gpu;
 use k8s_openapi::api::core::v1::Pod;
 
+use crate::handover::Token;
 use crate::kubelet::checkpoint::{Checkpoint, Entry, Foreign};
 
 pub type Pods = HashMap<PodUid, Arc<Pod>>;
@@ -27,6 +29,10 @@ pub struct Tenants {
     /// Those that have not ended.
     pub pods: Pods,
     pub checkpoint: Checkpoint,
+    /// Those that are prepared, whether or not their pods are still known.
+    pub claims: Vec<(Token, Allocation)>,
+    /// The cards that a new claim could be given.
+    pub in_slices: BTreeSet<DeviceId>,
 }
 
 impl Tenants {
@@ -61,20 +67,49 @@ impl Tenants {
         pods
     }
 
-    /// What the pods that Aliquot did not place hold, where that can be told.
-    pub fn adopted(&self, gpus: &[Gpu]) -> Vec<(PodUid, Footprint)> {
+    fn strays(&self, gpus: &[Gpu]) -> Vec<(PodUid, Holding)> {
         let (inherited, devices) = (self.inherited(gpus), gpus.iter().map(|gpu| &gpu.device));
-        let footprint = |(uid, pod): (&PodUid, &Arc<Pod>)| {
+        let holding = |(uid, pod): (&PodUid, &Arc<Pod>)| {
             let PodState::Unassigned(stray) = pod::state(&self.dialects, pod) else { return None };
-            let holding = stray.holding(inherited.get(uid), devices.clone())?;
-            Some((uid.clone(), holding.footprint()?.clone()))
+            Some((uid.clone(), stray.holding(inherited.get(uid), devices.clone())?))
         };
-        self.pods.iter().filter_map(footprint).collect()
+        self.pods.iter().filter_map(holding).collect()
     }
 
+    /// What the pods that Aliquot did not place hold, where that can be told.
+    pub fn adopted(&self, gpus: &[Gpu]) -> Vec<(PodUid, Footprint)> {
+        let strays = self.strays(gpus).into_iter();
+        strays.filter_map(|(uid, holding)| Some((uid, holding.footprint()?.clone()))).collect()
+    }
+
+    /// What each pod holds by slots.
     pub fn footprints(&self, gpus: &[Gpu]) -> Vec<(PodUid, Footprint)> {
         let assigned = self.pods.iter().map(|(uid, pod)| (uid.clone(), pod::footprint(pod)));
         assigned.chain(self.adopted(gpus)).collect()
+    }
+
+    /// Each prepared claim, once for each pod that uses it.
+    pub fn claimants(&self) -> impl Iterator<Item = (&Token, &Allocation, &Arc<Pod>)> {
+        self.claims.iter().flat_map(|(token, claim)| {
+            let users = self.pods.values().filter(|pod| !claim::uses_of(pod, claim).is_empty());
+            users.map(move |pod| (token, claim, pod))
+        })
+    }
+
+    /// For each of `gpus`, in order.
+    pub fn holders(&self, gpus: &[Gpu]) -> Vec<Holders> {
+        let may_hold_any = self.strays(gpus).iter().any(|(_, it)| it.footprint().is_none());
+        let by_slots = self.footprints(gpus);
+        let of = |Gpu { device: Device { id, .. }, .. }: &Gpu| Holders {
+            by_slot: may_hold_any || by_slots.iter().any(|(_, it)| !it.on(id).is_idle()),
+            by_claim: self.in_slices.contains(id) || self.is_claimed(id),
+        };
+        gpus.iter().map(of).collect()
+    }
+
+    pub fn is_claimed(&self, card: &DeviceId) -> bool {
+        let mut parts = self.claims.iter().flat_map(|(_, claim)| &claim.parts);
+        parts.any(|part| part.grant.id == *card && !part.is_admin)
     }
 }
 

@@ -1,12 +1,15 @@
 //! Who holds what of a node's cards, what is really used, and what is left. `top`, the fleet page
 //! and the metrics all show this, and its JSON is a contract with users' programs.
 
+use std::collections::BTreeMap;
+
 use aliquot_core::assignment::{Assignment, Grant};
 use aliquot_core::books::{Books, Card, PodUid};
 use aliquot_core::dialect::Dialects;
+use aliquot_core::dra::{self, Allocation};
 use aliquot_core::inventory::{DeviceId, Health, Index, Mode, Vendor};
 use aliquot_core::ledger::{PodRef, PodState};
-use aliquot_core::load::Footprint;
+use aliquot_core::load::{Footprint, Load};
 use aliquot_core::placement::room;
 use aliquot_core::profile::Profile;
 use aliquot_core::status::{CardUse, Status, Use};
@@ -14,7 +17,7 @@ use aliquot_core::units::{Compute, Mib};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::Serialize;
 
-use crate::{cordon, node, pod};
+use crate::{claim, cordon, node, pod};
 
 pub const CORDONED: &str = "node is cordoned";
 
@@ -89,7 +92,8 @@ impl CardView {
     pub fn hindrance(&self) -> Option<String> {
         let fault = self.fault.as_ref().map(|fault| format!("unhealthy: {fault}"));
         fault.or(self.cordoned.then(|| "cordoned".to_owned())).or(match self.mode {
-            Mode::Shared | Mode::Whole => None,
+            Mode::Shared | Mode::Whole | Mode::Dra => None,
+            Mode::Draining => Some("changing mode, once it is empty".to_owned()),
             Mode::Host => Some("kept for the host".to_owned()),
             mode => Some(format!("in {mode} mode")),
         })
@@ -97,11 +101,12 @@ impl CardView {
 }
 
 impl NodeView {
-    /// `pods` are the node's, and `status` is its agent's.
+    /// `pods` and `claims` are the node's, and `status` is its agent's.
     pub fn new<'a>(
         dialects: &Dialects,
         node: &Node,
         pods: impl IntoIterator<Item = &'a Pod>,
+        claims: &[Allocation],
         status: Option<&Status>,
     ) -> Self {
         let (name, metadata) = (node.metadata.name.clone().unwrap_or_default(), &node.metadata);
@@ -110,6 +115,7 @@ impl NodeView {
         let (mut books, mut residents) = (Books::default(), Vec::new());
         books.set_inventory(&name, node::offer(metadata));
         for pod in pods {
+            residents.extend(claimant(pod, claims));
             let (holding, assignment) = match pod::state(dialects, pod) {
                 PodState::Assigned { holding, .. } => {
                     (holding, pod::assignment(pod).and_then(Result::ok))
@@ -132,9 +138,11 @@ impl NodeView {
         let Some(book) = books.node(&name) else { return Self { name, ..Self::default() } };
         // Its instances stand for a card that is cut, or its memory would count twice.
         let is_cut = |id| inventory.devices.iter().any(|it| it.parent.as_ref() == Some(id));
+        let claimed: Vec<_> = claims.iter().map(Allocation::footprint).collect();
         let view = |card @ Card { device, load, .. }: &Card| {
+            let load = claimed.iter().map(|it| it.on(&device.id)).fold(*load, Load::plus);
             let used = status.and_then(|status| status.cards.get(&device.id));
-            let (memory, compute) = room(card).unwrap_or_default();
+            let (memory, compute) = room(card).or(dra::room(device, load)).unwrap_or_default();
             CardView {
                 uuid: device.id.clone(),
                 index: device.index,
@@ -142,7 +150,7 @@ impl NodeView {
                 product: device.product.clone(),
                 profile: device.profile,
                 mode: device.mode,
-                slots: device.slots,
+                slots: device.slots.max(device.claims),
                 fault: match inventory.device(&device.id).map(|it| &it.health) {
                     Some(Health::Unhealthy { reason }) => Some(reason.clone()),
                     _ => None,
@@ -170,6 +178,26 @@ impl NodeView {
         self.closed.get_or_insert_with(|| reason.to_string());
         self.cards.iter_mut().for_each(|card| card.free = Amount::default());
     }
+}
+
+/// A claim that several pods use is booked once, and shown under each.
+fn claimant(pod: &Pod, claims: &[Allocation]) -> Option<(PodRef, Footprint, Assignment)> {
+    let (mut loads, mut record) = (BTreeMap::<DeviceId, Load>::new(), Assignment::default());
+    for claim in claims.iter().filter(|_| !pod::has_ended(pod)) {
+        let uses = claim::uses_of(pod, claim);
+        for (id, more) in claim.footprint().iter().filter(|_| !uses.is_empty()) {
+            let load = loads.entry(id.clone()).or_default();
+            *load = load.plus(more);
+        }
+        for claim::Use { container, request, .. } in uses {
+            record
+                .containers
+                .entry(container.to_owned())
+                .or_default()
+                .extend(claim.grants(request));
+        }
+    }
+    (!loads.is_empty()).then(|| (pod::reference(pod), loads.into_iter().collect(), record))
 }
 
 fn holder(

@@ -2,11 +2,13 @@
 
 pub mod budget;
 pub mod census;
+pub mod claim;
 pub mod cordon;
 pub mod kubelet;
 pub mod node;
 pub mod pod;
 pub mod quota;
+pub mod slice;
 pub mod spec;
 pub mod workload;
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::assignment::Assignment;
 use crate::headroom::{Arrival, Outlook};
-use crate::inventory::{Device, DeviceId, Health, Inventory, Vendor};
+use crate::inventory::{Device, DeviceId, Health, Inventory, Mode, Vendor};
 use crate::load::{Footprint, Load};
 use crate::placement::Misfit;
 use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
@@ -147,6 +147,16 @@ impl NodeBook {
         let devices = self.cards.iter().map(|card| &card.device);
         let own = self.holdings.get(pod).and_then(Holding::footprint);
         own.is_some_and(|own| own.overbooks(others, devices).is_some())
+    }
+
+    /// Whether `pod` has a card that claims may hold, which the books do not see.
+    pub(crate) fn may_meet_claims(&self, pod: &PodUid) -> bool {
+        let own = self.holdings.get(pod).and_then(Holding::footprint);
+        let mut cards = self.cards.iter().map(|card| &card.device);
+        cards.any(|device| {
+            matches!(device.mode, Mode::Dra | Mode::Draining)
+                && own.is_some_and(|own| !own.on(&device.id).is_idle())
+        })
     }
 
     pub(crate) fn topology(&self) -> &Topology {

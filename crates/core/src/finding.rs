@@ -46,6 +46,8 @@ pub enum Check {
     VisibleDevices,
     /// The `gpus` values cannot be applied
     Settings,
+    /// Cards are in `dra` mode, and the cluster lacks DRA or its consumable capacity
+    Dra,
     /// Another device plugin offers the GPUs
     RivalPlugin,
     /// Another stack is gone, and its webhook or its notes on a Node are not

@@ -57,6 +57,10 @@ pub enum Mode {
     Mig,
     /// It is kept for the host, and takes no pods.
     Host,
+    /// Up to `claims` ResourceClaims share it, and it has no slots.
+    Dra,
+    /// It is on its way to or from DRA, and takes nothing until it is empty.
+    Draining,
     /// A mode from a later release, which this one must not hand out.
     #[serde(other)]
     Unknown,
@@ -93,6 +97,9 @@ pub struct Device {
     /// Its PCI address, such as `0000:1a:00.0`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pci: Option<String>,
+    /// Its root complex, such as `pci0000:16`.
+    #[serde(rename = "pcieRoot", default, skip_serializing_if = "Option::is_none")]
+    pub pcie_root: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub numa: Option<u32>,
     /// Only the first device of each card has them.
@@ -107,9 +114,15 @@ pub struct Device {
     #[serde(rename = "offeredByProfile", default, skip_serializing_if = "std::ops::Not::not")]
     pub offered_by_profile: bool,
     pub slots: u32,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub claims: u32,
     pub mode: Mode,
     #[serde(flatten)]
     pub health: Health,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 impl Device {
@@ -135,12 +148,14 @@ impl Device {
             foreign: Mib(0),
             reserve: Mib(0),
             pci,
+            pcie_root: None,
             numa,
             links,
             parent,
             profile,
             offered_by_profile,
             slots,
+            claims: 0,
             mode,
             health,
         }
@@ -232,6 +247,8 @@ impl fmt::Display for Mode {
             Self::Whole => "whole",
             Self::Mig => "MIG",
             Self::Host => "host",
+            Self::Dra => "dra",
+            Self::Draining => "draining",
             Self::Unknown => "unknown",
         })
     }

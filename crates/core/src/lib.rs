@@ -8,6 +8,7 @@ pub mod assignment;
 pub mod books;
 pub mod compute_units;
 pub mod dialect;
+pub mod dra;
 pub mod faults;
 pub mod finding;
 pub mod foreign;

@@ -98,11 +98,22 @@ impl Footprint {
         devices.find(is_overbooked).map(|device| &device.id)
     }
 
+    /// A card that both are on.
+    pub fn meets(&self, other: &Self) -> Option<&DeviceId> {
+        self.iter().map(|(id, _)| id).find(|id| !other.on(id).is_idle())
+    }
+
     pub fn on(&self, device: &DeviceId) -> Load {
         self.iter().find(|(id, _)| *id == device).map(|(_, load)| load).unwrap_or_default()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&DeviceId, Load)> {
         self.0.iter().map(|(id, load)| (id, *load))
+    }
+}
+
+impl FromIterator<(DeviceId, Load)> for Footprint {
+    fn from_iter<T: IntoIterator<Item = (DeviceId, Load)>>(loads: T) -> Self {
+        Self(loads.into_iter().collect())
     }
 }

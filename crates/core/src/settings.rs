@@ -27,6 +27,7 @@ enum Use {
     Shared,
     Whole,
     Host,
+    Dra,
 }
 
 /// It applies to the cards that meet all its conditions.
@@ -137,12 +138,13 @@ impl Settings {
     ///
     /// It never makes a device unhealthy, which would keep the pods that have it from restarting.
     pub fn apply(&self, devices: &mut [&mut Device]) -> Option<String> {
-        let is_for_pods = |card: &Device| self.last(card, |rule| rule.mode) != Some(Use::Host);
-        let cards =
-            devices.iter().filter(|it| it.parent.is_none() && is_for_pods(it)).map(|card| {
-                let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
-                (card.mode == Mode::Mig).then(|| instances.filter_map(|it| it.profile).collect())
-            });
+        let has_slots = |card: &Device| {
+            !matches!(self.last(card, |rule| rule.mode), Some(Use::Host | Use::Dra))
+        };
+        let cards = devices.iter().filter(|it| it.parent.is_none() && has_slots(it)).map(|card| {
+            let instances = devices.iter().filter(|it| it.parent.as_ref() == Some(&card.id));
+            (card.mode == Mode::Mig).then(|| instances.filter_map(|it| it.profile).collect())
+        });
         let flaw = single_flaw(cards).filter(|_| self.mig_strategy == MigStrategy::Single);
         let mut complaint = flaw.map(|flaw| {
             format!(
@@ -151,15 +153,16 @@ impl Settings {
         });
         for device in devices {
             self.apply_to(device);
-            let has_no_size = device.memory == Mib(0) && device.slots > 0;
+            let has_no_size = device.memory == Mib(0) && device.slots + device.claims > 0;
             if has_no_size {
                 let card = format!("{} card {}", device.vendor, device.index.0);
                 complaint.get_or_insert(format!(
                     "{card} is not offered, as it reports no memory size; give it a memoryMiB"
                 ));
             }
-            if has_no_size || flaw.is_some() && device.parent.is_some() {
-                (device.mode, device.slots) = (Mode::Host, 0);
+            if has_no_size || flaw.is_some() && device.parent.is_some() && device.mode != Mode::Dra
+            {
+                (device.mode, device.slots, device.claims) = (Mode::Host, 0, 0);
             }
         }
         complaint
@@ -180,8 +183,14 @@ impl Settings {
                 Vendor::Nvidia => self.mig_strategy == MigStrategy::Mixed,
                 Vendor::Amd => self.amd_strategy == AmdStrategy::Mixed,
             };
+        device.claims = match (device.mode, wanted) {
+            (Mode::Shared, Use::Dra) => slots,
+            (Mode::Whole, Use::Dra) => 1,
+            _ => 0,
+        };
         (device.mode, device.slots) = match (device.mode, wanted) {
             (Mode::Mig, _) => (Mode::Mig, 0),
+            (_, Use::Dra) => (Mode::Dra, 0),
             (_, Use::Host) => (Mode::Host, 0),
             _ if is_instance && self.mig_strategy == MigStrategy::None => (Mode::Host, 0),
             (Mode::Shared, Use::Shared) if !device.offered_by_profile => (Mode::Shared, slots),
@@ -265,6 +274,16 @@ mod tests {
         let others_kept =
             json!({"migStrategy": "single", "cards": [{"indexes": [0, 1, 3], "mode": "host"}]});
         assert_eq!(offered(others_kept, "ash")[4..], ["whole 1 gpu"]);
+    }
+
+    #[test]
+    fn a_card_in_dra_mode_has_no_slots_and_its_instances_need_no_strategy() {
+        for strategy in ["none", "single"] {
+            let settings =
+                json!({"migStrategy": strategy, "cards": [{"indexes": [1, 2], "mode": "dra"}]});
+            let all = ["shared 10 gpu", "dra 0 gpu", "MIG 0 gpu", "shared 10 gpu", "dra 0 gpu"];
+            assert_eq!(offered(settings, "ash"), all);
+        }
     }
 
     #[test]

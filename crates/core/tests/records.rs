@@ -1,6 +1,7 @@
 //! What a release stored must open whole in every later one. Never edit a sample: add one.
 
 use aliquot_core::assignment::Assignment;
+use aliquot_core::dra::Allocation;
 use aliquot_core::faults::FaultLog;
 use aliquot_core::inventory::{Inventory, Mode};
 use aliquot_core::record::{Record, RecordError};
@@ -11,12 +12,14 @@ const INVENTORY_V1: &str = include_str!("samples/inventory-v1.json");
 const REPORT_V1: &str = include_str!("samples/report-v1.json");
 const STATUS_V1: &str = include_str!("samples/status-v1.json");
 const FAULTS_V1: &str = include_str!("samples/faults-v1.json");
+const CLAIM_V1: &str = include_str!("samples/claim-v1.json");
 const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 
 #[test]
 fn version_1_records_open_whole() {
     assert_eq!(Inventory::decode(INVENTORY_V1).unwrap().encode(), INVENTORY_V1.trim());
     assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
+    assert_eq!(Allocation::decode(CLAIM_V1).unwrap().encode(), CLAIM_V1.trim());
     assert_eq!(Report::decode(REPORT_V1).unwrap().encode(), REPORT_V1.trim());
     assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());
     assert_eq!(Status::decode(STATUS_V1).unwrap().encode(), STATUS_V1.trim());

@@ -1,4 +1,4 @@
-//! Gives each card its best path to every other.
+//! Gives each card its place in the PCIe tree, and its best path to every other.
 
 use aliquot_core::links::{Link, LinkKind, PciePlace};
 
@@ -23,6 +23,9 @@ pub fn connect(
         }
     }
     for (at, address, place) in &cards {
+        for gpu in gpus.iter_mut().filter(|gpu| gpu.device.pci.as_ref() == Some(address)) {
+            gpu.device.pcie_root = place.ancestors.first().cloned();
+        }
         let others = cards.iter().filter(|(other, ..)| other != at);
         let link = |(_, to, there): &(usize, String, PciePlace)| {
             let (kind, count) = fabric(address, to).unwrap_or((place.link_to(there), None));

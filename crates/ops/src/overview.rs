@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use aliquot_cluster::census::NodeView;
-use aliquot_cluster::{node, pod};
+use aliquot_cluster::{claim, node, pod};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::{PodRef, PodState};
 use aliquot_core::units::Mib;
@@ -68,12 +68,16 @@ impl Totals {
 
 impl Overview {
     pub fn new(snapshot: &Snapshot, dialects: &Dialects, statuses: &Statuses) -> Self {
-        let pods = snapshot.pods_by_node();
+        let (pods, claims) = (snapshot.pods_by_node(), snapshot.claims_by_node());
         let view = |node: &Node| {
             let name = node.name_any();
             let status = statuses.get(&name).and_then(|status| status.as_ref().ok());
             let pods = pods.get(&*name).into_iter().flatten().copied();
-            let mut view = NodeView::new(dialects, node, pods, status);
+            let claims = claims.get(&*name).map_or(Vec::new(), |claims| {
+                let inventory = node::inventory(&node.metadata).unwrap_or_default();
+                claims.iter().map(|it| claim::allocation(it, &inventory)).collect()
+            });
+            let mut view = NodeView::new(dialects, node, pods, &claims, status);
             snapshot
                 .gate(node)
                 .and_then(|gate| gate.against(&[]))
@@ -85,10 +89,13 @@ impl Overview {
         let nodes: Vec<_> = ours.map(|node| view(node)).collect();
         let names: HashSet<_> = nodes.iter().map(|node| node.name.as_str()).collect();
         let waiting = |it: &Pod| {
+            let refusal =
+                || pod::last_refusal(it).map_or("no scheduler has tried it yet", own_part);
             let reason = match pod::state(dialects, it) {
-                PodState::Unbound(_) => pod::last_refusal(it)
-                    .map_or("no scheduler has tried it yet", own_part)
-                    .to_owned(),
+                PodState::Unbound(_) => refusal().to_owned(),
+                _ if pod::node_name(it).is_none() && !snapshot.claims_of(it).is_empty() => {
+                    refusal().to_owned()
+                }
                 PodState::Unassigned(stray) if !stray.has_run && names.contains(&*stray.node) => {
                     format!("it is on {}, and has been given no cards", stray.node)
                 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use aliquot_cluster::claim::{self, Use};
 use aliquot_cluster::{node, pod};
 use aliquot_core::books::PodUid;
 use aliquot_core::dialect::Dialects;
@@ -10,6 +11,8 @@ use aliquot_core::ledger::Gate;
 use aliquot_core::placement::Policy;
 use aliquot_core::status::Status;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
 
 /// What the installed scheduler was told.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +35,8 @@ pub struct Snapshot {
     /// Those that have not ended, the oldest first.
     pub pods: Vec<Arc<Pod>>,
     pub quotas: Vec<Arc<ResourceQuota>>,
+    /// By namespace and name: those that have cards of ours, or ask for them.
+    claims: HashMap<(String, String), Arc<ResourceClaim>>,
     agents: HashMap<PodUid, Arc<Pod>>,
 }
 
@@ -40,6 +45,7 @@ impl Snapshot {
         mut nodes: Vec<Arc<Node>>,
         mut pods: Vec<Arc<Pod>>,
         quotas: Vec<Arc<ResourceQuota>>,
+        mut claims: Vec<Arc<ResourceClaim>>,
     ) -> Self {
         nodes.sort_by(|one, other| one.metadata.name.cmp(&other.metadata.name));
         pods.sort_by_cached_key(|it| {
@@ -47,7 +53,24 @@ impl Snapshot {
         });
         let agents = pods.iter().filter(|it| pod::component(it) == Some("agent"));
         let agents = agents.map(|it| (pod::uid(it), it.clone())).collect();
-        Self { nodes, pods, quotas, agents }
+        claims.retain(|it| claim::node(it).is_some() || !claim::wanted(it).is_empty());
+        let key = |it: &ResourceClaim| (aliquot_cluster::namespace(&it.metadata), it.name_any());
+        let claims = claims.into_iter().map(|it| (key(&it), it)).collect();
+        Self { nodes, pods, quotas, claims, agents }
+    }
+
+    pub fn claims_of<'a>(&'a self, pod: &'a Pod) -> Vec<(Use<'a>, &'a ResourceClaim)> {
+        let key = |it: &Use| (aliquot_cluster::namespace(&pod.metadata), it.claim.to_owned());
+        let uses = claim::uses(pod).into_iter();
+        uses.filter_map(|it| Some((it, &**self.claims.get(&key(&it))?))).collect()
+    }
+
+    pub fn claims_by_node(&self) -> HashMap<&str, Vec<&ResourceClaim>> {
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for (node, claim) in self.claims.values().filter_map(|it| Some((claim::node(it)?, &**it))) {
+            all.entry(node).or_default().push(claim);
+        }
+        all
     }
 
     /// The pods of one of the chart's components. Anyone can copy their labels, so only the

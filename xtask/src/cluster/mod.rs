@@ -30,13 +30,17 @@ pub struct Setup {
     pub machine: Machine,
     /// TOML for containerd's CRI plugin.
     pub containerd: String,
+    /// For every component of a cluster with a node, as in `One=true,Other=false`.
+    pub feature_gates: String,
     /// Each as for `helm --set`, or the name of one of the chart's files of values.
     pub values: Vec<String>,
 }
 
 impl Setup {
     pub fn new(binary: PathBuf, machine: Machine) -> Self {
-        Self { binary, machine, containerd: "enable_cdi = true".to_owned(), values: Vec::new() }
+        let (containerd, (feature_gates, values)) =
+            ("enable_cdi = true".into(), Default::default());
+        Self { binary, machine, containerd, feature_gates, values }
     }
 }
 
@@ -132,7 +136,10 @@ impl Cluster {
         let chart = crate::project().join("charts/aliquot");
         helm.arg(&chart).arg("--set=image.repository=localhost/aliquot");
         helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
-        helm.arg(format!("--set=scheduler.kubeSchedulerImage.tag=v{}", tools::KUBERNETES_VERSION));
+        helm.arg(format!(
+            "--set=scheduler.kubeSchedulerImage.tag=v{}",
+            tools::kubernetes_version()
+        ));
         // A second replica on the same node would only slow every test down.
         helm.arg("--set=scheduler.replicas=1");
         let flag = |value: &String| match value.contains('=') {
@@ -255,6 +262,7 @@ fn node(setup: &Setup) -> anyhow::Result<Rig> {
     let mut up = rig.command("up");
     up.arg("node")
         .env("RIG_PATH", env::join_paths(path)?)
+        .env("RIG_FEATURE_GATES", &setup.feature_gates)
         .env("RIG_CNI", packages.join("usr/lib/cni"));
     up.env("RIG_IMAGES", images).env("RIG_CRI", &setup.containerd).read()?;
     Ok(rig)

@@ -50,7 +50,7 @@ pub fn aliquot(binary: &Path, archive: &Path) -> anyhow::Result<()> {
 pub fn for_tests(binary: &Path, directory: &Path) -> anyhow::Result<()> {
     aliquot(binary, &directory.join("aliquot.tar"))?;
 
-    let name = format!("localhost/kube-scheduler:v{}", tools::KUBERNETES_VERSION);
+    let name = format!("localhost/kube-scheduler:v{}", tools::kubernetes_version());
     let mut scheduler = base()?;
     scheduler.file("usr/local/bin/kube-scheduler", tools::kubernetes()?.join("kube-scheduler"));
     scheduler.write(&name, json!({}), &directory.join("kube-scheduler.tar"))?;

@@ -2,16 +2,17 @@
 
 use aliquot_cluster::VISIBLE_DEVICES;
 use aliquot_cluster::pod::{self, footprint};
-use aliquot_core::assignment::Grant;
+use aliquot_core::assignment::{Grant, Share};
 use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
+use aliquot_core::load::Footprint;
 use aliquot_core::record::RecordError;
 use aliquot_devices::Gpu;
 use aliquot_usage::{CardLimit, Limits};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::masks;
-use crate::cdi::Edits;
+use crate::cdi::{self, Edits};
 use crate::kubelet::checkpoint::Entry;
 use crate::survey::Survey;
 use crate::tenants::Tenants;
@@ -21,6 +22,42 @@ pub struct Delivery {
     pub edits: Edits,
     pub limits: Limits,
     pub has_limiter: bool,
+    /// The device nodes of each part of a claim, as a container may have only some.
+    pub parts: Vec<Vec<cdi::Node>>,
+}
+
+impl Delivery {
+    /// All but the cards' own device nodes. `units` picks those of an AMD share.
+    pub fn new(
+        grants: &[Grant],
+        namespace: &str,
+        survey: &Survey,
+        units: impl Fn(&Gpu, Share) -> Option<String>,
+    ) -> Result<Self, Withheld> {
+        let gpus =
+            grants.iter().map(|grant| usable(survey, &grant.id)).collect::<Result<Vec<_>, _>>()?;
+        let mut edits = Edits::default();
+        for (vendor, common) in &survey.common {
+            if gpus.iter().any(|gpu| gpu.device.vendor == *vendor) {
+                edits.extend(common.clone());
+            }
+        }
+        edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
+        edits.env.push(format!("{VISIBLE_DEVICES}=void"));
+        let is_capped = !survey.uncapped_namespaces.iter().any(|it| it == namespace);
+        let limit = |(Grant { id, share }, gpu): (&Grant, &&Gpu)| CardLimit {
+            id: id.0.clone(),
+            memory_mib: share.memory.0,
+            compute_thousandths: share.compute.0,
+            ceiling_thousandths: share.ceiling.map(|ceiling| ceiling.0),
+            compute_units: units(gpu, *share).filter(|_| is_capped),
+        };
+        let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
+        edits.env.extend(masks::variable(&limits, &gpus));
+        let needs_limiter =
+            grants.iter().zip(&gpus).any(|(grant, gpu)| grant.share.needs_limiter(&gpu.device));
+        Ok(Self { edits, limits, has_limiter: is_capped && needs_limiter, parts: Vec::new() })
+    }
 }
 
 /// The containers that already have a spec, and the limits that they were given.
@@ -56,47 +93,38 @@ pub fn delivery(
     let pod = pods.get(&entry.pod).ok_or_else(unassigned)?;
     let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
     let grants = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
-    let gpus =
-        grants.iter().map(|grant| usable(survey, &grant.id)).collect::<Result<Vec<_>, _>>()?;
+    let units = |gpu: &Gpu, share: Share| masks::units(entry, gpu, share.compute, pods, prepared);
+    let mut delivery =
+        Delivery::new(grants, &aliquot_cluster::namespace(&pod.metadata), survey, units)?;
+    for grant in grants {
+        delivery.edits.device_nodes.extend(usable(survey, &grant.id)?.nodes.iter().map(Into::into));
+    }
 
-    // Whoever came first keeps the card, also across a restart of its containers.
-    let is_admitted = |uid: &PodUid, pod: &Pod| {
-        prepared.iter().any(|(it, _)| it.pod == *uid) || has_used_gpus(pod)
-    };
-    if !is_admitted(&entry.pod, pod) {
-        let admitted = pods.iter().filter(|(uid, other)| is_admitted(uid, other));
-        let adopted = tenants.adopted(&survey.gpus).into_iter().map(|(_, footprint)| footprint);
-        let others: Vec<_> = admitted.map(|(_, other)| footprint(other)).chain(adopted).collect();
-        let own = footprint(pod);
+    if !is_admitted(&entry.pod, pod, prepared) {
+        let (own, others) = (footprint(pod), admitted(tenants, prepared, survey));
         own.iter().try_for_each(|(id, _)| usable(survey, id).map(drop))?;
-        if let Some(id) = own.overbooks(others.iter(), survey.gpus.iter().map(|gpu| &gpu.device)) {
+        let claimed = own.iter().map(|(id, _)| id).find(|id| tenants.is_claimed(id));
+        let devices = survey.gpus.iter().map(|gpu| &gpu.device);
+        if let Some(id) = claimed.or(own.overbooks(others.iter(), devices)) {
             return Err(Withheld::Overbooked(id.clone()));
         }
     }
-
-    let common = gpus.first().and_then(|gpu| survey.common.get(&gpu.device.vendor));
-    let mut edits = common.cloned().unwrap_or_default();
-    edits.device_nodes.extend(gpus.iter().flat_map(|gpu| &gpu.nodes).map(Into::into));
-    edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
-    edits.env.push(format!("{VISIBLE_DEVICES}=void"));
-    let is_capped =
-        !survey.uncapped_namespaces.contains(&aliquot_cluster::namespace(&pod.metadata));
-    let limit = |(Grant { id, share }, gpu): (&Grant, &&Gpu)| CardLimit {
-        id: id.0.clone(),
-        memory_mib: share.memory.0,
-        compute_thousandths: share.compute.0,
-        ceiling_thousandths: share.ceiling.map(|ceiling| ceiling.0),
-        compute_units: masks::units(entry, gpu, share.compute, pods, prepared)
-            .filter(|_| is_capped),
-    };
-    let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
-    edits.env.extend(masks::variable(&limits, &gpus));
-    let needs_limiter =
-        grants.iter().zip(&gpus).any(|(grant, gpu)| grant.share.needs_limiter(&gpu.device));
-    Ok(Delivery { edits, limits, has_limiter: is_capped && needs_limiter })
+    Ok(delivery)
 }
 
-fn usable<'a>(survey: &'a Survey, id: &DeviceId) -> Result<&'a Gpu, Withheld> {
+/// Whoever came first keeps the card, also across a restart of its containers.
+fn is_admitted(uid: &PodUid, pod: &Pod, prepared: &Prepared) -> bool {
+    prepared.iter().any(|(it, _)| it.pod == *uid) || has_used_gpus(pod)
+}
+
+/// What the pods that have been let in hold by slots.
+pub fn admitted(tenants: &Tenants, prepared: &Prepared, survey: &Survey) -> Vec<Footprint> {
+    let own = tenants.pods.iter().filter(|(uid, pod)| is_admitted(uid, pod, prepared));
+    let adopted = tenants.adopted(&survey.gpus).into_iter().map(|(_, footprint)| footprint);
+    own.map(|(_, pod)| footprint(pod)).chain(adopted).collect()
+}
+
+pub fn usable<'a>(survey: &'a Survey, id: &DeviceId) -> Result<&'a Gpu, Withheld> {
     let gpu = survey.gpus.iter().find(|gpu| gpu.device.id == *id);
     let gpu = gpu.ok_or_else(|| Withheld::Missing(id.clone()))?;
     match &gpu.device.health {

@@ -1,5 +1,5 @@
 //! A token's files on the host: its CDI spec and its limits. A reboot clears both, and both
-//! can be written again from the pod's record.
+//! can be written again from the pod's record or the claim.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use super::limiter;
 use super::token::{KIND, Token};
 use crate::cdi::{self, Mount};
 use crate::runtime::Runtime;
-use crate::state::{STATE_DIRECTORY, replace};
+use crate::state::{STATE_DIRECTORY, if_present, replace};
 
 pub const SPEC_PREFIX: &str = "aliquot-";
 
@@ -43,7 +43,7 @@ impl<'a> Files<'a> {
 
     /// The spec comes last, so whoever finds it finds the rest.
     pub fn write(&self, token: &Token, delivery: Delivery) -> io::Result<()> {
-        let Delivery { mut edits, limits, has_limiter } = delivery;
+        let Delivery { mut edits, limits, has_limiter, parts } = delivery;
         let directory = Path::new(STATE_DIRECTORY).join(token.as_str());
         let limits_file = directory.join(LIMITS_FILE);
         replace(&self.host.locate(&limits_file), limits.to_string().as_bytes())?;
@@ -54,10 +54,14 @@ impl<'a> Files<'a> {
         if has_limiter {
             edits.mounts.extend(limiter::deliver(self.host, &directory, &limits)?);
         }
+        let device = |name, container_edits| cdi::Device { name, container_edits };
+        let parts = parts.into_iter().enumerate().map(|(at, device_nodes)| {
+            device(token.part(at), cdi::Edits { device_nodes, ..cdi::Edits::default() })
+        });
         let spec = cdi::Spec {
             cdi_version: cdi::VERSION.to_owned(),
             kind: KIND.to_owned(),
-            devices: vec![cdi::Device { name: token.as_str().to_owned(), container_edits: edits }],
+            devices: [device(token.as_str().to_owned(), edits)].into_iter().chain(parts).collect(),
             container_edits: cdi::Edits::default(),
         };
         replace(&self.spec(token), &serde_json::to_vec_pretty(&spec)?)
@@ -65,16 +69,16 @@ impl<'a> Files<'a> {
 
     /// Removes the files of every other token. containerd slows down as specs pile up.
     pub fn retain(&self, wanted: &HashSet<&Token>) -> io::Result<()> {
-        let unwanted = |name: &str| Token::parse(name).filter(|token| !wanted.contains(token));
-        for name in self.host.names(self.specs) {
-            let stem = name.strip_prefix(SPEC_PREFIX).and_then(|rest| rest.strip_suffix(".json"));
-            if let Some(token) = stem.and_then(unwanted) {
-                fs::remove_file(self.spec(&token))?;
-            }
-        }
-        for token in self.host.names(STATE_DIRECTORY).iter().filter_map(|name| unwanted(name)) {
-            fs::remove_dir_all(self.host.locate(STATE_DIRECTORY).join(token.as_str()))?;
-        }
-        Ok(())
+        let (specs, directories) = (self.host.names(self.specs), self.host.names(STATE_DIRECTORY));
+        let stems =
+            specs.iter().filter_map(|it| it.strip_prefix(SPEC_PREFIX)?.strip_suffix(".json"));
+        let tokens = stems.chain(directories.iter().map(String::as_str)).filter_map(Token::parse);
+        tokens.filter(|token| !wanted.contains(token)).try_for_each(|token| self.remove(&token))
+    }
+
+    pub fn remove(&self, token: &Token) -> io::Result<()> {
+        if_present(fs::remove_file(self.spec(token)))?;
+        if_present(fs::remove_dir_all(self.host.locate(STATE_DIRECTORY).join(token.as_str())))
+            .map(drop)
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use aliquot_cluster::{claim, pod};
 use aliquot_devices::HostRoot;
 use aliquot_limiter_carrier::{FILE_NAME, NAME_PREFIX};
 use aliquot_usage::{CARDS_DIRECTORY, LIMITS_DIRECTORY, Limits, USAGE_FILE};
@@ -13,16 +14,16 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Resource;
 use kube::runtime::events::EventType;
 
+use super::claims;
 use crate::cdi::Mount;
 use crate::state::{STATE_DIRECTORY, replace};
-use crate::tenants::Tenants;
 use crate::{Agent, publish};
 
 /// Unlike `LD_PRELOAD`, it outlasts a cleared environment. musl does not read it.
 const PRELOAD_FILE: &str = "ld.so.preload";
 
-/// The id of the container that was last inspected, so that a new agent repeats no event.
-const INSPECTED_FILE: &str = "inspected";
+/// Such a file has the id that a container was last inspected under, so that a new agent repeats no event.
+const INSPECTED_PREFIX: &str = "inspected-";
 
 /// `directory` is the token's on the host, which the container has read-only.
 pub fn deliver(host: &HostRoot, directory: &Path, limits: &Limits) -> io::Result<Vec<Mount>> {
@@ -55,23 +56,32 @@ fn ensure_file(path: &Path) -> io::Result<()> {
         .set_permissions(Permissions::from_mode(0o666))
 }
 
-/// Gives an event to each pod with a new container in which no process has loaded the limiter.
+/// Gives an event to each pod with a new container that is not held to its share.
 pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
-    let (host, Tenants { pods, checkpoint, .. }) = (&agent.config.host, agent.tenants()?);
-    for entry in checkpoint.own {
-        let directory = host.locate(STATE_DIRECTORY).join(entry.token.as_str());
-        let Some(pod) = pods.get(&entry.pod).filter(|_| directory.join(PRELOAD_FILE).exists())
-        else {
-            continue;
-        };
-        let inspected = directory.join(INSPECTED_FILE);
+    let (host, tenants, survey) =
+        (&agent.config.host, agent.tenants()?, agent.survey.borrow().clone());
+    let by_slots =
+        tenants.own().map(|it| (&it.token, &tenants.pods[&it.pod], &*it.container, None));
+    let mut containers: Vec<_> = by_slots.collect();
+    for (token, claim, pod) in tenants.claimants() {
+        // The kubelet does not ask again for a pod whose claims were all prepared for others.
+        let tangle = claims::tangle(pod, claim, &tenants, &survey).err().map(|it| it.to_string());
+        let uses = claim::uses_of(pod, claim).into_iter();
+        containers.extend(uses.map(|it| (token, pod, it.container, tangle.clone())));
+    }
+    for (token, pod, container, tangle) in containers {
+        let directory = host.locate(STATE_DIRECTORY).join(token.as_str());
+        let has_limiter = directory.join(PRELOAD_FILE).exists();
+        let inspected = directory.join(format!("{INSPECTED_PREFIX}{}-{container}", pod::uid(pod)));
         let is_new = |id: &&str| !fs::read_to_string(&inspected).is_ok_and(|last| last == *id);
-        let Some(id) = running_id(pod, &entry.container).filter(is_new) else { continue };
-        if lacks_limiter(host, id) {
-            let note = format!(
-                "container {:?} is not held to its share, as no program in it has loaded the limiter; a static or musl program cannot, so use an image with glibc",
-                entry.container
-            );
+        let id = running_id(pod, container).filter(|_| has_limiter || tangle.is_some());
+        let Some(id) = id.filter(is_new) else { continue };
+        let unloaded = || {
+            lacks_limiter(host, id).then(|| format!(
+                "container {container:?} is not held to its share, as no program in it has loaded the limiter; a static or musl program cannot, so use an image with glibc",
+            ))
+        };
+        if let Some(note) = tangle.or_else(unloaded) {
             let about = pod.object_ref(&());
             publish::event_about(agent, &about, EventType::Warning, "GPUShareNotEnforced", &note)
                 .await?;
@@ -82,7 +92,7 @@ pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
 }
 
 fn running_id<'a>(pod: &'a Pod, container: &str) -> Option<&'a str> {
-    let own = aliquot_cluster::pod::statuses(pod).find(|it| it.name == container)?;
+    let own = pod::statuses(pod).find(|it| it.name == container)?;
     own.state.as_ref()?.running.as_ref()?;
     Some(own.container_id.as_ref()?.split_once("://")?.1)
 }

@@ -3,6 +3,7 @@
 
 use aliquot_cluster::spec;
 use aliquot_core::compute_units::Units;
+use aliquot_core::inventory::Vendor;
 use aliquot_core::request::stages;
 use aliquot_core::units::Compute;
 use aliquot_devices::Gpu;
@@ -23,12 +24,7 @@ pub fn units(
     let layout = gpu.compute_units.filter(|_| share < Compute::WHOLE)?;
     let (mut taken, mut borrowable) = (Units::default(), Units::default());
     for (other, limits) in prepared {
-        let card = limits.cards.iter().find(|card| card.id == gpu.device.id.0);
-        let Some((pod, text)) =
-            pods.get(&other.pod).zip(card.and_then(|it| it.compute_units.as_ref()))
-        else {
-            continue;
-        };
+        let Some((pod, text)) = pods.get(&other.pod).zip(held(limits, gpu)) else { continue };
         if other.token == entry.token {
             return Some(text.clone());
         }
@@ -37,6 +33,23 @@ pub fn units(
         if is_apart { &mut borrowable } else { &mut taken }.0.extend(Units::read(text).0);
     }
     Some(layout.choose(share, &taken, &borrowable).to_string())
+}
+
+/// `earlier` are the claim's own limits, and `others` those of the node's other claims.
+pub fn of_claim(
+    gpu: &Gpu,
+    share: Compute,
+    earlier: Option<&Limits>,
+    others: &[Limits],
+) -> Option<String> {
+    let taken =
+        others.iter().filter_map(|limits| held(limits, gpu)).flat_map(|it| Units::read(it).0);
+    let fresh = gpu.compute_units?.choose(share, &Units(taken.collect()), &Units::default());
+    Some(earlier.and_then(|limits| held(limits, gpu)).cloned().unwrap_or(fresh.to_string()))
+}
+
+fn held<'a>(limits: &'a Limits, gpu: &Gpu) -> Option<&'a String> {
+    limits.cards.iter().find(|card| card.id == gpu.device.id.0)?.compute_units.as_ref()
 }
 
 fn run_together(pod: &Pod, one: &str, other: &str) -> bool {
@@ -52,6 +65,7 @@ fn run_together(pod: &Pod, one: &str, other: &str) -> bool {
 /// `gpus` are in the order of the limits, which need not be ROCm's.
 pub fn variable(limits: &Limits, gpus: &[&Gpu]) -> Option<String> {
     let mut cards: Vec<_> = gpus.iter().zip(&limits.cards).collect();
+    cards.retain(|(gpu, _)| gpu.device.vendor == Vendor::Amd);
     cards.sort_by_key(|(gpu, _)| gpu.compute_units.map(|layout| layout.order));
     let sets = cards
         .iter()

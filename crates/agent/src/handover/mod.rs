@@ -4,6 +4,7 @@
 //! checkpoint then ties the token to a container, and the token's CDI spec is written from that
 //! container's record. `PreStartContainer` is the barrier.
 
+pub mod claims;
 mod decide;
 mod files;
 mod limiter;
@@ -13,10 +14,12 @@ pub(crate) mod tests;
 mod token;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_cluster::pod;
 use aliquot_core::books::PodUid;
+use aliquot_usage::Limits;
 use anyhow::{Context, anyhow, ensure};
 use decide::Withheld;
 use files::Files;
@@ -30,6 +33,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::Agent;
 use crate::kubelet::checkpoint::{Checkpoint, Entry};
+use crate::runtime::Runtime;
 use crate::survey::Survey;
 use crate::tenants::{Tenants, live};
 
@@ -57,8 +61,15 @@ pub fn prepare_all(
             }
         }
     }
+    // No call comes before a claim's container restarts, so its spec is kept current all along.
+    for (token, claim) in &tenants.claims {
+        if let Err(error) = claims::write(&files, token, claim, tenants, survey) {
+            tracing::debug!(claim.namespace, claim.name, "not brought up to date: {error:#}");
+        }
+    }
     if tenants.checkpoint.exists {
-        files.retain(&tenants.own().map(|entry| &entry.token).collect())?;
+        let of_claims = tenants.claims.iter().map(|(token, _)| token);
+        files.retain(&tenants.own().map(|entry| &entry.token).chain(of_claims).collect())?;
     }
     Ok(overbooked)
 }
@@ -82,18 +93,7 @@ pub async fn before_start(
         return Ok(());
     };
 
-    // The kubelet's watch can be ahead of ours.
-    let seen = async {
-        loop {
-            match live(agent.pods.state()).remove(uid) {
-                Some(pod) => return pod,
-                None => sleep(WATCH_POLL).await,
-            }
-        }
-    };
-    let pod = timeout(WATCH_PATIENCE, seen)
-        .await
-        .context("the API server does not show the pod; a static pod cannot have GPUs")?;
+    let pod = until_watched(agent, |it| pod::uid(it) == *uid).await?;
     let assigned = async {
         while live(agent.pods.state()).get(uid).is_some_and(|it| pod::assignment(it).is_none()) {
             sleep(WATCH_POLL).await;
@@ -101,10 +101,7 @@ pub async fn before_start(
     };
     // A pod that came by another way than our scheduler gets its assignment a moment later.
     let _ = timeout(ASSIGNMENT_PATIENCE, assigned).await;
-    let runtime = survey
-        .runtime
-        .as_ref()
-        .context("the container runtime is unknown; see the Node's events")?;
+    let runtime = known_runtime(&survey)?;
     if runtime.depends_on_handler() {
         let obstacle = runtime.handler_obstacle(handler(agent, &pod).await?.as_deref());
         obstacle.map_or(Ok(()), |why| Err(anyhow!(why)))?;
@@ -117,6 +114,24 @@ pub async fn before_start(
     holders.iter().try_for_each(|entry| prepare(&files, entry, &tenants, &survey))
 }
 
+/// The kubelet's watch can be ahead of ours.
+async fn until_watched(agent: &Agent, is_meant: impl Fn(&Pod) -> bool) -> anyhow::Result<Arc<Pod>> {
+    let seen = async {
+        loop {
+            match live(agent.pods.state()).into_values().find(|pod| is_meant(pod)) {
+                Some(pod) => return pod,
+                None => sleep(WATCH_POLL).await,
+            }
+        }
+    };
+    let seen = timeout(WATCH_PATIENCE, seen).await;
+    seen.context("the API server does not show the pod; a static pod cannot have GPUs")
+}
+
+fn known_runtime(survey: &Survey) -> anyhow::Result<&Runtime> {
+    survey.runtime.as_ref().context("the container runtime is unknown; see the Node's events")
+}
+
 async fn handler(agent: &Agent, pod: &Pod) -> anyhow::Result<Option<String>> {
     let Some(name) = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_ref()) else {
         return Ok(None);
@@ -125,13 +140,11 @@ async fn handler(agent: &Agent, pod: &Pod) -> anyhow::Result<Option<String>> {
     Ok(Some(class.with_context(|| format!("reading the RuntimeClass {name}"))?.handler))
 }
 
+fn prepared_entries<'a>(files: &Files, tenants: &'a Tenants) -> Vec<(&'a Entry, Limits)> {
+    tenants.checkpoint.own.iter().filter_map(|it| Some((it, files.limits(&it.token)?))).collect()
+}
+
 fn prepare(files: &Files, entry: &Entry, tenants: &Tenants, survey: &Survey) -> anyhow::Result<()> {
-    let prepared: Vec<_> = tenants
-        .checkpoint
-        .own
-        .iter()
-        .filter_map(|other| Some((other, files.limits(&other.token)?)))
-        .collect();
-    let delivery = decide::delivery(entry, tenants, &prepared, survey)?;
+    let delivery = decide::delivery(entry, tenants, &prepared_entries(files, tenants), survey)?;
     files.write(&entry.token, delivery).context("writing the container's CDI spec")
 }

@@ -88,3 +88,13 @@ fn only_our_own_tokens_become_file_names() {
         assert_eq!(Token::from_cdi_name(name), None);
     }
 }
+
+#[test]
+fn a_pod_that_was_on_its_way_does_not_join_a_claim_on_its_card() {
+    let claim = r#"{"version":1,"namespace":"","name":"","parts":[{"request":"","id":"a","memoryMiB":9,"computeThousandths":0}]}"#;
+    let claims = vec![(Token::fresh(), aliquot_core::record::Record::decode(claim).unwrap())];
+    let tenants = Tenants { pods: live([pod("oak", "a", 9, false)]), claims, ..Tenants::default() };
+    let survey = Survey { gpus: vec![gpu("a", 0)], ..Survey::default() };
+    let verdict = delivery(&entry("oak", "main"), &tenants, &[], &survey);
+    assert_eq!(verdict, Err(Withheld::Overbooked(DeviceId("a".into()))));
+}

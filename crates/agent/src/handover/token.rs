@@ -9,13 +9,17 @@ use crate::survey::Survey;
 
 pub const KIND: &str = "aliquot.dev/gpu";
 
-/// The name of one container's CDI device. It is never used twice, and cannot be guessed.
+/// The name of one container's CDI device, or one claim's. It is never used twice, and cannot be guessed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Token(String);
 
 impl Token {
     pub fn fresh() -> Self {
         Self(uuid::Uuid::new_v4().simple().to_string())
+    }
+
+    pub fn of_claim(uid: &str) -> anyhow::Result<Self> {
+        Self::parse(&uid.replace('-', "")).ok_or_else(|| anyhow::anyhow!("{uid:?} is not a UID"))
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -27,6 +31,19 @@ impl Token {
         Self::parse(name.strip_prefix(KIND)?.strip_prefix('=')?)
     }
 
+    pub fn cdi_name(&self) -> String {
+        format!("{KIND}={}", self.0)
+    }
+
+    /// The name of a CDI device that has only the device nodes of one part of a claim.
+    pub fn part(&self, at: usize) -> String {
+        format!("{}-{at}", self.0)
+    }
+
+    pub fn cdi_name_of_part(&self, at: usize) -> String {
+        format!("{KIND}={}", self.part(at))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -35,7 +52,7 @@ impl Token {
 /// Names the token's spec twice: to the container runtime, and to NVIDIA's runtime for where
 /// containerd has CDI off. The spec resets the variable, so that only one of them applies it.
 pub fn allocation(token: &Token, survey: &Survey) -> proto::Allocation {
-    let name = format!("{KIND}={}", token.0);
+    let name = token.cdi_name();
     let is_containerd = survey.runtime.as_ref().is_none_or(|runtime| runtime.is_containerd);
     proto::Allocation {
         envs: [(VISIBLE_DEVICES.to_owned(), name.clone())].into(),

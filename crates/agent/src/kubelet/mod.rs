@@ -6,12 +6,17 @@ pub mod retirement;
 pub mod rivals;
 pub mod slots;
 
+use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
 use aliquot_devices::HostRoot;
+use anyhow::Context;
+use tokio::net::UnixListener;
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
+
+use crate::state::if_present;
 
 #[allow(clippy::all, dead_code)]
 pub mod proto {
@@ -29,6 +34,14 @@ const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock"
 const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
 const SOCKET_PREFIX: &str = "aliquot-";
+
+pub type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
+
+/// In place of any socket that an earlier agent left.
+pub fn listen(socket: &Path) -> anyhow::Result<UnixListener> {
+    let listener = if_present(fs::remove_file(socket)).and_then(|_| UnixListener::bind(socket));
+    listener.with_context(|| format!("listening on {}", socket.display()))
+}
 
 pub async fn connect(socket: &Path) -> Result<Channel, tonic::transport::Error> {
     Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await

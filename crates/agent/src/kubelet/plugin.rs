@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::Context;
 use futures::StreamExt;
 use futures::stream::{BoxStream, FuturesUnordered};
-use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
@@ -19,7 +17,7 @@ use tonic::{Request, Response, Status};
 use super::proto::device_plugin_server::{DevicePlugin, DevicePluginServer};
 use super::proto::registration_client::RegistrationClient;
 use super::slots::Listing;
-use super::{PLUGIN_DIRECTORY, SOCKET_PREFIX, proto};
+use super::{PLUGIN_DIRECTORY, Reply, SOCKET_PREFIX, proto};
 use crate::{Agent, handover};
 
 /// Short, because a restarted kubelet fails some of the pods that it admits before we are back.
@@ -94,11 +92,7 @@ async fn serve_once(
     kubelet: Channel,
 ) -> anyhow::Result<()> {
     let endpoint = format!("{SOCKET_PREFIX}{}.sock", resource.replace('/', "-"));
-    let socket = directory.join(&endpoint);
-    fs::remove_file(&socket)
-        .or_else(|it| if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) })?;
-    let listener =
-        UnixListener::bind(&socket).with_context(|| format!("listening on {endpoint}"))?;
+    let listener = super::listen(&directory.join(&endpoint))?;
 
     let (streams, mut opened) = mpsc::unbounded_channel();
     let service = DevicePluginServer::new(Plugin {
@@ -132,8 +126,6 @@ struct Plugin {
     /// Gets, for each `ListAndWatch`, a channel that closes with it.
     streams: mpsc::UnboundedSender<mpsc::Sender<()>>,
 }
-
-type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl DevicePlugin for Plugin {

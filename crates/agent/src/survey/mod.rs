@@ -9,8 +9,10 @@ mod owners;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use aliquot_cluster::pod;
+use aliquot_core::dra;
 use aliquot_core::finding::{Check, Finding};
-use aliquot_core::inventory::{Device, DeviceId, Inventory, Mode, Vendor};
+use aliquot_core::inventory::{Device, DeviceId, Health, Inventory, Mode, Vendor};
 use aliquot_core::labels::{self, Labels, neutral};
 use aliquot_core::settings::Settings;
 use aliquot_core::status::Status;
@@ -142,7 +144,9 @@ impl Surveyor {
             }
         }
         survey.labels.merge(neutral::labels(survey.gpus.iter().map(|gpu| &gpu.device)));
-        let pods = tenants.footprints(&survey.gpus);
+        findings.extend(settle_modes(&mut survey, &tenants));
+        let mut pods = tenants.footprints(&survey.gpus);
+        pods.extend(tenants.claimants().map(|(_, claim, it)| (pod::uid(it), claim.footprint())));
         let devices = survey.gpus.iter_mut().map(|gpu| &mut gpu.device);
         self.census.take(&self.host, devices, &usage, &pods, &self.known);
         survey.gpus.extend(lost);
@@ -229,4 +233,19 @@ impl Surveyor {
         let labels = labels::amd::labels(&facts, &labels::amd::KINDS);
         Ok(Answer { scan, files: Ok(Edits::default()), labels })
     }
+}
+
+/// Holds back the cards that cannot be offered in their mode yet. Returns what the host lacks for DRA.
+fn settle_modes(survey: &mut Survey, tenants: &Tenants) -> Option<Finding> {
+    let (holders, mut finding) = (tenants.holders(&survey.gpus), None);
+    let obstacle = survey.runtime.as_ref().and_then(Runtime::dra_obstacle);
+    for (Gpu { device, .. }, holders) in survey.gpus.iter_mut().zip(holders) {
+        dra::drain_first(device, holders);
+        let is_open = device.mode == Mode::Dra && device.health == Health::Healthy;
+        if let Some(why) = obstacle.filter(|_| is_open) {
+            device.fail(why.to_owned());
+            finding = Some(Check::Cdi.told(why, ""));
+        }
+    }
+    finding
 }

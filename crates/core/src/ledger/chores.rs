@@ -115,11 +115,13 @@ impl Ledger {
         (told.as_ref() != Some(&reason)).then_some(Chore::Explain { pod, reason })
     }
 
-    /// Those that their node refuses, if the books agree that their cards are overbooked.
+    /// Those that their node refuses, unless the books know that their cards have room.
     fn overbooked(&self) -> Vec<PodRef> {
         let refused = self.reports.iter().flat_map(|(node, report)| {
             report.overbooked.iter().filter(|uid| {
-                self.books.node(node).is_some_and(|it| it.is_overbooked_by(uid, |_| false))
+                self.books.node(node).is_some_and(|it| {
+                    it.is_overbooked_by(uid, |_| false) || it.may_meet_claims(uid)
+                })
             })
         });
         let refused = refused.filter(|uid| !self.spared.contains_key(uid));

@@ -43,7 +43,7 @@ pub(super) fn fit(
     let is_offered = match device.mode {
         Mode::Shared => true,
         Mode::Whole => share.is_exclusive(),
-        Mode::Mig | Mode::Host | Mode::Unknown => false,
+        Mode::Mig | Mode::Host | Mode::Dra | Mode::Draining | Mode::Unknown => false,
     };
     Err(if !is_offered {
         Obstacle::Mode
@@ -94,7 +94,7 @@ pub fn room(Card { device, load, .. }: &Card) -> Option<(Mib, Compute)> {
     let is_offered = match device.mode {
         Mode::Shared => true,
         Mode::Whole => device.taken_by_others().is_zero(),
-        Mode::Mig | Mode::Host | Mode::Unknown => false,
+        Mode::Mig | Mode::Host | Mode::Dra | Mode::Draining | Mode::Unknown => false,
     };
     let is_open = device.health == Health::Healthy && load.slots < device.slots && !load.exclusive;
     let (memory, compute) = (free(device, *load), Compute::WHOLE.saturating_sub(load.compute));

@@ -44,7 +44,7 @@ pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, not
             _ => {}
         }
         let pods = pods.get(&*name).into_iter().flatten().copied().filter(|_| has_cards);
-        let view = NodeView::new(&rules.dialects, node, pods, None);
+        let view = NodeView::new(&rules.dialects, node, pods, &[], None);
         found.extend(
             view.closed
                 .iter()

@@ -1,4 +1,4 @@
-//! A copy of the Nodes, Pods and quotas that watches keep current, so that a view which is
+//! A copy of the Nodes, Pods, quotas and claims that watches keep current, so that a view which is
 //! refreshed costs the API server nothing more.
 
 use std::fmt::Debug;
@@ -7,6 +7,7 @@ use std::pin::pin;
 use anyhow::anyhow;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::watcher::{Config, Event, watcher};
@@ -22,6 +23,7 @@ pub struct Mirror {
     nodes: Store<Node>,
     pods: Store<Pod>,
     quotas: Store<ResourceQuota>,
+    claims: Option<Store<ResourceClaim>>,
 }
 
 /// Fails if the first list does. After that it tries again for ever.
@@ -50,16 +52,24 @@ where
 
 impl Mirror {
     pub async fn start(client: Client) -> anyhow::Result<Self> {
-        let (nodes, pods, quotas) = tokio::join!(
+        let (nodes, pods, quotas, claims) = tokio::join!(
             follow(&client, Config::default()),
             follow(&client, Config::default().fields(aliquot_cluster::pod::NOT_ENDED)),
             follow(&client, Config::default()),
+            follow(&client, Config::default()),
         );
-        Ok(Self { nodes: nodes?, pods: pods?, quotas: quotas?, client })
+        let (nodes, pods, quotas): (_, Store<Pod>, _) = (nodes?, pods?, quotas?);
+        // A cluster with no DRA cannot list them, and with no pod that uses one they do not matter.
+        let are_used =
+            || pods.state().iter().any(|pod| !aliquot_cluster::claim::uses(pod).is_empty());
+        let claims =
+            claims.map(Some).or_else(|error| if are_used() { Err(error) } else { Ok(None) })?;
+        Ok(Self { nodes, pods, quotas, claims, client })
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.nodes.state(), self.pods.state(), self.quotas.state())
+        let claims = self.claims.as_ref().map(Store::state).unwrap_or_default();
+        Snapshot::new(self.nodes.state(), self.pods.state(), self.quotas.state(), claims)
     }
 
     /// Why the copy may be out of date. A watch can be silent about that for minutes.

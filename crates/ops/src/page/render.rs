@@ -1,6 +1,7 @@
 //! The page's markup. The templates escape every value.
 
 use aliquot_cluster::census::{CardView, Holder, NodeView};
+use aliquot_core::inventory::Mode;
 use aliquot_core::units::{Compute, Mib};
 use maud::{DOCTYPE, Markup, html};
 use serde::Deserialize;
@@ -36,10 +37,14 @@ impl Words {
     fn find(&self, node: &NodeView, card: &CardView) -> bool {
         self.are_in(|| {
             let own = [node.name.clone(), card.kind(), card.uuid.to_string()];
-            let states = node.closed.clone().into_iter().chain(card.hindrance());
+            let states = node.closed.clone().into_iter().chain(card.hindrance()).chain(badge(card));
             own.into_iter().chain(states).chain(card.pods.iter().map(qualified)).collect()
         })
     }
+}
+
+fn badge(card: &CardView) -> Option<String> {
+    (card.mode == Mode::Dra).then(|| "DRA".to_owned())
 }
 
 fn qualified(pod: &Holder) -> String {
@@ -148,7 +153,7 @@ fn card(card: &CardView) -> Markup {
     html! {
         .card {
             p {
-                span title=(card.uuid) { b { (card.index.0) } " " (card.kind()) }
+                span title=(card.uuid) { b { (card.index.0) } " " (card.kind()) @if let Some(it) = badge(card) { " · " (it) } }
                 span .free {
                     @if card.free.memory.is_zero() { "no room" } @else { (gib(card.free.memory)) " and " (card.free.compute) " free" }
                 }

@@ -14,9 +14,9 @@ use super::host::{Host, Objection};
 use super::input::Input;
 use super::planner::{Attempt, Planner, resident};
 use super::workload::{Standing, Workload};
-use crate::abridged;
 use crate::overview::own_part;
 use crate::snapshot::{Rules, Snapshot};
+use crate::{abridged, claims};
 
 /// Its JSON is a contract with users' programs. The wording of its sentences is not.
 #[derive(Debug, Default, Serialize)]
@@ -49,6 +49,13 @@ pub struct Remedy {
 }
 
 pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+    let has_limits = pod::extended_resources(pod).any(|name| rules.dialects.covers(name));
+    if !has_limits
+        && !pod::has_ended(pod)
+        && let Some(it) = claims::explain(snapshot, &rules.dialects, pod)
+    {
+        return Ok(it);
+    }
     let mut input = Input::new(rules.dialects.clone());
     input.add_cluster(snapshot, Some(pod))?;
     let (mut workloads, stage) = Planner::prepare(input);

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use aliquot_core::inventory::{DeviceId, Index};
 use aliquot_core::units::{Compute, Mib};
-pub use explain::{Explanation, explain};
+pub use explain::{Explanation, Refusal, explain};
 pub use input::Input;
 pub use planner::plan;
 use serde::Serialize;

@@ -105,6 +105,12 @@ impl Workload {
         notes.extend(
             unknown.iter().map(|it| format!("ignored the unknown field {it:?} in a pod's spec")),
         );
+        if spec.resource_claims.is_some() {
+            notes.insert(
+                "ResourceClaims are not planned, so their pods are placed as if they had none"
+                    .into(),
+            );
+        }
         check_containers(&spec).map_err(inside)?;
         let needs = Needs::of(dialects, &spec).map_err(inside)?;
         let labels = metadata.labels.clone().unwrap_or_default();

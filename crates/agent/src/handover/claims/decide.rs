@@ -1,0 +1,140 @@
+//! Decides what a claim is given, or why it must wait.
+
+use aliquot_cluster::claim::{self, Use};
+use aliquot_cluster::spec;
+use aliquot_core::assignment::{Grant, Share};
+use aliquot_core::dra::Allocation;
+use aliquot_core::inventory::{DeviceId, Vendor};
+use aliquot_core::units::{Compute, Mib};
+use aliquot_devices::Gpu;
+use aliquot_usage::Limits;
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::handover::decide::{Delivery, Prepared, Withheld, admitted, usable};
+use crate::handover::{Token, masks};
+use crate::survey::Survey;
+use crate::tenants::Tenants;
+
+/// Users read these in pod events.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refused {
+    #[error(transparent)]
+    Card(#[from] Withheld),
+    #[error(
+        "the claim's memory is in bytes, and comes to 1 MiB at most; write it with a unit, as in 4000Mi"
+    )]
+    Bytes,
+    #[error(
+        "card {card} has no room for the claim beside {by}; the pod starts once they have ended, or delete it, so that it is placed anew"
+    )]
+    Occupied { card: DeviceId, by: &'static str },
+    #[error(transparent)]
+    Tangle(#[from] Tangle),
+}
+
+/// A container has one limits file and one mask, so these would lose a cap.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Tangle {
+    #[error("container {0:?} has GPUs both by a claim and by its limits; use only one of the two")]
+    Limits(String),
+    #[error(
+        "container {0:?} has a share of a GPU and several claims; put all its requests in one claim"
+    )]
+    Claims(String),
+    #[error(
+        "container {0:?} has only some requests of a claim for AMD compute; give it the whole claim, or one of its own"
+    )]
+    Mask(String),
+}
+
+/// `prepared` are the containers that have cards by slots.
+pub fn admit(
+    token: &Token,
+    claim: &Allocation,
+    tenants: &Tenants,
+    prepared: &Prepared,
+    survey: &Survey,
+) -> Result<(), Refused> {
+    if tenants.claims.iter().any(|it| (&it.0, &it.1) == (token, claim)) {
+        return Ok(());
+    }
+    claim.parts.iter().try_for_each(|part| usable(survey, &part.grant.id).map(drop))?;
+    if claim.parts.iter().any(|part| part.grant.share.memory <= Mib(1)) {
+        return Err(Refused::Bytes);
+    }
+    tenants.pods.values().try_for_each(|pod| tangle(pod, claim, tenants, survey))?;
+
+    let (own, by_slots) = (claim.footprint(), admitted(tenants, prepared, survey));
+    if let Some(card) = by_slots.iter().find_map(|other| own.meets(other)) {
+        return Err(Refused::Occupied { card: card.clone(), by: "the pods that have it by slots" });
+    }
+    // kube-scheduler gives a deleted pod's share away while its containers may still run.
+    let others = tenants.claims.iter().filter(|(other, _)| other != token);
+    let others: Vec<_> = others.map(|(_, other)| other.footprint()).collect();
+    match own.overbooks(others.iter(), survey.gpus.iter().map(|gpu| &gpu.device)) {
+        Some(card) => {
+            Err(Refused::Occupied { card: card.clone(), by: "the claims that came before it" })
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn tangle(
+    pod: &Pod,
+    claim: &Allocation,
+    tenants: &Tenants,
+    survey: &Survey,
+) -> Result<(), Tangle> {
+    let has = |claim: &Allocation, is_meant: &dyn Fn(Share, &Gpu) -> bool| {
+        let gpu = |id: &DeviceId| survey.gpus.iter().find(|gpu| gpu.device.id == *id);
+        claim.grants(None).iter().any(|it| gpu(&it.id).is_some_and(|gpu| is_meant(it.share, gpu)))
+    };
+    let is_capped =
+        |share: Share, gpu: &Gpu| share.needs_limiter(&gpu.device) || is_masked(share, gpu);
+    let uses = claim::uses_of(pod, claim);
+    for Use { container, .. } in &uses {
+        let mut members = pod.spec.iter().flat_map(spec::members);
+        let member = members.find(|it| it.container.name == *container);
+        if member.is_some_and(|it| it.extended_resources().any(|it| tenants.dialects.covers(it))) {
+            return Err(Tangle::Limits(container.to_string()));
+        }
+        let others = tenants.claims.iter().map(|(_, it)| it).filter(|it| it.name != claim.name);
+        let mut others =
+            others.filter(|it| claim::uses_of(pod, it).iter().any(|it| it.container == *container));
+        if others.any(|other| has(other, &is_capped) || has(claim, &is_capped)) {
+            return Err(Tangle::Claims(container.to_string()));
+        }
+        let own = || uses.iter().filter(|it| it.container == *container);
+        let is_used = |name: &str| own().any(|it| it.request.is_none_or(|it| it == name));
+        if has(claim, &is_masked) && !claim.parts.iter().all(|part| is_used(&part.request)) {
+            return Err(Tangle::Mask(container.to_string()));
+        }
+    }
+    Ok(())
+}
+
+/// A claim that reserves no compute gets no units of its own.
+fn is_masked(share: Share, gpu: &Gpu) -> bool {
+    gpu.device.vendor == Vendor::Amd
+        && Compute::NONE < share.compute
+        && share.compute < Compute::WHOLE
+}
+
+/// The caps are the whole claim's, and the device nodes go by request. `earlier` are the limits
+/// that it has, and `others` gives those of the other claims.
+pub fn delivery(
+    claim: &Allocation,
+    earlier: Option<Limits>,
+    others: impl Fn() -> Vec<Limits>,
+    survey: &Survey,
+) -> Result<Delivery, Withheld> {
+    let units = |gpu: &Gpu, share: Share| {
+        is_masked(share, gpu)
+            .then(|| masks::of_claim(gpu, share.compute, earlier.as_ref(), &others()))?
+    };
+    let mut delivery = Delivery::new(&claim.grants(None), &claim.namespace, survey, units)?;
+    for Grant { id, .. } in claim.parts.iter().map(|part| &part.grant) {
+        delivery.parts.push(usable(survey, id)?.nodes.iter().map(Into::into).collect());
+    }
+    Ok(delivery)
+}
