@@ -81,7 +81,9 @@ fn each_card_has_its_own_mode_and_a_change_disturbs_no_pod() {
     testbed.await_event("c", "has no free slot, of 2");
     assert_eq!(indexes(&testbed, "whole", "nvidia.com/gpu=1"), [1]);
 
-    configure(&testbed, "cards[0].mode=hots");
+    // The chart's schema would refuse it.
+    let patch = json!({"data": {"gpus.yaml": "cards: [{mode: hots}]"}}).to_string();
+    testbed.kubectl(&["patch", "configmap", "aliquot", "-n=aliquot", "-p", &patch]).unwrap();
     testbed.await_event("ash", "unknown variant `hots`");
     assert_eq!(testbed.inventory().devices[0].slots, 0, "the last good settings stand");
 
