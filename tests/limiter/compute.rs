@@ -87,6 +87,8 @@ fn captures_streams_and_contexts_come_and_go_under_a_throttle() {
         "cuStreamBeginCapture_v2 $stream 0; 300* {own}; usleep 2000; cuStreamEndCapture $stream &graph"
     );
     worker.must(&format!("loop 50 {own}; {legacy}; {captured}"));
+    let again = captured.replace("Capture_v2", "RecaptureToGraph");
+    worker.must(&format!("loop 20 {own}; {legacy}; {again}"));
     worker.must(&format!(
         "loop 100 cuStreamCreate &s 0; 3* {}; cuStreamDestroy_v2 $s; usleep 500",
         launch(1_000_000, "$s")

@@ -12,6 +12,8 @@ const PIECE: u64 = 64 * MIB;
 /// The first two words of what places memory: on card 0, and on the host.
 const ON_CARD: &str = "[1,1]";
 const ON_HOST: &str = "[1,3]";
+/// The second part of card 0.
+const IN_PART: u64 = 0x100 << 32 | 6;
 
 /// Each path's name, what takes one piece by it, and what gives the last piece back.
 fn paths() -> Vec<(&'static str, String, &'static str)> {
@@ -28,6 +30,12 @@ fn paths() -> Vec<(&'static str, String, &'static str)> {
         ("async", format!("cuMemAllocAsync &p {PIECE} $stream"), free_async),
         ("async, per thread", format!("cuMemAllocAsync_ptsz &p {PIECE} 0"), free_async),
         ("a pool", format!("cuMemAllocFromPoolAsync &p {PIECE} $pool $stream"), free_async),
+        ("in part of a card", format!("cuMemCreate &h {PIECE} [1,{IN_PART}] 0"), "cuMemRelease $h"),
+        (
+            "a part's own pool",
+            format!("cuMemAllocFromPoolAsync &p {PIECE} $part $stream"),
+            free_async,
+        ),
         ("mapped", mapped.clone(), "cuMemUnmap $p 1; cuMemRelease $h"),
         ("mapped and released", format!("{mapped}; cuMemRelease $h"), "cuMemUnmap $p 1"),
         ("an array", "cuArrayCreate_v2 &p [4096,4096,4294967328]".into(), "cuArrayDestroy $p"),
@@ -58,6 +66,14 @@ fn paths() -> Vec<(&'static str, String, &'static str)> {
             "",
         ),
         (
+            "a child graph's node",
+            format!(
+                "cuGraphCreate &c; cuGraphAddMemAllocNode &n $c 0 0 [1,1,0,0,0,0,0,0,0,0,0,0,0,{PIECE},0]; \
+                 cuGraphCreate &g; cuGraphAddChildGraphNode &n $g 0 0 $c; {started}"
+            ),
+            "",
+        ),
+        (
             "a captured graph",
             format!(
                 "cuStreamBeginCapture_v2 $stream 0; cuMemAllocAsync &p {PIECE} $stream; cuStreamEndCapture $stream &g; {started}"
@@ -72,7 +88,9 @@ fn every_path_fills_the_cap_and_no_more() {
     let host = Host::new();
     for (path, take, give_back) in paths() {
         let tenant = host.capped(CAP);
-        let mut worker = tenant.start().then(&format!("cuMemPoolCreate &pool {ON_CARD}"));
+        let mut worker = tenant.start().then(&format!(
+            "cuMemPoolCreate &pool {ON_CARD}; cuMemGetDefaultMemPool &part [{IN_PART}] 1"
+        ));
         if !give_back.is_empty() {
             // A sibling gets the room, so it must have been given back without being asked for.
             worker.must(&format!("loop 100 {take}; {give_back}"));
@@ -88,6 +106,10 @@ fn managed_memory_stacks_and_contexts_count_too() {
     let host = Host::new();
     let tenant = host.capped(CAP);
     assert_eq!(tenant.start().fill(&format!("cuMemAllocManaged &p {PIECE} 1")), ROOM * MIB / PIECE);
+    for pool in ["cuMemPoolCreate &pool [2,0]", "cuMemGetMemPool &pool [0] 2"] {
+        let take = format!("cuMemAllocFromPoolAsync &p {PIECE} $pool $stream");
+        assert_eq!(tenant.start().then(pool).fill(&take), ROOM * MIB / PIECE, "{pool}");
+    }
 
     let mut worker = tenant.start();
     // Each 1024 is 216 MiB on this card.

@@ -32,7 +32,11 @@ pub fn read(nvml: &Nvml, cards: &[Card]) -> BTreeMap<DeviceId, Usage> {
 
 fn of(device: &Device) -> Usage {
     // A process that both computes and draws is in both lists, with the same figure.
-    let lists = [device.running_compute_processes(), device.running_graphics_processes()];
+    // Drivers 535.43 to 535.86 write larger entries for the later version of these calls.
+    let lists = [
+        device.running_compute_processes_v2().or_else(|_| device.running_compute_processes()),
+        device.running_graphics_processes_v2().or_else(|_| device.running_graphics_processes()),
+    ];
     let processes =
         lists.into_iter().flatten().flatten().filter_map(|it| match it.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some((it.pid, Mib::within_bytes(bytes))),

@@ -91,13 +91,14 @@ driver! {
         graph_attribute = cuDeviceGetGraphMemAttribute(device: Device, attribute: c_uint; u64;);
         node_kind = cuGraphNodeGetType(node: Handle; c_uint;);
         allocation_node = cuGraphMemAllocNodeGetParams(node: Handle; AllocationNode;);
+        child_graph = cuGraphChildGraphNodeGetGraph(node: Handle; Handle;);
         freed_address = cuGraphMemFreeNodeGetParams(node: Handle; Handle;);
         create_event = cuEventCreate(; Handle; flags: c_uint);
     }
     others { cuDevicePrimaryCtxGetState cuGraphGetNodes cuThreadExchangeStreamCaptureMode }
     nvml {
         nvmlInit_v2 nvmlDeviceGetHandleByUUID nvmlDeviceGetUUID
-        nvmlDeviceGetComputeRunningProcesses_v3 nvmlDeviceGetComputeRunningProcesses_v2
+        nvmlDeviceGetComputeRunningProcesses_v2 nvmlDeviceGetComputeRunningProcesses_v3
     }
 }
 
@@ -173,8 +174,9 @@ pub fn nvml_processes(card: Handle) -> Option<Vec<NvmlProcess>> {
         count = count.saturating_mul(2);
         let mut all = vec![NvmlProcess::default(); count as usize];
         let list = all.as_mut_ptr();
-        let code = call!(nvmlDeviceGetComputeRunningProcesses_v3(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess))
-            .or_else(|| call!(nvmlDeviceGetComputeRunningProcesses_v2(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess)))?;
+        // Drivers 535.43 to 535.86 write larger entries for version 3.
+        let code = call!(nvmlDeviceGetComputeRunningProcesses_v2(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess))
+            .or_else(|| call!(nvmlDeviceGetComputeRunningProcesses_v3(card => Handle, &mut count => &mut c_uint, list => *mut NvmlProcess)))?;
         if code != TOO_SMALL {
             all.truncate(count as usize);
             all.retain(|process| process.bytes != u64::MAX);

@@ -116,6 +116,8 @@ hooks! {
             => pools::allocate(out, bytes, Some(pool), stream, call);
         [cuMemFreeAsync cuMemFreeAsync_ptsz] (address: Handle, stream: Stream) => allocations::free(address, call);
         [cuMemPoolCreate] (out: Ptr<Handle>, placing: Ptr<Placing>) => pools::create(out, placing, call);
+        [cuMemGetDefaultMemPool cuMemGetMemPool] (out: Ptr<Handle>, location: Ptr<Location>, kind: c_uint)
+            => pools::learn(out, kind, location.get().unwrap_or_default(), call);
         [cuMemPoolDestroy] (pool: Handle) => pools::destroy(pool, call);
         [cuMemPoolTrimTo] (pool: Handle, kept: u64) => pools::may_shrink(call);
         [cuDeviceGraphMemTrim] (device: Device) => pools::may_shrink(call);
@@ -157,6 +159,8 @@ hooks! {
         [cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz] (stream: Stream, mode: c_uint)
             => compute::begin_capture(call.meaning(stream), || call.run());
         [cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz] (stream: Stream, graph: Handle, after: Any, edges: Any, count: u64, mode: c_uint)
+            => compute::begin_capture(call.meaning(stream), || call.run());
+        [cuStreamBeginRecaptureToGraph cuStreamBeginRecaptureToGraph_ptsz] (stream: Stream, mode: c_uint, graph: Handle, callback: Any, data: Any)
             => compute::begin_capture(call.meaning(stream), || call.run());
         [cuStreamEndCapture cuStreamEndCapture_ptsz] (stream: Stream, graph: Any) => compute::end_capture(call.meaning(stream), || call.run());
     }

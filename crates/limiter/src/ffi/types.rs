@@ -71,15 +71,35 @@ impl<F: Fn() -> Code> Call<F> {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Placing {
-    kinds: [c_uint; 2],
-    location: c_uint,
+    pub kind: c_uint,
+    handle_kinds: c_uint,
+    pub location: Location,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Location {
+    kind: c_uint,
     id: Device,
 }
 
-impl Placing {
+impl Location {
     /// `None` for host memory.
     pub fn device(self) -> Option<Device> {
-        (self.location == 1).then_some(self.id)
+        const CARD: c_uint = 1;
+        /// Its id is two bytes: the card, and the part.
+        const PART_OF_A_CARD: c_uint = 6;
+        match self.kind {
+            CARD => Some(self.id),
+            PART_OF_A_CARD => Some(self.id & 0xff),
+            _ => None,
+        }
+    }
+}
+
+impl Placing {
+    pub fn device(self) -> Option<Device> {
+        self.location.device()
     }
 }
 

@@ -13,6 +13,7 @@ use crate::ffi::driver;
 use crate::ffi::types::{AllocationNode, Call, Code, Device, Handle, Ptr, SUCCESS};
 use crate::process;
 
+const CHILD_NODE: u32 = 4;
 const ALLOCATION_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
 
@@ -50,13 +51,17 @@ fn covered<'a>(nodes: impl Iterator<Item = &'a AllocationNode>, device: Device) 
 impl Plan {
     fn of(graph: Handle) -> Option<Self> {
         let (mut allocations, mut frees) = (Vec::new(), Vec::new());
-        for node in driver::graph_nodes(graph) {
+        let mut nodes = driver::graph_nodes(graph);
+        while let Some(node) = nodes.pop() {
             match driver::node_kind(node) {
+                Some(CHILD_NODE) => nodes
+                    .extend(driver::child_graph(node).into_iter().flat_map(driver::graph_nodes)),
                 Some(ALLOCATION_NODE) => allocations.extend(driver::allocation_node(node)),
                 Some(FREE_NODE) => frees.extend(driver::freed_address(node)),
                 _ => {}
             }
         }
+        allocations.reverse();
         // A graph can use an address again once it has freed it.
         let mut balances = BTreeMap::<Handle, i64>::new();
         let changes = allocations.iter().map(|node| (node.address, 1));

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use super::audit::Unseen;
 use super::books::Books;
 use super::graphs::Graphs;
-use super::pools::Pool;
+use super::pools::{Home, Pool};
 use crate::ffi::types::{Device, Handle, NvmlProcess};
 use crate::ffi::{driver, os};
 use crate::process::Card;
@@ -18,7 +18,7 @@ pub struct Ledger {
     pub books: Books,
     accounts: BTreeMap<Device, Account>,
     /// The card of each pool that the program made, or `None` for the host.
-    pub pool_homes: BTreeMap<Handle, Option<Device>>,
+    pub pool_homes: BTreeMap<Handle, Home>,
     pub graphs: Graphs,
 }
 

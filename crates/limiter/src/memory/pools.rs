@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::ledger::Ledger;
 use super::{Capped, after, allocations, edit, sizes};
 use crate::ffi::driver;
-use crate::ffi::types::{Call, Code, Device, Handle, Placing, Ptr, Stream};
+use crate::ffi::types::{Call, Code, Device, Handle, Location, Placing, Ptr, Stream};
 use crate::process;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,6 +14,30 @@ pub enum Pool {
     OfStreams(Handle),
     /// All the graphs of a card draw on one.
     OfGraphs(Device),
+}
+
+/// Whose memory a pool of streams hands out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Home {
+    Card(Device),
+    /// Its location is only a preference.
+    Managed,
+    Host,
+}
+
+impl Home {
+    fn new(kind: u32, location: Location) -> Self {
+        const MANAGED: u32 = 2;
+        if kind == MANAGED {
+            Self::Managed
+        } else {
+            location.device().map_or(Self::Host, Self::Card)
+        }
+    }
+
+    fn card(self) -> Option<Device> {
+        if let Self::Card(device) = self { Some(device) } else { None }
+    }
 }
 
 impl Pool {
@@ -59,7 +83,12 @@ pub fn allocate(
     if driver::is_capturing(stream) {
         return call.run();
     }
-    let Some(capped) = Capped::of(pool.map_or_else(|| driver::device_of(stream), home)) else {
+    let home = pool.map(home);
+    if home == Some(Home::Managed) {
+        return allocations::managed(out, bytes, call);
+    }
+    let Some(capped) = Capped::of(home.map_or_else(|| driver::device_of(stream), Home::card))
+    else {
         return call.run();
     };
     let pool = pool.or_else(|| driver::current_pool(capped.card.device));
@@ -84,28 +113,33 @@ pub fn allocate(
     )
 }
 
-fn home(pool: Handle) -> Option<Device> {
-    let made = process::current()?.memory.ledger.lock().pool_homes.get(&pool).copied();
-    made.unwrap_or_else(|| {
-        (0..driver::device_count()?).find(|device| driver::default_pool(*device) == Some(pool))
-    })
+fn home(pool: Handle) -> Home {
+    let known = || process::current()?.memory.ledger.lock().pool_homes.get(&pool).copied();
+    let by_default =
+        || (0..driver::device_count()?).find(|device| driver::default_pool(*device) == Some(pool));
+    known().or_else(|| by_default().map(Home::Card)).unwrap_or(Home::Host)
 }
 
 pub fn create(out: Ptr<Handle>, placing: Ptr<Placing>, call: Call<impl Fn() -> Code>) -> Code {
-    after(
-        || call.run(),
-        |ledger, _| {
-            ledger
-                .pool_homes
-                .insert(out.get().unwrap_or(0), placing.get().and_then(Placing::device));
-        },
-    )
+    let Placing { kind, location, .. } = placing.get().unwrap_or_default();
+    learn(out, kind, location, call)
+}
+
+/// For each call that gives the program a pool.
+pub fn learn(
+    out: Ptr<Handle>,
+    kind: u32,
+    location: Location,
+    call: Call<impl Fn() -> Code>,
+) -> Code {
+    let home = Home::new(kind, location);
+    after(|| call.run(), |ledger, _| _ = ledger.pool_homes.insert(out.get().unwrap_or(0), home))
 }
 
 /// The pool is forgotten first, so that no thread asks about a dead one. What is still allocated
 /// from it lives on, and is left to the audit.
 pub fn destroy(handle: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    let (pool, Some(capped)) = (Pool::OfStreams(handle), Capped::of(home(handle))) else {
+    let (pool, Some(capped)) = (Pool::OfStreams(handle), Capped::of(home(handle).card())) else {
         return call.run();
     };
     edit(capped.process, |ledger| {

@@ -31,6 +31,11 @@ pub fn array(
         0x01 | 0x08 => channels.saturating_mul(8),
         0x02 | 0x09 | 0x10 => channels.saturating_mul(16),
         0x03 | 0x0a | 0x20 => channels.saturating_mul(32),
+        // The normalised formats have their own number of channels.
+        0xc0 | 0xc6 => 8,
+        0xc1 | 0xc3 | 0xc7 | 0xc9 => 16,
+        0xc2 | 0xc4 | 0xc8 | 0xca | 0x50 => 32,
+        0xc5 | 0xcb => 64,
         // The least of any packed or compressed format.
         _ => 4,
     };
@@ -77,6 +82,7 @@ mod tests {
             ("mipmapped", floats([1024, 1024, 0], 0), 2, 20),
             ("a volume halves in depth", floats([256, 256, 16], 0), 2, 18),
             ("layers do not", floats([256, 256, 16], 1), 2, 20),
+            ("normalised", Array { format: 0xc5, ..floats([1024, 1024, 0], 0) }, 1, 8),
             ("sparse", floats([65536, 65536, 0], 0x40), 1, 0),
         ];
         for (case, shape, levels, mib) in cases {

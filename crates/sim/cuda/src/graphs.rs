@@ -10,6 +10,7 @@ pub enum Node {
     Kernel(u64),
     Allocation { device: usize, address: u64, bytes: u64 },
     Free(u64),
+    Child(u64),
 }
 
 /// By the handles of graphs and of executable ones. A node's handle is its graph's and its position.
@@ -50,6 +51,7 @@ impl Driver {
                 self.draw(graph_pool(device), address, bytes)
             }
             Node::Free(address) => self.release(address),
+            Node::Child(graph) => self.run(graph, stream),
         })
     }
 }
@@ -67,12 +69,19 @@ calls! {
         nodes.push(Node::Allocation { device: device_of(placing).ok_or(NOT_SUPPORTED)?, address, bytes });
         node.set(AllocationNode(placing, rest, bytes, address)).and(out.set(graph + nodes.len() as u64 - 1))
     });
+    [cuGraphAddChildGraphNode] (_out: u64, graph: u64, _after: u64, _count: u64, child: u64)
+        => with(|it| it.nodes(graph).map(|nodes| nodes.push(Node::Child(child))));
+    [cuGraphChildGraphNodeGetGraph] (node: u64, out: Ptr<u64>) => with(|it| match it.node(node)? {
+        Node::Child(graph) => out.set(graph),
+        _ => Err(INVALID_VALUE),
+    });
     [cuGraphGetNodes] (graph: u64, out: Ptr<u64>, count: Ptr<usize>) => with(|it| {
         let (have, room) = (it.nodes(graph)?.len(), if out.0.is_null() { 0 } else { count.get()? });
         (0..have.min(room)).try_for_each(|at| Ptr(out.0.wrapping_add(at)).set(graph + at as u64)).and(count.set(have))
     });
     [cuGraphNodeGetType] (node: u64, out: Ptr<u32>) => with(|it| out.set(match it.node(node)? {
         Node::Kernel(_) => 0,
+        Node::Child(_) => 4,
         Node::Allocation { .. } => 10,
         Node::Free(_) => 11,
     }));

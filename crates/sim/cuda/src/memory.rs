@@ -12,7 +12,7 @@ const POOL_CHUNK: u64 = 32 * MIB;
 pub type Placing = [u32; 4];
 
 pub fn device_of(placing: Placing) -> Option<usize> {
-    (placing[2] == 1).then_some(placing[3] as usize)
+    [1, 6].contains(&placing[2]).then_some(placing[3] as usize & 0xff)
 }
 
 struct Block {
@@ -179,6 +179,11 @@ calls! {
     [cuMemPoolCreate] (out: Ptr<u64>, placing: Ptr<Placing>) => with(|it| {
         let handle = it.handle();
         it.memory.pools.insert(handle, Pool { device: device_of(placing.get()?), ..Pool::default() });
+        out.set(handle)
+    });
+    [cuMemGetDefaultMemPool cuMemGetMemPool] (out: Ptr<u64>, place: Ptr<[u32; 2]>) => with(|it| {
+        let (handle, [kind, id]) = (it.handle(), place.get()?);
+        it.memory.pools.insert(handle, Pool { device: device_of([0, 0, kind, id]), ..Pool::default() });
         out.set(handle)
     });
     [cuMemPoolDestroy] (pool: u64) => with(|it| it.trim(pool, 0).map(|()| _ = it.memory.pools.remove(&pool)));

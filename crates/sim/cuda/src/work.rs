@@ -202,7 +202,7 @@ calls! {
     [cuEventDestroy_v2] (event: u64) => with(|it| it.work.events.remove(&event).map_or_else(|| std::process::abort(), |_| Ok(())));
 
     [cuThreadExchangeStreamCaptureMode] (mode: Ptr<u32>) => mode.set(CAPTURE_MODE.replace(mode.get()?));
-    [cuStreamBeginCapture_v2] (stream: u64) => with(|it| it.work.captures.insert(stream, Some(Vec::new())).map_or(Ok(()), |_| Err(INVALID_VALUE)));
+    [cuStreamBeginCapture_v2 cuStreamBeginRecaptureToGraph cuStreamBeginRecaptureToGraph_ptsz] (stream: u64) => with(|it| it.work.captures.insert(stream, Some(Vec::new())).map_or(Ok(()), |_| Err(INVALID_VALUE)));
     [cuStreamIsCapturing] (stream: u64, out: Ptr<u32>) => with(|it| out.set(it.work.captures.get(&stream).map_or(0, |it| if it.is_some() { 1 } else { 2 })));
     [cuStreamEndCapture] (stream: u64, out: Ptr<u64>) => with(|it| {
         let nodes = it.work.captures.remove(&stream).ok_or(INVALID_VALUE)?.ok_or(CAPTURE_SPOILT)?;

@@ -280,7 +280,7 @@ pub unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mu
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
     device: Handle,
     count: *mut c_uint,
     out: *mut Process,
@@ -302,13 +302,13 @@ unsafe fn put_all<T>(out: *mut T, count: *mut c_uint, all: Vec<T>) -> Code {
 
 /// Every process both computes and draws.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+pub unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v2(
     device: Handle,
     count: *mut c_uint,
     out: *mut Process,
 ) -> Code {
     // SAFETY: the caller's pointers, passed on.
-    unsafe { nvmlDeviceGetComputeRunningProcesses_v3(device, count, out) }
+    unsafe { nvmlDeviceGetComputeRunningProcesses_v2(device, count, out) }
 }
 
 /// The id, the time in microseconds, and the percentages of compute, memory, encoder and decoder.
