@@ -11,7 +11,9 @@ use super::chroot;
 use crate::cdi::{Edits, Mount, Spec};
 
 const SPEC_DIRECTORIES: [&str; 2] = ["/var/run/cdi", "/etc/cdi"];
-const KINDS: [&str; 2] = ["nvidia.com/gpu", "management.nvidia.com/gpu"];
+const FOR_WORKLOADS: &str = "nvidia.com/gpu";
+/// It lacks the files by which Vulkan, EGL and OpenCL find the driver.
+const FOR_MANAGEMENT: &str = "management.nvidia.com/gpu";
 const TOOLKITS: [&str; 3] =
     ["/usr/local/nvidia/toolkit/nvidia-ctk", "/usr/bin/nvidia-ctk", "/usr/local/bin/nvidia-ctk"];
 
@@ -29,11 +31,12 @@ pub struct DriverFiles {
 impl DriverFiles {
     /// The first source that is there and not stale. The roots are paths on the host.
     pub fn find(&mut self, host: &HostRoot, root: &Path, dev_root: &Path) -> Result<Edits, String> {
-        if let Some(edits) = from_specs(host) {
+        if let Some(edits) = from_specs(host, FOR_WORKLOADS) {
             return Ok(edits);
         }
+        let last_resort = || from_specs(host, FOR_MANAGEMENT).or_else(|| from_folder(host, root));
         let Some(toolkit) = TOOLKITS.into_iter().find(|toolkit| host.has(toolkit)) else {
-            return from_folder(host, root).ok_or_else(|| {
+            return last_resort().ok_or_else(|| {
                 "the host has no up-to-date nvidia.com/gpu CDI spec, and no nvidia-ctk to make one; \
                  install the NVIDIA Container Toolkit"
                     .to_owned()
@@ -45,7 +48,7 @@ impl DriverFiles {
         });
         let fresh = || (Instant::now(), generate(host, toolkit, root, dev_root));
         let (_, outcome) = self.generated.insert(kept.unwrap_or_else(fresh));
-        outcome.clone().or_else(|failure| from_folder(host, root).ok_or(failure))
+        outcome.clone().or_else(|failure| last_resort().ok_or(failure))
     }
 }
 
@@ -56,7 +59,7 @@ fn is_current(host: &HostRoot, edits: &Edits) -> bool {
     !edits.mounts.is_empty() && needed.all(|path| host.has(path))
 }
 
-fn from_specs(host: &HostRoot) -> Option<Edits> {
+fn from_specs(host: &HostRoot, kind: &str) -> Option<Edits> {
     let mut specs = Vec::new();
     for directory in SPEC_DIRECTORIES {
         let is_spec = |name: &String| name.ends_with(".yaml") || name.ends_with(".json");
@@ -67,9 +70,8 @@ fn from_specs(host: &HostRoot) -> Option<Edits> {
             specs.extend(serde_saphyr::from_slice::<Spec>(&text));
         }
     }
-    let by_preference =
-        KINDS.iter().flat_map(|kind| specs.iter().filter(move |spec| spec.kind == *kind));
-    by_preference.map(|spec| &spec.container_edits).find(|edits| is_current(host, edits)).cloned()
+    let of_kind = specs.into_iter().filter(|spec| spec.kind == kind);
+    of_kind.map(|spec| spec.container_edits).find(|edits| is_current(host, edits))
 }
 
 fn generate(host: &HostRoot, toolkit: &str, root: &Path, dev_root: &Path) -> Result<Edits, String> {
