@@ -5,6 +5,7 @@
 
 mod cdi;
 mod dra;
+mod events;
 mod examine;
 mod handover;
 mod http;
@@ -18,6 +19,7 @@ mod step;
 mod survey;
 mod tenants;
 
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -27,6 +29,7 @@ use std::time::Duration;
 use aliquot_cluster::node;
 use aliquot_core::books::PodUid;
 use aliquot_core::dialect::Dialects;
+use aliquot_core::dra::Allocation;
 use aliquot_core::settings::Settings;
 use aliquot_core::status::Status;
 use aliquot_devices::HostRoot;
@@ -76,8 +79,10 @@ struct Agent {
     /// Apart from the survey, as its changes call for no handover.
     status: watch::Sender<Status>,
     slots: watch::Sender<kubelet::slots::Offer>,
-    findings: watch::Sender<Option<step::Findings>>,
+    facts: watch::Sender<Option<step::KubeletFacts>>,
     slices: watch::Sender<dra::Published>,
+    /// The claims that the kubelet has asked for and not given up, prepared or not.
+    awaited: watch::Sender<HashMap<handover::Token, Allocation>>,
     /// Held while specs are written, so that two pods are not both admitted to the same room.
     handover_lock: Mutex<()>,
     /// Rung when the pods, the kubelet's checkpoint or the survey have changed.
@@ -100,7 +105,10 @@ impl Agent {
     /// Those that the API server alone shows.
     fn watched_tenants(&self) -> Tenants {
         let (dialects, pods) = (self.config.dialects.clone(), tenants::live(self.pods.state()));
-        Tenants { dialects, pods, in_slices: dra::offered(self), ..Tenants::default() }
+        let (mut due_to_claims, awaited) = (dra::offered(self), self.awaited.borrow());
+        let parts = awaited.values().flat_map(|claim| &claim.parts).filter(|part| !part.is_admin);
+        due_to_claims.extend(parts.map(|part| part.grant.id.clone()));
+        Tenants { dialects, pods, due_to_claims, ..Tenants::default() }
     }
 
     fn settings(&self) -> Result<Settings, String> {
@@ -150,7 +158,7 @@ impl Agent {
                 if let Some(complaint) =
                     survey.complaint.as_ref().filter(|_| survey.complaint != reported)
                 {
-                    publish::event(self, EventType::Warning, "GPUSettingsRefused", complaint)
+                    events::about_node(self, EventType::Warning, "GPUSettingsRefused", complaint)
                         .await?;
                 }
                 reported.clone_from(&survey.complaint);
@@ -199,8 +207,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         survey: watch::Sender::default(),
         status: watch::Sender::default(),
         slots: watch::Sender::default(),
-        findings: watch::Sender::default(),
+        facts: watch::Sender::default(),
         slices: watch::Sender::default(),
+        awaited: watch::Sender::default(),
         handover_lock: Mutex::default(),
         handover_due: Notify::new(),
         survey_due: Notify::new(),

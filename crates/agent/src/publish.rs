@@ -4,20 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::{cordon, node};
 use aliquot_core::dialect::Dialects;
-use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
+use aliquot_core::inventory::{Inventory, Vendor};
 use aliquot_core::labels::{self, Labels, amd, neutral, nvidia};
 use aliquot_core::record::Record;
 use aliquot_core::report::Report;
 use anyhow::Context;
-use k8s_openapi::api::core::v1::{Node, ObjectReference};
+use k8s_openapi::api::core::v1::Node;
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::Agent;
-use crate::step::Findings;
+use crate::step::KubeletFacts;
 use crate::survey::Survey;
+use crate::{Agent, events};
 
 /// Ample, so that only the books ever refuse a pod. A true total could shrink with a lost card,
 /// and a restarting kubelet would then evict pods from the good ones.
@@ -28,7 +27,9 @@ const RECORDS: [&str; 3] = [Inventory::NAME, Report::NAME, cordon::OURS];
 pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
     let Some(node) = agent.node() else { return Ok(()) };
     // An inventory with no report would have a predecessor's pods taken for new ones.
-    let Some(Findings { report, counted }) = agent.findings.borrow().clone() else { return Ok(()) };
+    let Some(KubeletFacts { report, counted }) = agent.facts.borrow().clone() else {
+        return Ok(());
+    };
     let (inventory, published) = (survey.inventory(), node::inventory(&node.metadata));
     // While a driver is down its labels stay. They go in the same write as the vendor's last card.
     let is_kept_current = |vendor| {
@@ -56,8 +57,8 @@ pub async fn node(agent: &Agent, survey: &Survey) -> anyhow::Result<()> {
             [(Inventory::NAME, devices.as_deref()), (Report::NAME, report.as_deref())].into();
         set_metadata(&agent.client, &node, &labels, records).await?;
         tracing::info!(devices = inventory.devices.len(), "published the inventory and the labels");
-        for (kind, reason, note) in changes(&published.unwrap_or_default(), &inventory) {
-            event(agent, kind, reason, &note).await?;
+        for (kind, reason, note) in events::of_changes(&published.unwrap_or_default(), &inventory) {
+            events::about_node(agent, kind, reason, &note).await?;
         }
     }
     Ok(())
@@ -137,68 +138,4 @@ async fn set_resources(client: &Client, node: &Node, resources: Changes<'_>) -> 
     let (nodes, name) = (Api::<Node>::all(client.clone()), node.name_any());
     let patched = nodes.patch_status(&name, &PatchParams::default(), &patch).await;
     patched.map(drop).with_context(|| format!("writing the resources of {name}"))
-}
-
-pub async fn event(
-    agent: &Agent,
-    type_: EventType,
-    reason: &str,
-    note: &str,
-) -> anyhow::Result<()> {
-    let Some(node) = agent.node() else { return Ok(()) };
-    event_about(agent, &node.object_ref(&()), type_, reason, note).await
-}
-
-pub async fn event_about(
-    agent: &Agent,
-    object: &ObjectReference,
-    type_: EventType,
-    reason: &str,
-    note: &str,
-) -> anyhow::Result<()> {
-    tracing::info!(object = object.name, "{note}");
-    let note = aliquot_cluster::event_note(note);
-    let event =
-        Event { type_, reason: reason.into(), note, action: "Survey".into(), secondary: None };
-    let reporter = Reporter {
-        controller: "aliquot-agent".into(),
-        instance: Some(agent.config.node_name.clone()),
-    };
-    // One recorder for all would fold the events of different cards into one series.
-    let recorder = Recorder::new(agent.client.clone(), reporter);
-    recorder.publish(&event, object).await.context("recording an event")
-}
-
-fn changes(before: &Inventory, after: &Inventory) -> Vec<(EventType, &'static str, String)> {
-    let name =
-        |device: &Device| format!("{} card {} ({})", device.vendor, device.index.0, device.id);
-    let has_changed = |device: &&Device| {
-        device.health != *before.device(&device.id).map_or(&Health::Healthy, |was| &was.health)
-    };
-    let health = after.devices.iter().filter(has_changed).map(|device| match &device.health {
-        Health::Healthy => {
-            (EventType::Normal, "GPUAvailable", format!("{} takes pods again", name(device)))
-        }
-        Health::Unhealthy { reason } => (
-            EventType::Warning,
-            "GPUUnavailable",
-            format!("{} takes no pods: {reason}", name(device)),
-        ),
-    });
-    let removed = before.devices.iter().filter(|device| after.device(&device.id).is_none());
-    let removed = removed.map(|device| {
-        (EventType::Warning, "GPURemoved", format!("{} is no longer on the node", name(device)))
-    });
-    let is_newly_taken = |device: &&Device| {
-        !device.taken_by_others().is_zero()
-            && before.device(&device.id).is_none_or(|was| was.taken_by_others().is_zero())
-    };
-    let taken = after.devices.iter().filter(is_newly_taken).map(|device| {
-        let (card, Device { foreign, reserve, .. }) = (name(device), device);
-        let note = format!(
-            "processes that Aliquot did not place use {foreign} of {card}, which is above its reserve of {reserve} and is kept from pods"
-        );
-        (EventType::Warning, "GPUForeignUse", note)
-    });
-    health.chain(removed).chain(taken).collect()
 }

@@ -1,10 +1,11 @@
-//! The agent's files on the host. A reboot clears them.
+//! The agent's files on the host.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+/// A reboot clears it.
 pub const STATE_DIRECTORY: &str = "/run/aliquot";
 
 /// Atomic, and leaves an equal file alone, because each write wakes whoever watches it.

@@ -16,7 +16,7 @@ const RETIREMENT_PERIOD: Duration = Duration::from_secs(2);
 
 /// What the Node must be told of the kubelet and its pods.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Findings {
+pub struct KubeletFacts {
     pub report: Report,
     /// The resources whose capacity the kubelet writes itself.
     pub counted: BTreeSet<String>,
@@ -56,8 +56,8 @@ async fn step(agent: &Agent, retirement: &mut Retirement) -> anyhow::Result<()> 
         overbooked: overbooked.as_ref().cloned().unwrap_or_default(),
         retiring: retirement.retiring(now),
     };
-    let findings = Some(Findings { report, counted });
-    if agent.findings.send_replace(findings.clone()) != findings {
+    let facts = Some(KubeletFacts { report, counted });
+    if agent.facts.send_replace(facts.clone()) != facts {
         agent.survey_due.notify_one();
     }
     overbooked.map(drop)

@@ -1,6 +1,6 @@
 //! Who is on the node, by the API server, the kubelet's checkpoint and the prepared claims, and on which cards.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use aliquot_cluster::{claim, pod};
@@ -9,8 +9,9 @@ use aliquot_core::dialect::Dialects;
 use aliquot_core::dra::{Allocation, Holders};
 use aliquot_core::inventory::{Device, DeviceId, Mode, Vendor};
 use aliquot_core::ledger::PodState;
-use aliquot_core::load::Footprint;
+use aliquot_core::load::{Footprint, Load};
 use aliquot_core::report::Sighting;
+use aliquot_core::units::Mib;
 use aliquot_devices::Gpu;
 use k8s_openapi::api::core::v1::Pod;
 
@@ -31,8 +32,8 @@ pub struct Tenants {
     pub checkpoint: Checkpoint,
     /// Those that are prepared, whether or not their pods are still known.
     pub claims: Vec<(Token, Allocation)>,
-    /// The cards that a new claim could be given.
-    pub in_slices: BTreeSet<DeviceId>,
+    /// The cards that a new claim could be given, or that one waits for.
+    pub due_to_claims: BTreeSet<DeviceId>,
 }
 
 impl Tenants {
@@ -96,13 +97,26 @@ impl Tenants {
         })
     }
 
+    /// What each pod holds by claims. A claim's memory is counted for the first of its pods.
+    pub fn claim_footprints(&self) -> impl Iterator<Item = (PodUid, Footprint)> {
+        let mut counted = HashSet::new();
+        self.claimants().map(move |(token, claim, pod)| {
+            let is_first = counted.insert(token);
+            let part = |load: Load| if is_first { load } else { Load { memory: Mib(0), ..load } };
+            (
+                pod::uid(pod),
+                claim.footprint().iter().map(|(id, it)| (id.clone(), part(it))).collect(),
+            )
+        })
+    }
+
     /// For each of `gpus`, in order.
     pub fn holders(&self, gpus: &[Gpu]) -> Vec<Holders> {
         let may_hold_any = self.strays(gpus).iter().any(|(_, it)| it.footprint().is_none());
         let by_slots = self.footprints(gpus);
         let of = |Gpu { device: Device { id, .. }, .. }: &Gpu| Holders {
             by_slot: may_hold_any || by_slots.iter().any(|(_, it)| !it.on(id).is_idle()),
-            by_claim: self.in_slices.contains(id) || self.is_claimed(id),
+            by_claim: self.due_to_claims.contains(id) || self.is_claimed(id),
         };
         gpus.iter().map(of).collect()
     }

@@ -59,9 +59,10 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
         };
         DeviceCapacity { value: all, request_policy: is_shared.then_some(policy) }
     };
-    let memory = format!("{}Mi", memory.0);
+    // Beside foreign use the default does not fit, so a claim for a whole card goes elsewhere.
+    let [memory, whole] = [memory, device.memory].map(|it| format!("{}Mi", it.0));
     let capacity = [
-        (MEMORY, amount(&memory, &memory, "1Mi", "1Mi")),
+        (MEMORY, amount(&memory, &whole, "1Mi", "1Mi")),
         (COMPUTE, amount("100", "0", "0", "1")),
         ("slots", amount(&device.claims.to_string(), "1", "1", "1")),
     ];

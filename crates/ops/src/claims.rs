@@ -83,7 +83,7 @@ fn shortfall(wanted: &Wanted, node: &NodeView) -> Option<String> {
         return Some(format!("it has no card of the class {} in dra mode", wanted.class));
     };
     let has_room = |card: &&CardView| {
-        card.free.memory >= wanted.memory.unwrap_or(card.memory.saturating_sub(card.foreign))
+        card.free.memory >= wanted.memory.unwrap_or(card.memory)
             && card.free.compute >= wanted.compute.unwrap_or(Compute::NONE)
     };
     let (count, free) = (cards().filter(has_room).count(), best.free);

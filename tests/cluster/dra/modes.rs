@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_core::inventory::Mode;
+use aliquot_sim::Process;
 use xtask::examples::why_waiting;
 use xtask::shell::Run;
 
@@ -79,7 +80,10 @@ fn an_unhealthy_or_cordoned_card_takes_no_new_claim() {
     testbed.apply(&pods::list(&claimant("fir", "memory=1000Mi"))).unwrap();
     testbed.await_event("fir", "cannot allocate all claims");
 
-    testbed.change_machine(&two_cards()).unwrap();
+    // It comes back with a process of the host's on it.
+    let mut in_use = two_cards();
+    in_use.gpus[1].set("processes", json!([Process { pid: 1, memory_mib: 4000, busy_percent: 0 }]));
+    testbed.change_machine(&in_use).unwrap();
     let all = testbed.await_pods("fir to run", |all| pods::running(all) == 2);
     assert_eq!([minors(&testbed, "oak", "main"), minors(&testbed, "fir", "main")], [[0], [1]]);
     pods::assert_is_undisturbed(&oak, &all);
@@ -89,7 +93,11 @@ fn an_unhealthy_or_cordoned_card_takes_no_new_claim() {
     await_sliced(&testbed, &[0, 1]);
     testbed.apply(&pods::list(&claimant("whole", ""))).unwrap();
     testbed.await_event("whole", "cannot allocate all claims");
-    testbed.kubectl(&["delete", "pod", "oak"]).unwrap();
-    testbed.await_pods("whole to run", |all| pods::names_running(all) == ["fir", "whole"]);
+    let has_shrunk =
+        || Ok((sliced(&testbed)?[1]["capacity"]["memory"]["value"] == "20000Mi").then_some(()));
+    testbed.until("the foreign use to be kept from claims", has_shrunk).unwrap();
+    testbed.shell("kubectl delete pod fir; kubectl delete pod oak");
+    testbed.await_pods("whole to run", |all| pods::names_running(all) == ["whole"]);
+    assert_eq!(minors(&testbed, "whole", "main"), [0]);
     assert!(Report::of(&testbed, "whole", "main").lines("preload").is_empty());
 }

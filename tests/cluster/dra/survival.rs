@@ -3,7 +3,7 @@
 use super::*;
 use crate::testbed::one_card;
 
-const PREPARED: &str = "ls /run/aliquot/claims /run/cdi/aliquot-* 2>/dev/null || true";
+const PREPARED: &str = "ls /var/lib/aliquot/claims /run/cdi/aliquot-* 2>/dev/null || true";
 
 #[test]
 fn a_claim_is_kept_through_restarts_and_a_reboot_and_waits_for_its_predecessor() {
@@ -52,5 +52,8 @@ fn a_claim_is_kept_through_restarts_and_a_reboot_and_waits_for_its_predecessor()
     assert_eq!(caps(&testbed, "fir", "main"), [20000]);
 
     testbed.kubectl(&["delete", "pod", "fir"]).unwrap();
-    assert_eq!(testbed.shell("ls /run/aliquot/claims; ls /run/cdi | grep aliquot- || true"), "");
+    assert_eq!(
+        testbed.shell("ls /var/lib/aliquot/claims; ls /run/cdi | grep aliquot- || true"),
+        ""
+    );
 }

@@ -18,6 +18,8 @@ pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
     while !is_needed(agent) {
         surveys.changed().await?;
     }
+    let cause = "the kubelet has not registered the DRA driver".to_owned();
+    agent.slices.send_modify(|it| it.no_plugin = Some(cause));
     tokio::try_join!(plugin::serve(agent), slices::keep(agent)).map(drop)
 }
 
@@ -26,6 +28,6 @@ fn is_needed(agent: &Agent) -> bool {
     let devices = inventory.unwrap_or_default().devices;
     devices.iter().any(|device| matches!(device.mode, Mode::Dra | Mode::Draining))
         || !handover::claims::prepared(&agent.config.host).is_ok_and(|all| all.is_empty())
-        // A reboot clears what was prepared.
+        // Its claim may have been allocated just before the card's mode changed.
         || !devices.is_empty() && agent.pods.state().iter().any(|pod| !claim::uses(pod).is_empty())
 }

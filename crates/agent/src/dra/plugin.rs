@@ -1,8 +1,8 @@
 //! The kubelet's plugin: a thin gRPC adapter over the handover.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::{fs, future};
 
 use aliquot_cluster::slice::{DRIVER, device_name};
 use anyhow::Context;
@@ -12,9 +12,9 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server;
 use tonic::{Request, Response};
 
-use crate::Agent;
 use crate::handover::claims;
 use crate::kubelet::{self, Reply};
+use crate::{Agent, SURVEY_PERIOD};
 
 #[allow(clippy::all, dead_code)]
 mod proto {
@@ -40,14 +40,13 @@ impl Drop for Socket {
 
 pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
     let socket = Socket(agent.config.host.locate(REGISTRY).join(format!("{DRIVER}.sock")));
-    let listener = match kubelet::listen(&socket.0) {
-        Ok(listener) => listener,
-        // The cards that are served by slots must not go down with it.
-        Err(error) => {
-            let cause = format!("the kubelet's {REGISTRY} cannot be used: {error:#}");
-            agent.slices.send_modify(|it| it.no_plugin = Some(cause));
-            return future::pending().await;
+    // The cards that are served by slots must not go down with it.
+    let listener = loop {
+        match kubelet::listen(&socket.0) {
+            Ok(listener) => break listener,
+            Err(error) => agent.slices.send_modify(|it| it.no_plugin = Some(format!("{error:#}"))),
         }
+        tokio::time::sleep(SURVEY_PERIOD).await;
     };
     Server::builder()
         .add_service(RegistrationServer::new(Plugin(agent.clone())))

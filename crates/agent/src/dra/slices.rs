@@ -18,11 +18,13 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::runtime::reflector;
 use kube::{Api, Resource, ResourceExt};
 use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use crate::{Agent, mirror};
 
 /// The API server's limit.
 const DEVICES_A_SLICE: usize = 128;
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(10);
 const API_POLL: Duration = Duration::from_secs(60);
 
 /// What is known of the slices, and of what the cluster made of them.
@@ -56,7 +58,7 @@ impl Published {
         (self.lacks_sharing && most_claims > 1).then(|| {
             Check::Dra.warning(
                 "the cluster has no consumable capacity, so each claim takes a whole card",
-                "turn on the feature gate DRAConsumableCapacity in the API server, kube-scheduler and the kubelets",
+                "turn on the feature gate DRAConsumableCapacity in the API server, kube-scheduler and the kubelets, in that order",
             )
         })
     }
@@ -81,11 +83,14 @@ pub async fn keep(agent: &Agent) -> anyhow::Result<()> {
     let api = Api::<ResourceSlice>::all(agent.client.clone());
     let fields = format!("spec.nodeName={},spec.driver={DRIVER}", agent.config.node_name);
     let own = ListParams::default().fields(&fields);
-    while matches!(api.list(&own).await, Err(kube::Error::Api(status)) if status.code == 404) {
+    while matches!(api.list(&own).await, Err(kube::Error::Api(status)) if status.is_not_found()) {
         agent.slices.send_modify(|it| (it.listed, it.lacks_api) = (Some(BTreeSet::new()), true));
-        tokio::time::sleep(API_POLL).await;
+        sleep(API_POLL).await;
     }
     agent.slices.send_modify(|it| it.lacks_api = false);
+    // So that a new agent does not take the slices away for the moment that it is unregistered.
+    let mut state = agent.slices.subscribe();
+    let _ = timeout(REGISTRATION_PATIENCE, state.wait_for(|it| it.no_plugin.is_none())).await;
 
     // A starting kubelet deletes its node's slices.
     let ((watched, writer), changed) = (reflector::store(), Notify::new());

@@ -17,7 +17,7 @@ use kube::runtime::events::EventType;
 use super::claims;
 use crate::cdi::Mount;
 use crate::state::{STATE_DIRECTORY, replace};
-use crate::{Agent, publish};
+use crate::{Agent, events};
 
 /// Unlike `LD_PRELOAD`, it outlasts a cleared environment. musl does not read it.
 const PRELOAD_FILE: &str = "ld.so.preload";
@@ -58,33 +58,35 @@ fn ensure_file(path: &Path) -> io::Result<()> {
 
 /// Gives an event to each pod with a new container that is not held to its share.
 pub async fn inspect_limiters(agent: &Agent) -> anyhow::Result<()> {
-    let (host, tenants, survey) =
-        (&agent.config.host, agent.tenants()?, agent.survey.borrow().clone());
+    let (host, tenants) = (&agent.config.host, agent.tenants()?);
     let by_slots =
         tenants.own().map(|it| (&it.token, &tenants.pods[&it.pod], &*it.container, None));
     let mut containers: Vec<_> = by_slots.collect();
     for (token, claim, pod) in tenants.claimants() {
-        // The kubelet does not ask again for a pod whose claims were all prepared for others.
-        let tangle = claims::tangle(pod, claim, &tenants, &survey).err().map(|it| it.to_string());
         let uses = claim::uses_of(pod, claim).into_iter();
-        containers.extend(uses.map(|it| (token, pod, it.container, tangle.clone())));
+        containers.extend(uses.map(|it| (token, pod, it.container, Some(claim))));
     }
-    for (token, pod, container, tangle) in containers {
+    for (token, pod, container, claim) in containers {
         let directory = host.locate(STATE_DIRECTORY).join(token.as_str());
         let has_limiter = directory.join(PRELOAD_FILE).exists();
         let inspected = directory.join(format!("{INSPECTED_PREFIX}{}-{container}", pod::uid(pod)));
         let is_new = |id: &&str| !fs::read_to_string(&inspected).is_ok_and(|last| last == *id);
-        let id = running_id(pod, container).filter(|_| has_limiter || tangle.is_some());
-        let Some(id) = id.filter(is_new) else { continue };
+        let is_due = has_limiter || claim.is_some() && directory.exists();
+        let Some(id) = running_id(pod, container).filter(|_| is_due).filter(is_new) else {
+            continue;
+        };
+        let mishap = match claim {
+            Some(claim) => claims::mishap(agent, pod, claim, &tenants).await?,
+            None => None,
+        };
         let unloaded = || {
-            lacks_limiter(host, id).then(|| format!(
+            (has_limiter && lacks_limiter(host, id)).then(|| format!(
                 "container {container:?} is not held to its share, as no program in it has loaded the limiter; a static or musl program cannot, so use an image with glibc",
             ))
         };
-        if let Some(note) = tangle.or_else(unloaded) {
+        if let Some(note) = mishap.or_else(unloaded) {
             let about = pod.object_ref(&());
-            publish::event_about(agent, &about, EventType::Warning, "GPUShareNotEnforced", &note)
-                .await?;
+            events::about(agent, &about, EventType::Warning, "GPUShareNotEnforced", &note).await?;
         }
         fs::write(&inspected, id).with_context(|| format!("writing {}", inspected.display()))?;
     }

@@ -61,12 +61,7 @@ pub fn prepare_all(
             }
         }
     }
-    // No call comes before a claim's container restarts, so its spec is kept current all along.
-    for (token, claim) in &tenants.claims {
-        if let Err(error) = claims::write(&files, token, claim, tenants, survey) {
-            tracing::debug!(claim.namespace, claim.name, "not brought up to date: {error:#}");
-        }
-    }
+    claims::refresh(&agent.config.host, &files, tenants, survey);
     if tenants.checkpoint.exists {
         let of_claims = tenants.claims.iter().map(|(token, _)| token);
         files.retain(&tenants.own().map(|entry| &entry.token).chain(of_claims).collect())?;

@@ -9,7 +9,6 @@ mod owners;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use aliquot_cluster::pod;
 use aliquot_core::dra;
 use aliquot_core::finding::{Check, Finding};
 use aliquot_core::inventory::{Device, DeviceId, Health, Inventory, Mode, Vendor};
@@ -146,7 +145,7 @@ impl Surveyor {
         survey.labels.merge(neutral::labels(survey.gpus.iter().map(|gpu| &gpu.device)));
         findings.extend(settle_modes(&mut survey, &tenants));
         let mut pods = tenants.footprints(&survey.gpus);
-        pods.extend(tenants.claimants().map(|(_, claim, it)| (pod::uid(it), claim.footprint())));
+        pods.extend(tenants.claim_footprints());
         let devices = survey.gpus.iter_mut().map(|gpu| &mut gpu.device);
         self.census.take(&self.host, devices, &usage, &pods, &self.known);
         survey.gpus.extend(lost);

@@ -31,7 +31,7 @@ pub async fn set_cordon(
         let patch =
             json!({"metadata": {"resourceVersion": node.resource_version, "annotations": edits}});
         match nodes.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await {
-            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            Err(kube::Error::Api(status)) if status.is_conflict() => {}
             written => return written.map(|_| true).map_err(|error| anyhow!(plain(&error))),
         }
     }

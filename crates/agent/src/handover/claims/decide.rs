@@ -62,7 +62,9 @@ pub fn admit(
     if claim.parts.iter().any(|part| part.grant.share.memory <= Mib(1)) {
         return Err(Refused::Bytes);
     }
-    tenants.pods.values().try_for_each(|pod| tangle(pod, claim, tenants, survey))?;
+    // One pod's mistake must not hold back the others that use the claim.
+    let users = tenants.pods.values().filter(|pod| !claim::uses_of(pod, claim).is_empty());
+    users.map(|pod| tangle(pod, claim, tenants, survey)).reduce(Result::or).transpose()?;
 
     let (own, by_slots) = (claim.footprint(), admitted(tenants, prepared, survey));
     if let Some(card) = by_slots.iter().find_map(|other| own.meets(other)) {

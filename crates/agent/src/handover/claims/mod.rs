@@ -17,7 +17,7 @@ use aliquot_core::record::Record;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, ensure};
 use decide::Refused;
-pub(super) use decide::tangle;
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::Api;
 use tokio::time::sleep;
@@ -25,26 +25,25 @@ use tokio::time::sleep;
 use super::files::Files;
 use super::{Token, WATCH_POLL, known_runtime, prepared_entries, until_watched};
 use crate::Agent;
-use crate::state::{STATE_DIRECTORY, if_present, replace};
+use crate::state::{if_present, replace};
 use crate::survey::Survey;
 use crate::tenants::Tenants;
 
 /// The kubelet gives the call 45 seconds, and after an error may not try again for a minute.
 const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(25);
 
+/// Unlike the agent's other files they outlast a reboot, so that a claim keeps its card through one.
+const RECORDS: &str = "/var/lib/aliquot/claims";
+
 /// A device of a claim, and the CDI names that give it to a container.
 pub type Handle = (Part, Vec<String>);
 
-fn directory() -> PathBuf {
-    PathBuf::from(STATE_DIRECTORY).join("claims")
-}
-
 fn record(host: &HostRoot, token: &Token) -> PathBuf {
-    host.locate(directory()).join(format!("{}.json", token.as_str()))
+    host.locate(RECORDS).join(format!("{}.json", token.as_str()))
 }
 
 pub fn prepared(host: &HostRoot) -> anyhow::Result<Vec<(Token, Allocation)>> {
-    let names = host.names(directory());
+    let names = host.names(RECORDS);
     let mut all = Vec::new();
     for token in names.iter().filter_map(|name| Token::parse(name.strip_suffix(".json")?)) {
         let path = record(host, &token);
@@ -77,6 +76,7 @@ pub async fn prepare(
     let (survey, began) = (agent.resurvey().await?, Instant::now());
     let (host, allocation) = (&agent.config.host, claim::allocation(&claim, &survey.inventory()));
     let files = Files::new(host, known_runtime(&survey)?);
+    agent.awaited.send_modify(|all| _ = all.insert(token.clone(), allocation.clone()));
     loop {
         let alone = agent.handover_lock.lock().await;
         let tenants = agent.tenants()?;
@@ -103,8 +103,43 @@ pub async fn prepare(
     Ok(allocation.parts.into_iter().enumerate().map(handle).collect())
 }
 
+/// No call comes before a claim's container restarts, so its spec is kept current all along.
+pub(super) fn refresh(host: &HostRoot, files: &Files, tenants: &Tenants, survey: &Survey) {
+    for (token, claim) in &tenants.claims {
+        // A reboot has ended its containers, and a kubelet that was reset would never unprepare it.
+        let is_over = !files.has(token) && tenants.claimants().all(|(it, ..)| it != token);
+        let outcome = match is_over {
+            true => fs::remove_file(record(host, token)).map_err(Into::into),
+            false => write(files, token, claim, tenants, survey),
+        };
+        if let Err(error) = outcome {
+            tracing::debug!(claim.namespace, claim.name, "not brought up to date: {error:#}");
+        }
+    }
+}
+
+/// The kubelet does not ask again about a claim that it takes to be prepared. This says what is
+/// wrong for a pod that it has started on one.
+pub(super) async fn mishap(
+    agent: &Agent,
+    pod: &Pod,
+    claim: &Allocation,
+    tenants: &Tenants,
+) -> anyhow::Result<Option<String>> {
+    let survey = agent.survey.borrow().clone();
+    if let Err(tangle) = decide::tangle(pod, claim, tenants, &survey) {
+        return Ok(Some(tangle.to_string()));
+    }
+    let claims = Api::<ResourceClaim>::namespaced(agent.client.clone(), &claim.namespace);
+    let now = claims.get_opt(&claim.name).await.context("reading a claim")?;
+    let parts = now.map(|it| claim::allocation(&it, &survey.inventory()).parts).unwrap_or_default();
+    Ok((!parts.is_empty() && parts != claim.parts).then(|| {
+        format!("the pod has the cards that the claim {} had for a pod that was deleted by force; delete this one too", claim.name)
+    }))
+}
+
 /// Writes only what has changed.
-pub(super) fn write(
+fn write(
     files: &Files,
     token: &Token,
     claim: &Allocation,
@@ -119,6 +154,7 @@ pub(super) fn write(
 
 pub async fn unprepare(agent: &Agent, uid: &str) -> anyhow::Result<()> {
     let (token, host) = (Token::of_claim(uid)?, &agent.config.host);
+    agent.awaited.send_modify(|all| _ = all.remove(&token));
     let (_alone, survey) = (agent.handover_lock.lock().await, agent.survey.borrow().clone());
     let files = Files::new(host, known_runtime(&survey)?);
     let remove = || -> io::Result<_> {
