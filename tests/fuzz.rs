@@ -4,7 +4,7 @@
 
 use std::{env, fs, panic};
 
-use aliquot_cluster::census::NodeView;
+use aliquot_cluster::view::NodeView;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::faults::FaultLog;
 use aliquot_core::placement::{Policy, Weights};

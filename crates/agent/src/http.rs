@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aliquot_cluster::census::NodeView;
+use aliquot_cluster::view::NodeView;
 use aliquot_core::record::Record;
 use aliquot_core::status::Status;
 use anyhow::Context;

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use aliquot_cluster::census::{CardView, Holder, NodeView, Occupant};
+use aliquot_cluster::view::{CardView, Holder, NodeView, Occupant};
 use aliquot_core::inventory::Mode;
 use aliquot_core::status::Use;
 use aliquot_core::units::{Compute, Mib};

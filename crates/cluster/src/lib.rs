@@ -1,7 +1,6 @@
 //! Turns Kubernetes objects into core values. It calls no API.
 
 pub mod budget;
-pub mod census;
 pub mod claim;
 pub mod cordon;
 pub mod kubelet;
@@ -10,6 +9,7 @@ pub mod pod;
 pub mod quota;
 pub mod slice;
 pub mod spec;
+pub mod view;
 pub mod workload;
 
 use aliquot_core::quantity::Quantity;

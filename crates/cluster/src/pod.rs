@@ -2,7 +2,7 @@
 
 use aliquot_core::adoption::{Annotations, Asker, Legacy};
 use aliquot_core::assignment::Assignment;
-use aliquot_core::books::{Claim, Holding, PodUid};
+use aliquot_core::books::{Booking, Holding, PodUid};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::{Applicant, PodRef, PodState, Standing, Stray};
 use aliquot_core::load::Footprint;
@@ -180,7 +180,7 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let PodRef { namespace, name, .. } = reference(pod);
     let name = format!("{namespace}/{name}");
     let holding = match (assignment(pod), askers(dialects, spec)) {
-        (Some(Ok(it)), _) => Holding::Cards(Claim::new(&it, device_users(spec), &request)),
+        (Some(Ok(it)), _) => Holding::Cards(Booking::new(&it, device_users(spec), &request)),
         (Some(Err(_)), _) => Holding::Unknown { pod: name },
         (None, askers) if askers.is_empty() => {
             return PodState::Guest { node, host: spec::host(spec) };

@@ -33,7 +33,7 @@ impl Share {
     }
 
     /// Whether it keeps everyone else off the card.
-    pub fn is_exclusive(self) -> bool {
+    pub(crate) fn is_exclusive(self) -> bool {
         self.alone || self.compute >= Compute::WHOLE
     }
 

@@ -34,15 +34,15 @@ impl fmt::Display for PodUid {
 
 /// The cards that a pod was given, and whom they are charged to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct Booking {
     pub footprint: Footprint,
-    /// Many pods have the same, and it is most of a claim's size.
+    /// Many pods have the same, and it is most of the size of this.
     tenant: ArcIntern<Tenant>,
     charge: Charge,
     host: Host,
 }
 
-impl Claim {
+impl Booking {
     /// `containers` are the pod's, in start order. `request` lacks those whose resources have since
     /// been renamed, and they are charged as NVIDIA's.
     pub fn new<'a>(
@@ -66,7 +66,7 @@ impl Claim {
 /// What a pod holds of its node's cards.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Holding {
-    Cards(Claim),
+    Cards(Booking),
     /// It may be using any of them, so none counts as free.
     Unknown {
         pod: String,
@@ -76,7 +76,7 @@ pub enum Holding {
 impl Holding {
     pub fn footprint(&self) -> Option<&Footprint> {
         match self {
-            Self::Cards(claim) => Some(&claim.footprint),
+            Self::Cards(booking) => Some(&booking.footprint),
             Self::Unknown { .. } => None,
         }
     }
@@ -107,7 +107,7 @@ pub struct NodeBook {
     allocatable: Option<Host>,
     /// What the pods with no GPU request, and what those with one do.
     guests: Host,
-    claimed: Host,
+    booked_host: Host,
 }
 
 impl NodeBook {
@@ -166,7 +166,7 @@ impl NodeBook {
     /// Whether a pod of `tenant`'s group has the device.
     pub(crate) fn has_sibling_on(&self, device: &DeviceId, tenant: &Tenant) -> bool {
         self.holdings.values().any(|holding| {
-            matches!(holding, Holding::Cards(Claim { footprint, tenant: other, .. })
+            matches!(holding, Holding::Cards(Booking { footprint, tenant: other, .. })
                 if other.group.is_some()
                     && (&other.namespace, &other.group) == (&tenant.namespace, &tenant.group)
                     && !footprint.on(device).is_idle())
@@ -188,7 +188,7 @@ impl NodeBook {
     }
 
     pub(crate) fn free_host(&self) -> Host {
-        let taken = self.guests.saturating_add(self.claimed);
+        let taken = self.guests.saturating_add(self.booked_host);
         self.allocatable.map_or(Host::AMPLE, |all| all.saturating_sub(taken))
     }
 
@@ -227,13 +227,13 @@ impl NodeBook {
     /// Summing afresh keeps the loads free of drift, and a node has few pods. Only a copy of a
     /// book may leave any out.
     pub(crate) fn recount_without(&mut self, is_gone: impl Fn(&PodUid) -> bool) {
-        (self.unaccounted, self.claimed) = Default::default();
+        (self.unaccounted, self.booked_host) = Default::default();
         self.cards.iter_mut().for_each(|card| card.load = Load::default());
         for (_, holding) in self.holdings.iter().filter(|(uid, _)| !is_gone(uid)) {
             match holding {
                 Holding::Unknown { pod } => self.unaccounted = Some(pod.clone()),
-                Holding::Cards(Claim { footprint, host, .. }) => {
-                    self.claimed = self.claimed.saturating_add(*host);
+                Holding::Cards(Booking { footprint, host, .. }) => {
+                    self.booked_host = self.booked_host.saturating_add(*host);
                     for (id, load) in footprint.iter() {
                         let card = self.cards.iter_mut().find(|card| card.device.id == *id);
                         card.into_iter().for_each(|card| card.load = card.load.plus(load));
@@ -429,7 +429,7 @@ impl Books {
 
     /// Returns the holder's namespace, if it has a quota.
     fn post(&mut self, holding: &Holding, operation: fn(u128, u128) -> u128) -> Option<String> {
-        let Holding::Cards(Claim { tenant, charge, .. }) = holding else { return None };
+        let Holding::Cards(Booking { tenant, charge, .. }) = holding else { return None };
         self.edit_account(&tenant.namespace, |account| {
             account.post(&tenant.scopes, charge, operation);
             (!account.quotas.is_empty()).then(|| tenant.namespace.clone())

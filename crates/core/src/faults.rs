@@ -6,7 +6,7 @@ use crate::inventory::DeviceId;
 use crate::record::Record;
 
 /// How long a card must stay quiet after a passing fault.
-pub const QUIET_SECONDS: u64 = 60;
+pub(crate) const QUIET_SECONDS: u64 = 60;
 
 const OFF_THE_BUS: u64 = 79;
 

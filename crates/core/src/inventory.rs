@@ -1,8 +1,8 @@
 //! A node's devices, as its agent publishes them.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::links::Link;
@@ -11,7 +11,7 @@ use crate::record::Record;
 use crate::units::Mib;
 
 /// How many containers may share one card unless the operator says otherwise.
-pub const DEFAULT_SLOTS: u32 = 10;
+pub(crate) const DEFAULT_SLOTS: u32 = 10;
 
 /// The only name by which a device is booked or handed over.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -46,14 +46,16 @@ impl Vendor {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     /// Up to `slots` containers share it.
     Shared,
     /// One container has all of it.
     Whole,
     /// It is cut into MIG instances, so the card itself runs nothing.
+    #[strum(serialize = "MIG")]
     Mig,
     /// It is kept for the host, and takes no pods.
     Host,
@@ -162,7 +164,7 @@ impl Device {
     }
 
     /// The profile that a pod must name to get it.
-    pub fn offered_profile(&self) -> Option<Profile> {
+    pub(crate) fn offered_profile(&self) -> Option<Profile> {
         self.profile.filter(|_| self.offered_by_profile)
     }
 
@@ -222,8 +224,7 @@ impl Record for Inventory {
         if self.devices.len() > Self::MAX_DEVICES {
             return Some(format!("a node can have at most {} devices", Self::MAX_DEVICES));
         }
-        let mut seen = BTreeSet::new();
-        let repeated = self.devices.iter().find(|device| !seen.insert(&device.id))?;
+        let repeated = self.devices.iter().duplicates_by(|device| &device.id).next()?;
         Some(format!("two devices have the id {}", repeated.id))
     }
 }
@@ -237,19 +238,5 @@ impl fmt::Display for DeviceId {
 impl fmt::Display for Vendor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Shared => "shared",
-            Self::Whole => "whole",
-            Self::Mig => "MIG",
-            Self::Host => "host",
-            Self::Dra => "dra",
-            Self::Draining => "draining",
-            Self::Unknown => "unknown",
-        })
     }
 }

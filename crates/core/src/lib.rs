@@ -30,7 +30,7 @@ pub mod requirement;
 pub mod selection;
 pub mod settings;
 pub mod status;
-pub mod topology;
+mod topology;
 pub mod units;
 pub mod wishes;
 

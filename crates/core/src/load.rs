@@ -45,7 +45,7 @@ impl Load {
     /// Whether `device` can carry this pod's load beside `others`, whoever came first.
     ///
     /// Slots are left out: lowering their number must not stop a pod that has one.
-    pub fn fits_beside(self, others: Self, device: &Device) -> bool {
+    pub(crate) fn fits_beside(self, others: Self, device: &Device) -> bool {
         let total = self.plus(others);
         total.memory <= device.bookable()
             && total.compute <= Compute::WHOLE

@@ -88,7 +88,7 @@ pub enum MigStrategy {
 
 /// Why a node cannot use `single`. Each item is a card: its instances' profiles, or `None` if
 /// it has MIG off.
-pub fn single_flaw(
+pub(crate) fn single_flaw(
     cards: impl Iterator<Item = Option<Vec<Profile>>> + Clone,
 ) -> Option<&'static str> {
     let cut = cards.clone().flatten();

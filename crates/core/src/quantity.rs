@@ -23,10 +23,6 @@ pub enum QuantityError {
 }
 
 impl Quantity {
-    pub fn from_whole(count: u64) -> Self {
-        Self { thousandths: u128::from(count) * 1000 }
-    }
-
     pub fn thousandths(self) -> u128 {
         self.thousandths
     }

@@ -100,7 +100,7 @@ impl Host {
     pub const AMPLE: Self = Self { millicores: 1 << 44, memory: Mib(1 << 44) };
 
     /// Small enough that sums of it can be undone.
-    pub fn bounded(self) -> Self {
+    pub(crate) fn bounded(self) -> Self {
         let Self { millicores, memory } = Self::AMPLE;
         Self { millicores: self.millicores.min(millicores), memory: self.memory.min(memory) }
     }
@@ -120,7 +120,7 @@ impl Host {
         fits.then(|| self.saturating_sub(other))
     }
 
-    pub fn divided_by(self, parts: usize) -> Self {
+    pub(crate) fn divided_by(self, parts: usize) -> Self {
         let parts = parts.max(1) as u64;
         Self { millicores: self.millicores / parts, memory: Mib(self.memory.0 / parts) }
     }

@@ -5,7 +5,7 @@ use crate::placement::{Packing, Policy, Weights};
 use crate::selection::{self, LISTS, List};
 use crate::units::Compute;
 
-pub const NUMA_BIND: &str = "nvidia.com/numa-bind";
+pub(crate) const NUMA_BIND: &str = "nvidia.com/numa-bind";
 pub const GROUP_POLICY: &str = "volcano.sh/vgpu-podgroup-policy";
 
 /// Whether a pod takes MIG instances.

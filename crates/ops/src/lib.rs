@@ -1,6 +1,5 @@
 //! What the operator's commands work out. The `aliquot` binary only prints it.
 
-mod claims;
 pub mod doctor;
 pub mod live;
 pub mod overview;

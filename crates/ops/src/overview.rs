@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use aliquot_cluster::census::NodeView;
+use aliquot_cluster::view::NodeView;
 use aliquot_cluster::{claim, node, pod};
 use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::{PodRef, PodState};

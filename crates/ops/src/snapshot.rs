@@ -59,13 +59,13 @@ impl Snapshot {
         Self { nodes, pods, quotas, claims, agents }
     }
 
-    pub fn claims_of<'a>(&'a self, pod: &'a Pod) -> Vec<(Use<'a>, &'a ResourceClaim)> {
+    pub(crate) fn claims_of<'a>(&'a self, pod: &'a Pod) -> Vec<(Use<'a>, &'a ResourceClaim)> {
         let key = |it: &Use| (aliquot_cluster::namespace(&pod.metadata), it.claim.to_owned());
         let uses = claim::uses(pod).into_iter();
         uses.filter_map(|it| Some((it, &**self.claims.get(&key(&it))?))).collect()
     }
 
-    pub fn claims_by_node(&self) -> HashMap<&str, Vec<&ResourceClaim>> {
+    pub(crate) fn claims_by_node(&self) -> HashMap<&str, Vec<&ResourceClaim>> {
         let mut all = HashMap::<_, Vec<_>>::new();
         for (node, claim) in self.claims.values().filter_map(|it| Some((claim::node(it)?, &**it))) {
             all.entry(node).or_default().push(claim);
@@ -93,7 +93,7 @@ impl Snapshot {
         Gate::of(&node::report(&node.metadata).ok()?, is_up)
     }
 
-    pub fn pods_by_node(&self) -> HashMap<&str, Vec<&Pod>> {
+    pub(crate) fn pods_by_node(&self) -> HashMap<&str, Vec<&Pod>> {
         let mut all = HashMap::<_, Vec<_>>::new();
         for pod in &self.pods {
             pod::node_name(pod)

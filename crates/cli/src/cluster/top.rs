@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use aliquot_cluster::census::{Amount, CardView, Holder, NodeView};
-use aliquot_core::inventory::Mode;
+use aliquot_cluster::view::{Amount, CardView, Holder, NodeView};
 use aliquot_core::status::Use;
 use aliquot_core::units::Mib;
 use aliquot_ops::abridged;
@@ -209,7 +208,7 @@ fn card_name(card: &CardView) -> String {
 fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<String>> {
     let foreign =
         (!card.foreign.is_zero()).then(|| format!("{} in use outside Aliquot", card.foreign));
-    let dra = (card.mode == Mode::Dra && format != Format::Wide).then(|| "DRA".to_owned());
+    let dra = card.badge().filter(|_| format != Format::Wide);
     let remarks: Vec<_> = [dra, card.hindrance(), foreign].into_iter().flatten().collect();
     let of = |booked: Amount, used: Option<Use>| {
         bar(used.map(|it| it.memory), booked.memory, card.memory)

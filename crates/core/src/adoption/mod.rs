@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 pub use peers::{Annotations, RECORDS};
 
 use crate::assignment::{Assignment, Grant, Share};
-use crate::books::{Claim, Holding};
+use crate::books::{Booking, Holding};
 use crate::dialect::Dialects;
 use crate::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
 use crate::report::Sighting;
@@ -118,7 +118,9 @@ impl Legacy {
     ) -> Holding {
         let containers = self.askers.iter().map(|it| (it.name.as_str(), it.role));
         match self.assignment(sighting, devices) {
-            Some(assignment) => Holding::Cards(Claim::new(&assignment, containers, &self.request)),
+            Some(assignment) => {
+                Holding::Cards(Booking::new(&assignment, containers, &self.request))
+            }
             None => Holding::Unknown { pod: self.pod.clone() },
         }
     }

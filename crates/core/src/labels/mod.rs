@@ -99,6 +99,5 @@ fn tally<T: Ord>(items: impl IntoIterator<Item = T>) -> BTreeMap<T, usize> {
 
 /// The one value that all of `items` have.
 fn unanimous<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Option<T> {
-    let mut items = items.into_iter();
-    items.next().filter(|first| items.all(|item| item == *first))
+    itertools::Itertools::all_equal_value(&mut items.into_iter()).ok()
 }

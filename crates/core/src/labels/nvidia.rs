@@ -13,7 +13,7 @@ const GPU: &str = "nvidia.com/gpu";
 pub const TIMESTAMP: &str = "nvidia.com/gfd.timestamp";
 
 /// What is written under `gpu.` or `mig-PROFILE.` for a kind of MIG instance.
-pub const SLICE_SUFFIXES: [&str; 13] = [
+pub(crate) const SLICE_SUFFIXES: [&str; 13] = [
     "product",
     "count",
     "replicas",
@@ -30,7 +30,7 @@ pub const SLICE_SUFFIXES: [&str; 13] = [
 ];
 
 /// All the others, after `nvidia.com/`.
-pub const OTHER_NAMES: [&str; 25] = [
+pub(crate) const OTHER_NAMES: [&str; 25] = [
     "gfd.timestamp",
     "cuda.driver-version.full",
     "cuda.driver-version.major",

@@ -29,10 +29,10 @@ use crate::report::Report;
 use crate::request::Request;
 
 /// How long a filter's reservation waits for its bind. After that, bind picks again.
-pub const RESERVATION_LIFE: Duration = Duration::from_secs(30);
+pub(crate) const RESERVATION_LIFE: Duration = Duration::from_secs(30);
 
 /// The API server gives up on a request after a minute, so by now a write has landed or never will.
-pub const WRITE_SETTLED: Duration = Duration::from_secs(90);
+pub(crate) const WRITE_SETTLED: Duration = Duration::from_secs(90);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Rejection {

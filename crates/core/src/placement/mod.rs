@@ -18,7 +18,7 @@ pub use remedy::{Change, Remedy, remedies};
 use search::{Effort, Search};
 
 use crate::assignment::Assignment;
-use crate::books::{Books, Claim, Holding, NodeBook};
+use crate::books::{Booking, Books, Holding, NodeBook};
 use crate::headroom::{Bid, Outlook};
 use crate::request::Request;
 use crate::selection::List;
@@ -32,7 +32,7 @@ pub struct Placement {
 
 impl Placement {
     pub fn holding(&self, request: &Request) -> Holding {
-        Holding::Cards(Claim::new(&self.assignment, request.containers(), request))
+        Holding::Cards(Booking::new(&self.assignment, request.containers(), request))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use aliquot_cluster::census::{CORDONED, NodeView};
+use aliquot_cluster::view::{CORDONED, NodeView};
 use aliquot_cluster::{node, pod};
 use aliquot_core::finding::{Check, Finding};
 use aliquot_core::inventory::{Health, Mode};

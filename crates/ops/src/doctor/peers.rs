@@ -12,8 +12,9 @@ use kube::ResourceExt;
 use super::{Case, Notes};
 
 /// A peer's scheduler goes on placing pods on a Node that has these.
-const PEERS_NOTES: [&str; 5] = [
+const PEERS_NOTES: [&str; 6] = [
     "hami.io/mutex.lock",
+    "hami.io/node-amd-register",
     "hami.io/node-handshake",
     "hami.io/node-nvidia-register",
     "volcano.sh/node-vgpu-handshake",

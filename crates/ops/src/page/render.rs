@@ -1,7 +1,6 @@
 //! The page's markup. The templates escape every value.
 
-use aliquot_cluster::census::{CardView, Holder, NodeView};
-use aliquot_core::inventory::Mode;
+use aliquot_cluster::view::{CardView, Holder, NodeView};
 use aliquot_core::units::{Compute, Mib};
 use maud::{DOCTYPE, Markup, html};
 use serde::Deserialize;
@@ -37,14 +36,11 @@ impl Words {
     fn find(&self, node: &NodeView, card: &CardView) -> bool {
         self.are_in(|| {
             let own = [node.name.clone(), card.kind(), card.uuid.to_string()];
-            let states = node.closed.clone().into_iter().chain(card.hindrance()).chain(badge(card));
+            let states =
+                node.closed.clone().into_iter().chain(card.hindrance()).chain(card.badge());
             own.into_iter().chain(states).chain(card.pods.iter().map(qualified)).collect()
         })
     }
-}
-
-fn badge(card: &CardView) -> Option<String> {
-    (card.mode == Mode::Dra).then(|| "DRA".to_owned())
 }
 
 fn qualified(pod: &Holder) -> String {
@@ -153,7 +149,7 @@ fn card(card: &CardView) -> Markup {
     html! {
         .card {
             p {
-                span title=(card.uuid) { b { (card.index.0) } " " (card.kind()) @if let Some(it) = badge(card) { " · " (it) } }
+                span title=(card.uuid) { b { (card.index.0) } " " (card.kind()) @if let Some(it) = card.badge() { " · " (it) } }
                 span .free {
                     @if card.free.memory.is_zero() { "no room" } @else { (gib(card.free.memory)) " and " (card.free.compute) " free" }
                 }

@@ -9,14 +9,14 @@ use aliquot_core::units::Compute;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 
-use super::CardPlan;
 use super::host::{Host, Objection};
 use super::input::Input;
 use super::planner::{Attempt, Planner, resident};
 use super::workload::{Standing, Workload};
+use super::{CardPlan, claims};
+use crate::abridged;
 use crate::overview::own_part;
 use crate::snapshot::{Rules, Snapshot};
-use crate::{abridged, claims};
 
 /// Its JSON is a contract with users' programs. The wording of its sentences is not.
 #[derive(Debug, Default, Serialize)]
@@ -39,6 +39,17 @@ pub struct Explanation {
 pub struct Refusal {
     pub cause: String,
     pub nodes: Vec<String>,
+}
+
+impl Refusal {
+    pub(super) fn ranked(
+        nodes_by_cause: impl IntoIterator<Item = (String, Vec<String>)>,
+    ) -> Vec<Self> {
+        let mut all: Vec<_> =
+            nodes_by_cause.into_iter().map(|(cause, nodes)| Self { cause, nodes }).collect();
+        all.sort_by_cached_key(|it| (std::cmp::Reverse(it.nodes.len()), it.nodes.first().cloned()));
+        all
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -41,7 +41,7 @@ struct GpuEntry {
     index: Option<u32>,
     minor: Option<u32>,
     numa: Option<u32>,
-    slots: Option<u32>,
+    slots: Option<std::num::NonZeroU8>,
     memory_overcommit: Option<Overcommit>,
     foreign_memory: Option<Quantity>,
 }
@@ -129,7 +129,7 @@ impl GpuEntry {
                 foreign: foreign.unwrap_or_default(),
                 reserve: DEFAULT_RESERVE,
                 numa: self.numa,
-                slots: self.slots.unwrap_or(card.slots),
+                slots: self.slots.map_or(card.slots, |it| it.get().into()),
                 ..card
             });
         }

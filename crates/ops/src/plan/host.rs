@@ -8,7 +8,6 @@ use aliquot_core::inventory::Inventory;
 use aliquot_core::ledger::Gate;
 use aliquot_core::record::RecordError;
 use aliquot_core::report::Report;
-use aliquot_core::request::stages;
 use aliquot_core::requirement;
 use k8s_openapi::api::core::v1::{
     Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
@@ -79,37 +78,25 @@ impl Needs {
 
     /// A flaw's path starts inside the spec.
     pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
-        let mut by_stage = BTreeMap::<(String, usize), u128>::new();
-        for (member, span) in spec::members(spec).zip(stages(spec::members(spec).map(|it| it.role)))
-        {
+        let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
+        let mut named = amounts(own, "resources/requests")?;
+        named.extend(amounts(spec.overhead.as_ref(), "overhead")?);
+        for member in spec::members(spec) {
             let Some(resources) = &member.container.resources else { continue };
             let path = format!("{}/resources", member.pointer().trim_start_matches("/spec"));
-            let mut requests = amounts(resources.limits.as_ref(), &format!("{path}/limits"))?;
-            requests.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
-            requests.retain(|name, size| *size > 0 && !dialects.has(name));
-            for ((name, size), stage) in
-                requests.iter().flat_map(|it| span.clone().map(move |stage| (it, stage)))
-            {
-                let sum = by_stage.entry((name.clone(), stage)).or_default();
-                *sum = sum.saturating_add(*size);
-            }
+            named.extend(amounts(resources.limits.as_ref(), &format!("{path}/limits"))?);
+            named.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
         }
-        let mut peaks = Amounts::from([("pods".to_owned(), 1000)]);
-        for ((name, _), size) in by_stage {
-            peaks.entry(name).and_modify(|peak| *peak = size.max(*peak)).or_insert(size);
-        }
-        peaks.extend(amounts(
-            spec.resources.as_ref().and_then(|it| it.requests.as_ref()),
-            "resources/requests",
-        )?);
-        for (name, size) in amounts(spec.overhead.as_ref(), "overhead")? {
-            peaks.entry(name).and_modify(|peak| *peak = peak.saturating_add(size)).or_insert(size);
-        }
+        named.retain(|name, size| {
+            *size = if dialects.has(name) { 0 } else { spec::requested(spec, name) };
+            *size > 0
+        });
+        named.insert("pods".to_owned(), 1000);
         let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
         let required =
             affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.clone());
         Ok(Self {
-            amounts: peaks,
+            amounts: named,
             selector: spec.node_selector.clone().unwrap_or_default(),
             affinity: required.map(|selector| selector.node_selector_terms),
             preferred: affinity

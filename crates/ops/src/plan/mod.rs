@@ -1,5 +1,6 @@
 //! Places manifests on a fleet, in order, by the scheduler's own code and with no cluster.
 
+mod claims;
 mod explain;
 mod fleet;
 mod host;
@@ -12,9 +13,10 @@ mod yaml;
 
 use std::collections::BTreeMap;
 
-use aliquot_core::inventory::{DeviceId, Index};
+use aliquot_core::assignment::Grant;
+use aliquot_core::inventory::{Device, DeviceId, Index};
 use aliquot_core::units::{Compute, Mib};
-pub use explain::{Explanation, Refusal, explain};
+pub use explain::{Explanation, explain};
 pub use input::Input;
 pub use planner::plan;
 use serde::Serialize;
@@ -57,4 +59,11 @@ pub struct CardPlan {
     pub memory: Mib,
     #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
     pub compute: Compute,
+}
+
+impl CardPlan {
+    fn new<'a>(Grant { id, share }: Grant, devices: impl IntoIterator<Item = &'a Device>) -> Self {
+        let index = devices.into_iter().find(|device| device.id == id).map(|device| device.index);
+        Self { uuid: id, index, memory: share.memory, compute: share.compute }
+    }
 }

@@ -1,9 +1,8 @@
 //! Takes the pods one by one, as the scheduler would.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
-use aliquot_core::assignment::{Assignment, Grant};
+use aliquot_core::assignment::Assignment;
 use aliquot_core::books::{Books, PodUid};
 use aliquot_core::ledger::{Rejection, Stray};
 use aliquot_core::placement::{Placer, Policy};
@@ -305,10 +304,7 @@ impl<'a> Planner<'a> {
             };
             nodes_by_cause.entry(cause).or_default().push(host.name.clone());
         }
-        let mut all: Vec<_> =
-            nodes_by_cause.into_iter().map(|(cause, nodes)| Refusal { cause, nodes }).collect();
-        all.sort_by_cached_key(|it| (Reverse(it.nodes.len()), it.nodes.first().cloned()));
-        all
+        Refusal::ranked(nodes_by_cause)
     }
 
     fn reason(&self, attempt: &Attempt) -> String {
@@ -338,12 +334,7 @@ impl<'a> Planner<'a> {
 
     pub fn cards(&self, node: &str, assignment: Assignment) -> BTreeMap<String, Vec<CardPlan>> {
         let cards = self.books.node(node).map_or(&[][..], |book| book.cards());
-        let describe = |Grant { id, share }| CardPlan {
-            index: cards.iter().find(|card| card.device.id == id).map(|card| card.device.index),
-            uuid: id,
-            memory: share.memory,
-            compute: share.compute,
-        };
+        let describe = |grant| CardPlan::new(grant, cards.iter().map(|card| &card.device));
         let containers = assignment.containers.into_iter();
         containers
             .map(|(name, grants)| (name, grants.into_iter().map(describe).collect()))

@@ -3,18 +3,18 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_cluster::census::{CardView, NodeView};
 use aliquot_cluster::claim::{self, Use, Wanted};
+use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_cluster::{node, pod};
-use aliquot_core::assignment::Grant;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::{Mode, Vendor};
 use aliquot_core::units::Compute;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
+use super::CardPlan;
+use super::explain::{Explanation, Refusal};
 use crate::overview::{Overview, own_part};
-use crate::plan::{CardPlan, Explanation, Refusal};
 use crate::snapshot::{Snapshot, Statuses};
 
 /// `None` for a pod with no claim of ours.
@@ -33,12 +33,7 @@ pub fn explain(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Ex
             if all.is_empty() { "" } else { "; " },
             asks.join(", and ")
         );
-        let describe = |Grant { id, share }| CardPlan {
-            index: inventory.device(&id).map(|device| device.index),
-            uuid: id,
-            memory: share.memory,
-            compute: share.compute,
-        };
+        let describe = |grant| CardPlan::new(grant, &inventory.devices);
         if node.is_some() {
             let grants = claim::allocation(claim, &inventory).grants(request).into_iter();
             it.containers.entry(container.to_owned()).or_default().extend(grants.map(describe));
@@ -59,8 +54,7 @@ pub fn explain(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Ex
             causes.entry(cause).or_default().push(view.name);
         }
     }
-    it.refusals = causes.into_iter().map(|(cause, nodes)| Refusal { cause, nodes }).collect();
-    it.refusals.sort_by_key(|it| std::cmp::Reverse(it.nodes.len()));
+    it.refusals = Refusal::ranked(causes);
     Some(Explanation { waiting: node.is_none(), node, ..it })
 }
 

@@ -88,6 +88,10 @@ impl CardView {
         self.profile.map_or(self.product.clone(), |profile| format!("{} {profile}", self.product))
     }
 
+    pub fn badge(&self) -> Option<String> {
+        (self.mode == Mode::Dra).then(|| "DRA".to_owned())
+    }
+
     /// Why it takes no new pods, whatever room it has.
     pub fn hindrance(&self) -> Option<String> {
         let fault = self.fault.as_ref().map(|fault| format!("unhealthy: {fault}"));
