@@ -10,7 +10,7 @@ use crate::pods::{self, Report, container, simple, step};
 use crate::testbed::{Testbed, one_card, setup};
 
 const WORKER: &str = "/opt/cuda-worker";
-pub const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
+const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
 const HUNDRED_MIB: &str = "cuMemAlloc_v2 &p 104857600";
 
 /// Aliquot's own image has glibc. The worker waits on its input, and runs as nobody.
@@ -29,7 +29,7 @@ pub fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
 }
 
 /// The code and the rounds of a second process in the container that fills it, with no environment.
-pub fn fill(testbed: &Testbed, pod: &str) -> String {
+pub fn fill(testbed: &Testbed, pod: &str, start: &str) -> String {
     let output = testbed
         .kubectl(&[
             "exec",
@@ -37,7 +37,7 @@ pub fn fill(testbed: &Testbed, pod: &str) -> String {
             "--",
             WORKER,
             "clearenv",
-            START,
+            start,
             &format!("loop 999 {HUNDRED_MIB}"),
         ])
         .unwrap();
@@ -77,7 +77,7 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
         "{overrun}"
     );
     assert!(log("calm", 2).contains("\n0 10 "));
-    assert_eq!(fill(&testbed, "calm"), "2 24", "the cap is for both of its processes");
+    assert_eq!(fill(&testbed, "calm", START), "2 24", "the cap is for both of its processes");
 
     testbed.run(&simple("static", "nvidia.com/gpumem=1000"));
     testbed.await_event("static", "is not held to its share");
@@ -98,7 +98,7 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
         all[1]["status"]["containerStatuses"][0]["restartCount"] == 1
     });
     assert!(log("greedy", 3).contains("\n2 17 "));
-    assert_eq!((files(), fill(&testbed, "calm")), (before, "2 24".to_owned()));
+    assert_eq!((files(), fill(&testbed, "calm", START)), (before, "2 24".to_owned()));
 
     // Only that pod was warned, and only by the first agent.
     let warned = [

@@ -6,7 +6,7 @@ use xtask::examples;
 use xtask::shell::Run;
 
 use super::*;
-use crate::limiter::{START, cuda_pod, fill, install_worker};
+use crate::limiter::{cuda_pod, fill, install_worker};
 use crate::pods::container;
 use crate::testbed::two_cards;
 
@@ -25,12 +25,14 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
         request["exactly"]["selectors"] = json!([{"cel": {"expression": expression}}]);
         [request]
     };
+    // The stand-in driver numbers all of the machine's cards, and not only the container's.
+    let start = "cuInit 0; cuDevicePrimaryCtxRetain &c 2; cuCtxSetCurrent $c";
     let worker =
-        |name, amounts| with_claim(cuda_pod(name, "", &[START]), &of_the_large_a10(amounts));
+        |name, amounts| with_claim(cuda_pod(name, "", &[start]), &of_the_large_a10(amounts));
     let oak = run(&testbed, &worker("oak", "memory=4000Mi compute=30"));
     run(&testbed, &worker("elm", "memory=2000Mi"));
     // Each has two processes, and each of those a context of 300 MiB.
-    assert_eq!([fill(&testbed, "oak"), fill(&testbed, "elm")], ["2 34", "2 14"]);
+    assert_eq!(["oak", "elm"].map(|pod| fill(&testbed, pod, start)), ["2 34", "2 14"]);
 
     let fir = with_claim(simple("fir", ""), &of_the_large_a10("memory=3000Mi"));
     testbed.apply(&pods::list(&fir)).unwrap();

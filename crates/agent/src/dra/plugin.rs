@@ -39,7 +39,9 @@ impl Drop for Socket {
 }
 
 pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
-    let socket = Socket(agent.config.host.locate(REGISTRY).join(format!("{DRIVER}.sock")));
+    // The kubelet sends the socket's escaped path as the HTTP/2 authority, where `%2F` is valid only
+    // in the user part. The `@` makes the directories that part.
+    let socket = Socket(agent.config.host.locate(REGISTRY).join(format!("dra@{DRIVER}.sock")));
     // The cards that are served by slots must not go down with it.
     let listener = loop {
         match kubelet::listen(&socket.0) {
