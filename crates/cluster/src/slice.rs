@@ -12,10 +12,15 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 pub const DRIVER: &str = "gpu.aliquot.dev";
 pub(crate) const MEMORY: &str = "memory";
 pub(crate) const COMPUTE: &str = "compute";
+const SLOTS: &str = "slots";
 
 /// The API server's limits on a device's name and on an attribute.
 const MAX_NAME_BYTES: usize = 63;
 const MAX_TEXT_BYTES: usize = 64;
+
+/// Its limits on the devices of a slice, and of a claim.
+const DEVICES_A_SLICE: usize = 128;
+const DEVICES_A_CLAIM: usize = 32;
 
 /// It must be a DNS label.
 pub fn device_name(id: &DeviceId) -> String {
@@ -27,6 +32,36 @@ pub fn device_name(id: &DeviceId) -> String {
 pub fn devices(inventory: &Inventory, can_share: bool) -> Vec<resource::Device> {
     let offered = |device: &Device| Some(describe(device, dra::capacity(device, can_share)?));
     inventory.devices.iter().filter_map(offered).collect()
+}
+
+/// The devices of each slice.
+///
+/// With consumable capacity, kube-scheduler 1.34 gives a request its n-th device only if the n-th
+/// of the slice has room too, so one full card would close the node. `with_placeholders` puts
+/// devices there that always have room, and that no class selects.
+pub fn divide(devices: &[resource::Device], with_placeholders: bool) -> Vec<Vec<resource::Device>> {
+    let slice = |(at, devices): (usize, &[resource::Device])| {
+        let is_needed = with_placeholders && devices.len() > 1;
+        let count = if is_needed { devices.len().min(DEVICES_A_CLAIM) } else { 0 };
+        let placeholders = (0..count).map(|n| placeholder(at * DEVICES_A_CLAIM + n));
+        placeholders.chain(devices.iter().cloned()).collect()
+    };
+    devices.chunks(DEVICES_A_SLICE - DEVICES_A_CLAIM).enumerate().map(slice).collect()
+}
+
+fn placeholder(number: usize) -> resource::Device {
+    let none = DeviceAttribute::default;
+    let attributes = [
+        ("vendor".to_owned(), DeviceAttribute { string: Some("none".into()), ..none() }),
+        ("mig".to_owned(), DeviceAttribute { bool: Some(false), ..none() }),
+    ];
+    let plenty = DeviceCapacity { value: Quantity("1Pi".into()), request_policy: None };
+    resource::Device {
+        name: format!("placeholder-{number}"),
+        attributes: Some(attributes.into()),
+        capacity: Some([MEMORY, COMPUTE, SLOTS].map(|it| (it.to_owned(), plenty.clone())).into()),
+        ..resource::Device::default()
+    }
 }
 
 fn describe(device: &Device, memory: Mib) -> resource::Device {
@@ -64,7 +99,7 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
     let capacity = [
         (MEMORY, amount(&memory, &whole, "1Mi", "1Mi")),
         (COMPUTE, amount("100", "0", "0", "1")),
-        ("slots", amount(&device.claims.to_string(), "1", "1", "1")),
+        (SLOTS, amount(&device.claims.to_string(), "1", "1", "1")),
     ];
     let attributes = attributes.into_iter().filter_map(|(name, it)| Some((name.to_owned(), it?)));
     resource::Device {
@@ -79,6 +114,22 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn slices_keep_to_the_limit_and_begin_with_a_placeholder_for_each_device_of_a_claim() {
+        let named = |n| resource::Device { name: format!("gpu-{n}"), ..Default::default() };
+        let shape = |count, with_placeholders| {
+            let slices = divide(&(0..count).map(named).collect::<Vec<_>>(), with_placeholders);
+            let names: Vec<_> = slices.iter().flatten().map(|it| &it.name).collect();
+            assert_eq!(std::collections::BTreeSet::from_iter(&names).len(), names.len());
+            let first = |all: &[resource::Device]| all.iter().position(|it| it.capacity.is_none());
+            slices.iter().map(|all| (first(all).unwrap(), all.len())).collect::<Vec<_>>()
+        };
+        assert_eq!(shape(0, true), []);
+        assert_eq!(shape(1, true), [(0, 1)]);
+        assert_eq!(shape(8, false), [(0, 8)]);
+        assert_eq!(shape(100, true), [(32, 128), (4, 8)]);
+    }
 
     #[test]
     fn every_kind_of_id_makes_a_dns_label() {

@@ -58,11 +58,12 @@ fn run(testbed: &Testbed, [template, pod]: &[Value; 2]) -> Value {
     testbed.run(pod)
 }
 
-/// The devices of all slices.
+/// The devices of all slices, but for the placeholders.
 fn sliced(testbed: &Testbed) -> anyhow::Result<Vec<Value>> {
     let slices = testbed.get(&["resourceslices"])?;
     let devices = slices["items"].as_array().unwrap().iter().map(|it| &it["spec"]["devices"]);
-    Ok(devices.flat_map(|it| it.as_array().unwrap().clone()).collect())
+    let is_real = |it: &Value| it["attributes"]["vendor"]["string"] != "none";
+    Ok(devices.flat_map(|it| it.as_array().unwrap().clone()).filter(is_real).collect())
 }
 
 fn await_sliced(testbed: &Testbed, indexes: &[u64]) -> Vec<Value> {

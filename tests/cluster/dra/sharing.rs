@@ -140,7 +140,7 @@ fn the_examples_run_and_instances_and_partitions_are_devices() {
     assert!(left.lines("preload").is_empty());
 
     let mut partition = request("gpu", "amd", "");
-    let expression = "device.attributes['gpu.aliquot.dev'].profile.startsWith('dpx')";
+    let expression = "device.attributes['gpu.aliquot.dev'].profile == 'cpx_nps4'";
     partition["exactly"]["selectors"] = json!([{"cel": {"expression": expression}}]);
     run(&testbed, &with_claim(simple("part", ""), &[partition]));
     assert_eq!(
@@ -175,4 +175,16 @@ fn with_no_consumable_capacity_cards_go_whole_and_the_doctor_names_the_gate() {
         testbed.shell("kubectl get deviceclasses -o name; ls /var/lib/kubelet/plugins_registry"),
         ""
     );
+}
+
+#[test]
+fn a_full_card_does_not_keep_claims_from_the_cards_after_it() {
+    let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1, 2, 3]);
+    let Some(testbed) = start(&dra_setup(machine)) else { return };
+    for (name, cards) in [("oak", [0, 1]), ("elm", [2, 3])] {
+        let mut pair = request("gpu", "nvidia", "");
+        pair["exactly"]["count"] = 2.into();
+        run(&testbed, &with_claim(simple(name, ""), &[pair]));
+        assert_eq!(minors(&testbed, name, "main"), cards);
+    }
 }

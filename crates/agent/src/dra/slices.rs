@@ -22,8 +22,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Agent, mirror};
 
-/// The API server's limit.
-const DEVICES_A_SLICE: usize = 128;
+/// kube-scheduler 1.34 needs placeholders, and may be one release behind the API server.
+const RELEASES_WITH_PLACEHOLDERS: [&str; 2] = ["v1.34.", "v1.35."];
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(10);
 const API_POLL: Duration = Duration::from_secs(60);
 
@@ -76,8 +76,11 @@ pub fn offered(agent: &Agent) -> BTreeSet<DeviceId> {
     inventory.unwrap_or_default().devices.into_iter().filter(is_offered).map(|it| it.id).collect()
 }
 
-/// The devices that were last sent, and the versions of the slices that came of them.
-type Written = (Vec<resource::Device>, BTreeSet<Option<String>>);
+/// The devices of each slice.
+type Slices = Vec<Vec<resource::Device>>;
+
+/// What was last sent, and the versions of the slices that came of it.
+type Written = (Slices, BTreeSet<Option<String>>);
 
 pub async fn keep(agent: &Agent) -> anyhow::Result<()> {
     let api = Api::<ResourceSlice>::all(agent.client.clone());
@@ -88,6 +91,10 @@ pub async fn keep(agent: &Agent) -> anyhow::Result<()> {
         sleep(API_POLL).await;
     }
     agent.slices.send_modify(|it| it.lacks_api = false);
+    // They do no harm, so an unknown release gets them.
+    let needs_placeholders = agent.client.apiserver_version().await.map_or(true, |server| {
+        RELEASES_WITH_PLACEHOLDERS.iter().any(|it| server.git_version.starts_with(it))
+    });
     // So that a new agent does not take the slices away for the moment that it is unregistered.
     let mut state = agent.slices.subscribe();
     let _ = timeout(REGISTRATION_PATIENCE, state.wait_for(|it| it.no_plugin.is_none())).await;
@@ -98,7 +105,7 @@ pub async fn keep(agent: &Agent) -> anyhow::Result<()> {
         let (mut surveys, mut written) = (agent.survey.subscribe(), None::<Written>);
         loop {
             let node = agent.node().unwrap_or_default();
-            let wanted = wanted(agent, &node);
+            let wanted = wanted(agent, &node, needs_placeholders);
             let is_current = |slices: &mut dyn Iterator<Item = &ResourceSlice>| {
                 let versions = slices.map(ResourceExt::resource_version).collect();
                 written.as_ref().is_some_and(|it| (&it.0, &it.1) == (&wanted, &versions))
@@ -127,10 +134,12 @@ pub async fn keep(agent: &Agent) -> anyhow::Result<()> {
     }
 }
 
-fn wanted(agent: &Agent, node: &Node) -> Vec<resource::Device> {
+fn wanted(agent: &Agent, node: &Node, needs_placeholders: bool) -> Slices {
     let published = agent.slices.borrow();
     let inventory = node::offer(&node.metadata).ok().filter(|_| published.no_plugin.is_none());
-    slice::devices(&inventory.unwrap_or_default(), !published.lacks_sharing)
+    let can_share = !published.lacks_sharing;
+    let devices = slice::devices(&inventory.unwrap_or_default(), can_share);
+    slice::divide(&devices, can_share && needs_placeholders)
 }
 
 async fn write(
@@ -138,8 +147,9 @@ async fn write(
     api: &Api<ResourceSlice>,
     node: &Node,
     present: Vec<ResourceSlice>,
-    devices: Vec<resource::Device>,
+    wanted: Slices,
 ) -> kube::Result<Written> {
+    let devices = wanted.concat();
     let listed = |slices: &[ResourceSlice]| -> Vec<resource::Device> {
         slices.iter().flat_map(|it| it.spec.devices.clone().unwrap_or_default()).collect()
     };
@@ -150,15 +160,15 @@ async fn write(
     let pool = ResourcePool {
         name: node.name_any(),
         generation: present.iter().map(|it| it.spec.pool.generation + 1).max().unwrap_or(1),
-        resource_slice_count: devices.len().div_ceil(DEVICES_A_SLICE).try_into().unwrap_or(1),
+        resource_slice_count: wanted.len().try_into().unwrap_or(1),
     };
     let (mut present, mut stored, post) = (present.into_iter(), Vec::new(), PostParams::default());
-    for devices in devices.chunks(DEVICES_A_SLICE) {
+    for devices in &wanted {
         let spec = ResourceSliceSpec {
             driver: DRIVER.to_owned(),
             node_name: Some(node.name_any()),
             pool: pool.clone(),
-            devices: Some(devices.to_vec()),
+            devices: Some(devices.clone()),
             ..ResourceSliceSpec::default()
         };
         stored.push(match present.next() {
@@ -190,5 +200,5 @@ async fn write(
     });
     agent.survey_due.notify_one();
     tracing::info!(devices = devices.len(), "published the ResourceSlices");
-    Ok((devices, stored.iter().map(ResourceExt::resource_version).collect()))
+    Ok((wanted, stored.iter().map(ResourceExt::resource_version).collect()))
 }
