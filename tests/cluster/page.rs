@@ -1,7 +1,7 @@
 //! The fleet page in a browser, on a real control plane whose thousand nodes are only objects.
 
 use aliquot_core::assignment::Assignment;
-use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
+use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Mode, Vendor};
 use aliquot_core::record::Record;
 use aliquot_core::units::Mib;
 use serde_json::{Value, json};
@@ -22,6 +22,7 @@ fn node(at: usize) -> Value {
     let mut inventory = Inventory { devices: (0..8).map(card).collect() };
     if at == 999 {
         inventory.devices[3].fail(HOSTILE.into());
+        inventory.devices[5].mode = Mode::Dra;
     }
     json!({"apiVersion": "v1", "kind": "Node",
         "metadata": {"name": format!("gpu-{at:03}"), "annotations": {Inventory::NAME: inventory.encode()}}})
@@ -100,6 +101,10 @@ fn the_page_draws_searches_and_follows_a_thousand_nodes_and_keeps_text_as_text()
     sees(&mut browser, blocks, json!([["elm", 50], ["oak", 25]]));
     testbed.kubectl(&["delete", "pod", "elm", "--force"]).unwrap();
     sees(&mut browser, "all('.free')[0].textContent", json!("29.3 GiB and 100% free"));
+
+    search(&mut browser, "dra");
+    let titles = "all('.card span[title]').map(it => [it.title, it.textContent.split(' · ')[1]])";
+    sees(&mut browser, titles, json!([["GPU-999-5", "DRA"]]));
 
     search(&mut browser, "unhealthy <img");
     sees(
