@@ -59,8 +59,9 @@ END
 
 start_control_plane() {
   local api=() controllers='*'
-  if [[ $1 != node ]]; then # Node objects with no kubelet behind them stay Ready and untainted
-    api=(--disable-admission-plugins=TaintNodesByCondition) controllers='*,-nodelifecycle'
+  # With no kubelet, Node objects stay Ready and untainted, and endpoints stay as they are written.
+  if [[ $1 != node ]]; then
+    api=(--disable-admission-plugins=TaintNodesByCondition) controllers='*,-nodelifecycle,-endpoint'
   fi
   cat >"$RIG_DIR/audit.yaml" <<END
 apiVersion: audit.k8s.io/v1

@@ -59,11 +59,16 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
         "metadata": {"name": NODE, "annotations": {Inventory::NAME: inventory}},
         "status": {"capacity": allocatable},
     });
-    let endpoints = json!({
+    let slice = json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
         "metadata": {"name": "by-hand", "namespace": NAMESPACE, "labels": {"kubernetes.io/service-name": "aliquot"}},
         "endpoints": [{"addresses": [NODE_IP]}], "ports": [{"name": "webhook", "port": 8443}],
     });
-    cluster
-        .apply(&json!({"apiVersion": "v1", "kind": "List", "items": [node, endpoints]}).to_string())
+    // Before 1.34, the API server finds a webhook by these and not by slices.
+    let endpoints = json!({
+        "apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "aliquot", "namespace": NAMESPACE},
+        "subsets": [{"addresses": [{"ip": NODE_IP}], "ports": slice["ports"]}],
+    });
+    let all = json!({"apiVersion": "v1", "kind": "List", "items": [node, slice, endpoints]});
+    cluster.apply(&all.to_string())
 }
