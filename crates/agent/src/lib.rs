@@ -150,11 +150,11 @@ impl Agent {
     }
 
     async fn keep_surveying(&self) -> anyhow::Result<()> {
-        let mut reported = None;
+        let (mut published, mut reported) = (None, None);
         loop {
             let survey = self.resurvey().await?;
             let publish = async {
-                publish::node(self, &survey).await?;
+                publish::node(self, &survey, &mut published).await?;
                 if let Some(complaint) =
                     survey.complaint.as_ref().filter(|_| survey.complaint != reported)
                 {

@@ -1,0 +1,90 @@
+//! Cleans up after an uninstall.
+
+use aliquot_cluster::cordon;
+use aliquot_core::dialect::Dialects;
+use aliquot_core::inventory::Inventory;
+use aliquot_core::labels::{self, neutral};
+use aliquot_core::record::Record;
+use aliquot_core::report::Report;
+use anyhow::Context;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+
+use super::AMPLE;
+use super::patch::{Changes, capacity, set_metadata, set_resources};
+
+const RECORDS: [&str; 3] = [Inventory::NAME, Report::NAME, cordon::OURS];
+
+/// Takes from every Node all that the agents put there.
+pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::Result<()> {
+    let client = Client::try_default().await.context("connecting to Kubernetes")?;
+    let mut page = ListParams::default().limit(200);
+    loop {
+        let nodes =
+            Api::<Node>::all(client.clone()).list(&page).await.context("listing the nodes")?;
+        for node in &nodes {
+            let Some(Traces { labels, resources }) = traces(node, dialects, keep_vendor_labels)
+            else {
+                continue;
+            };
+            set_resources(&client, node, resources).await?;
+            set_metadata(&client, node, &labels, RECORDS.map(|key| (key, None)).into()).await?;
+            tracing::info!(node = node.name_any(), "cleaned up");
+        }
+        match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => page = page.continue_token(&token),
+            None => return Ok(()),
+        }
+    }
+}
+
+struct Traces<'a> {
+    labels: Changes<'a>,
+    resources: Changes<'a>,
+}
+
+/// A Node with no inventory may have gone back to another stack, whose labels and counts must stay.
+fn traces<'a>(node: &'a Node, dialects: &Dialects, keep_vendor_labels: bool) -> Option<Traces<'a>> {
+    let is_served = node.annotations().contains_key(Inventory::NAME);
+    let owns = if is_served && !keep_vendor_labels { labels::is_ours } else { neutral::owns };
+    let labels: Changes =
+        node.labels().keys().filter(|key| owns(key)).map(|key| (key.as_str(), None)).collect();
+    // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
+    let resources = capacity(node)
+        .filter(|(name, amount)| dialects.has(name) && (is_served || *amount == AMPLE))
+        .map(|(name, _)| (name, None))
+        .collect();
+    let has_record = RECORDS.iter().any(|key| node.annotations().contains_key(*key));
+    let was_served = has_record || node.labels().keys().any(|key| neutral::owns(key));
+    was_served.then_some(Traces { labels, resources })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_node_that_went_back_to_another_stack_loses_only_what_is_ours_alone() {
+        let removed = |record: &str, label: &str| {
+            let labels = json!({label: "1", "nvidia.com/gpu.count": "1", "pool": "ml"});
+            let capacity = json!({"cpu": "8", "nvidia.com/gpu": "10", "nvidia.com/gpumem": AMPLE});
+            let metadata = json!({"annotations": {record: ""}, "labels": labels});
+            let node = json!({"metadata": metadata, "status": {"capacity": capacity}});
+            let node = serde_json::from_value(node).unwrap();
+            let Traces { labels, resources } = traces(&node, &Dialects::default(), false)?;
+            Some(labels.into_keys().chain(resources.into_keys()).collect::<Vec<_>>().join(" "))
+        };
+        let ours = "aliquot.dev/gpu.count";
+        assert_eq!(
+            removed(Inventory::NAME, ours).unwrap(),
+            "aliquot.dev/gpu.count nvidia.com/gpu.count nvidia.com/gpu nvidia.com/gpumem"
+        );
+        for left in ["note", cordon::OURS] {
+            assert_eq!(removed(left, ours).unwrap(), "aliquot.dev/gpu.count nvidia.com/gpumem");
+        }
+        assert_eq!(removed("note", "zone"), None);
+    }
+}
