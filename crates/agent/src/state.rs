@@ -18,6 +18,8 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(directory)?;
     draft.write_all(content)?;
     draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    // Or a power cut could leave an empty file under the name.
+    draft.as_file().sync_all()?;
     draft.persist(path).map(drop).map_err(|error| error.error)
 }
 

@@ -54,7 +54,13 @@ pub fn prepared(host: &HostRoot) -> anyhow::Result<Vec<(Token, Allocation)>> {
                     .transpose()?,
             )
         };
-        all.extend(read().with_context(|| path.display().to_string())?.map(|it| (token, it)));
+        let remedy = || {
+            let file = format!("{RECORDS}/{}.json", token.as_str());
+            format!(
+                "no card is handed out while {file} cannot be read (end the claim's pods, or remove the file)"
+            )
+        };
+        all.extend(read().with_context(remedy)?.map(|it| (token, it)));
     }
     Ok(all)
 }

@@ -82,6 +82,19 @@ fn a_container_that_would_lose_a_cap_does_not_start() {
 }
 
 #[test]
+fn a_damaged_record_is_named_and_never_taken_for_a_free_card() {
+    let root = tempfile::tempdir().unwrap();
+    let (host, token) = (HostRoot::new(root.path()), Token::fresh());
+    let held = claim("held", &[("gpu", "a", 1000, 10)]);
+    replace(&record(&host, &token), held.encode().as_bytes()).unwrap();
+    assert_eq!(prepared(&host).unwrap(), [(token.clone(), held)]);
+
+    replace(&record(&host, &token), b"").unwrap();
+    let message = prepared(&host).unwrap_err().to_string();
+    assert!(message.contains(&format!("{RECORDS}/{}.json", token.as_str())), "{message}");
+}
+
+#[test]
 fn amd_claims_get_disjoint_units_and_keep_them() {
     let give = |percent, earlier, others: &[_]| {
         let both = claim("it", &[("x", "a", 1000, 0), ("y", "amd", 1000, percent)]);
