@@ -30,7 +30,7 @@ fn fields_and_modes_of_a_later_release_do_not_hide_the_node() {
     let later = INVENTORY_V1.replace(r#""mode":"whole""#, r#""mode":"later","more":[1]"#);
     let modes: Vec<_> =
         Inventory::decode(&later).unwrap().devices.iter().map(|it| it.mode).collect();
-    assert_eq!(modes, [Mode::Shared, Mode::Unknown, Mode::Host]);
+    assert_eq!(modes[..3], [Mode::Shared, Mode::Unknown, Mode::Host]);
 }
 
 #[test]

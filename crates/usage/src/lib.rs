@@ -26,6 +26,8 @@ pub const USAGE_FILE: &str = "usage";
 pub const CARDS_DIRECTORY: &str = "cards";
 
 /// The first word of a mapped file. All zeroes is an empty file of any version.
+///
+/// The limiters of several releases map the same files, so a new layout needs a new file name.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Version(AtomicU64);

@@ -14,6 +14,7 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::str::FromStr;
 
+/// It cannot change, as a new agent writes the file again for limiters that are older.
 const HEADER: &str = "aliquot-limits 1";
 
 /// The id of a line that applies to each card that has none of its own.

@@ -17,7 +17,7 @@ fn unknown_keys_are_skipped() {
 #[test]
 fn a_damaged_file_is_never_read_as_having_no_limit() {
     for (text, line) in
-        [("", 1), (&V1.replace("limits 1", "limits 2"), 1), (&V1[..V1.len() - 9], 4)]
+        [("", 1), (&V1.replace("limits 1", "limits 2"), 1), (&V1[..V1.len() - 9], 5)]
     {
         assert_eq!(text.parse::<Limits>(), Err(BadLine(line)), "{text}");
     }

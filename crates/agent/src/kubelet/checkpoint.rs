@@ -133,3 +133,18 @@ pub async fn watch(host: &HostRoot, bell: &Notify) -> anyhow::Result<()> {
     }
     bail!("the watch of {PLUGIN_DIRECTORY} ended")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A running pod's entries outlast the agent that answered. Never edit the sample: add one.
+    #[test]
+    fn the_first_releases_answers_are_known_as_ours() {
+        let Checkpoint { own, foreign, .. } =
+            parse(include_bytes!("samples/checkpoint-v1.json")).unwrap();
+        let tokens: Vec<_> = own.iter().map(|it| it.token.as_str()).collect();
+        assert_eq!(tokens, ["0b1c5e7dc4a84f0e9f430d6f1f6f2a10"]);
+        assert_eq!(foreign.iter().map(Foreign::is_filler).collect::<Vec<_>>(), [true]);
+    }
+}
