@@ -62,6 +62,8 @@ fn amounts_are_exact_and_mistakes_are_refused_with_the_value_to_write() {
             "--serviceaccount=aliquot:aliquot-agent",
         ])
         .unwrap();
+    let has_role = || testbed.kubectl(&["auth", "can-i", "*", "*", stray_agent]).map(Some);
+    testbed.until("the role to hold", has_role).unwrap();
     let error = testbed.kubectl(&["patch", "node", "ash", stray_agent, patch]).unwrap_err();
     assert!(error.to_string().contains("its own Node"), "{error}");
 }

@@ -131,7 +131,16 @@ fn each_predecessors_pods_run_on_and_new_pods_fit_around_them() {
     let wait = || testbed.until("the dead resources to be cleared", is_cleared);
     wait().or_else(|_| wait()).or_else(|_| wait()).unwrap();
     testbed.await_pods("fir to run", |all| pods::running(all) == 1);
-    assert_eq!(report(&testbed), Report { pod: report(&testbed).pod, ..Report::default() });
+    // Each amount retires by its own clock.
+    let is_bare = || {
+        let report = report(&testbed);
+        anyhow::ensure!(
+            report == Report { pod: report.pod.clone(), ..Report::default() },
+            "{report:?}"
+        );
+        Ok(Some(()))
+    };
+    testbed.until("nothing inherited to be left", is_bare).unwrap();
 }
 
 #[test]

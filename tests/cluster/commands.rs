@@ -82,9 +82,7 @@ fn one_command_shows_what_is_free_of_each_card_and_who_holds_the_rest() {
         "kubectl create clusterrolebinding viewer --clusterrole=aliquot-viewer --user=viewer
         kubectl create rolebinding viewer -n aliquot --role=aliquot-viewer --user=viewer",
     );
-    testbed
-        .until("the roles to hold", || Ok((testbed.shell(&viewer) == table).then_some(())))
-        .unwrap();
+    testbed.await_output("top", |admins| testbed.shell(&viewer) == admins);
 }
 
 #[test]

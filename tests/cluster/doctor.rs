@@ -60,7 +60,7 @@ fn each_fault_is_named_before_and_after_an_install() {
     before_the_install(&patient);
     patient.testbed.move_in(&[]).unwrap();
     patient.shows("doctor", &[]);
-    assert_eq!(patient.testbed.aliquot("doctor").read().unwrap(), "0 problems, 0 warnings\n");
+    patient.testbed.await_clean_diagnosis();
     beside_other_programs(&patient);
     on_the_node(&patient);
     in_the_install(&patient);
@@ -155,6 +155,8 @@ fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
     patient.set_containerd(&runtimes("nvidia"));
     patient.shows("doctor", &[("visible-devices", "NVIDIA_VISIBLE_DEVICES=all")]);
     patient.set_containerd("enable_cdi = true");
+    // A kubelet that starts before containerd answers gives up.
+    patient.shows("doctor", &[]);
 
     let mut faulty = two_cards();
     faulty.gpus[1].set("uncorrected_ecc_errors", 1);

@@ -63,6 +63,17 @@ fn in_a_burst_of_mixed_pods_no_container_gets_anothers_share() {
     let all = testbed.await_pods("40 pods to run", |all| pods::running(all) == 40);
     pods::assert_no_card_is_overbooked(&inventory, &all);
     all.iter().for_each(|pod| pods::assert_holds_its_record(&testbed, &inventory, pod));
+    for pod in &all {
+        let lists = ["initContainers", "containers"].map(|list| pod["spec"][list].as_array());
+        for spec in lists.into_iter().flatten().flatten() {
+            let Some(asked) = spec["resources"]["limits"]["nvidia.com/gpumem"].as_str() else {
+                continue;
+            };
+            for grant in &pods::assignment(pod).containers[spec["name"].as_str().unwrap()] {
+                assert_eq!(grant.share.memory.0.to_string(), asked, "{pod}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn under_the_gpu_operator_the_agent_finds_the_driver_and_lets_go_when_asked() {
     let Some(testbed) = with_nvidias_runtime(setup, "enable_cdi = true") else { return };
     testbed.kubectl(&["label", "node", "ash", "nvidia.com/gpu.present=true"]).unwrap();
     testbed.move_in(&["values-gpu-operator.yaml".into()]).unwrap();
-    assert_eq!(testbed.aliquot("doctor").read().unwrap(), "0 problems, 0 warnings\n");
+    testbed.await_clean_diagnosis();
     assert_eq!(driver_files(&testbed, &simple("oak", SHARE)), mounted("570.86.15"));
     let has_it_open =
         || !testbed.shell("grep -l libnvidia-ml /proc/[0-9]*/maps || true").is_empty();
@@ -137,11 +137,7 @@ fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() 
         "mkdir -p /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd",
     );
     testbed.move_in(&["values-k3s.yaml".into()]).unwrap();
-    assert_eq!(
-        testbed.aliquot("doctor").read().unwrap(),
-        "0 problems, 0 warnings
-"
-    );
+    testbed.await_clean_diagnosis();
 
     let mut greedy = simple("oak", SHARE);
     greedy["spec"]["containers"][0]["env"] =

@@ -1,6 +1,9 @@
 //! The agent's labels over a node's life, and the image in the two labellers' own manifests.
 
+use aliquot_core::record::Record;
+use aliquot_core::report::Report;
 use aliquot_sim::{Machine, Nodes, reference_data};
+use anyhow::Context;
 use serde_json::{Value, json};
 use xtask::cluster::Setup;
 use xtask::shell::{Run, say};
@@ -83,12 +86,21 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
     testbed
         .kubectl(&["delete", "pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"])
         .unwrap();
+    let has_published = || {
+        let agents =
+            testbed.get(&["pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"])?;
+        let uid = agents["items"][0]["metadata"]["uid"].as_str().context("there is no agent")?;
+        let annotations = testbed.get(&["node", "ash"])?["metadata"]["annotations"].take();
+        Ok(annotations[Report::NAME].as_str().and_then(|report| report.find(uid)))
+    };
+    testbed.until("the new agent to publish", has_published).unwrap();
     testbed.await_event("ash", "does not answer");
     testbed.await_labels(&[
         ("nvidia.com/gpu.product", Some("Big")),
         ("aliquot.dev/gpu.count", Some("3")),
         ("amd.com/gpu.vram", None),
     ]);
+    let removal = format!("({}) is no longer on the node", machine.gpus[2].uuid);
     testbed
         .change_machine(&Machine {
             gpus: machine.gpus[..2].to_vec(),
@@ -100,7 +112,7 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
         ("aliquot.dev/count.Small", None),
         ("aliquot.dev/gpu.product", Some("Big")),
     ]);
-    testbed.await_event("ash", "is no longer on the node");
+    testbed.await_event("ash", &removal);
 
     testbed.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read().unwrap();
     let node = testbed.get(&["node", "ash"]).unwrap();

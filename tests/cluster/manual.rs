@@ -46,6 +46,8 @@ fn every_example_of_the_manual_works() {
             }
             let script = match ENDLESS.iter().any(|word| line.contains(word)) {
                 true => format!("timeout 3 {line} | grep ."),
+                // `source` succeeds also on nothing.
+                false if line.starts_with("source") => format!("{line} && complete -p aliquot"),
                 false => line.to_owned(),
             };
             // A person takes a moment between two lines, in which the pods start.

@@ -118,11 +118,11 @@ fn each_container_has_its_own_figures_and_every_panel_has_data() {
     await_values(&testbed, "aliquot_scheduler_waiting_pods", &[1.0]);
     await_values(&testbed, "count(aliquot_scheduler_refusals_total{cause='memory'} > 0)", &[1.0]);
     await_values(&testbed, "ALERTS{alertname=~'AliquotPodsAreWaiting|AliquotHasNoLeader'}", &[1.0]);
-    let top = testbed.aliquot_json("top pods busy");
-    assert_eq!(
-        top["nodes"][0]["cards"][0]["pods"][0]["used"],
-        json!({"memoryMiB": 6000, "computePercent": 80})
-    );
+    testbed.await_output("top pods busy -o=json", |top| {
+        let top: Value = serde_json::from_str(top).unwrap();
+        top["nodes"][0]["cards"][0]["pods"][0]["used"]
+            == json!({"memoryMiB": 6000, "computePercent": 80})
+    });
 
     let dashboard: Value =
         serde_json::from_slice(&fs::read(shipped("dashboard.json")).unwrap()).unwrap();

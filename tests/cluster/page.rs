@@ -60,6 +60,9 @@ fn the_page_draws_searches_and_follows_a_thousand_nodes_and_keeps_text_as_text()
             "--serviceaccount=aliquot:aliquot-scheduler",
         ])
         .unwrap();
+    let may_create =
+        || testbed.kubectl(&["auth", "can-i", "create", "pods", AS_SCHEDULER]).map(Some);
+    testbed.until("the role to hold", may_create).unwrap();
     create(&[resident("oak", 10000), resident("elm", 20000)], &[AS_SCHEDULER]);
     create(&[simple("yew", "nvidia.com/gpumem=50000")], &[]);
 
@@ -105,6 +108,8 @@ fn the_page_draws_searches_and_follows_a_thousand_nodes_and_keeps_text_as_text()
     search(&mut browser, "dra");
     let titles = "all('.card span[title]').map(it => [it.title, it.textContent.split(' · ')[1]])";
     sees(&mut browser, titles, json!([["GPU-999-5", "DRA"]]));
+    let product = format!("all('.card')[0].textContent.includes({})", json!(HOSTILE));
+    sees(&mut browser, &format!("[{product}, all('img').length]"), json!([true, 0]));
 
     search(&mut browser, "unhealthy <img");
     sees(

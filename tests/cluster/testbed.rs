@@ -4,6 +4,8 @@ use std::env;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use aliquot_core::inventory::Inventory;
@@ -25,6 +27,8 @@ pub const AS_SCHEDULER: &str = "--as=system:serviceaccount:aliquot:aliquot-sched
 const KUBELETS_API: &str = "10.200.0.2/32";
 
 static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+static HAS_HAD_NODE: AtomicBool = AtomicBool::new(false);
 
 struct Turn;
 
@@ -80,6 +84,7 @@ pub fn test_name() -> String {
 }
 
 fn skip(why: &str) {
+    assert!(!HAS_HAD_NODE.load(Relaxed), "a node can start here, and this one did not: {why}");
     leave_out("all that needs a kubelet", why);
 }
 
@@ -100,7 +105,10 @@ impl Testbed {
     pub fn start(setup: &Setup) -> Self {
         let _turn = Turn::wait();
         let cluster = Cluster::start(setup).unwrap();
-        cluster.no_node.iter().for_each(|why| skip(why));
+        match &cluster.no_node {
+            Some(why) => skip(why),
+            None => HAS_HAD_NODE.store(true, Relaxed),
+        }
         Self { cluster, _turn }
     }
 
@@ -108,6 +116,7 @@ impl Testbed {
     pub fn before_install(setup: &Setup) -> Option<Self> {
         let _turn = Turn::wait();
         let cluster = Cluster::bare(setup).map_err(|why| skip(&format!("{why:#}"))).ok()?;
+        HAS_HAD_NODE.store(true, Relaxed);
         Some(Self { cluster, _turn })
     }
 
@@ -157,6 +166,20 @@ impl Testbed {
 
     pub fn aliquot_json(&self, words: &str) -> Value {
         serde_json::from_str(&self.aliquot(words).arg("-o=json").read().unwrap()).unwrap()
+    }
+
+    /// A command gives each agent only a few seconds, so on a busy machine one answer may lack a part.
+    pub fn await_output(&self, words: &str, condition: impl Fn(&str) -> bool) -> String {
+        let check = || {
+            let output = self.aliquot(words).read()?;
+            anyhow::ensure!(condition(&output), "{output}");
+            Ok(Some(output))
+        };
+        self.until(&format!("`aliquot {words}` to print what is expected"), check).unwrap()
+    }
+
+    pub fn await_clean_diagnosis(&self) {
+        self.await_output("doctor", |it| it == "0 problems, 0 warnings\n");
     }
 
     /// The node's id for the process of the pod's first container.

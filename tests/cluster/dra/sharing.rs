@@ -160,8 +160,7 @@ fn with_no_consumable_capacity_cards_go_whole_and_the_doctor_names_the_gate() {
             (vec![minor], vec![24000])
         );
     }
-    let diagnosis = testbed.aliquot("doctor").read().unwrap();
-    assert!(diagnosis.contains("DRAConsumableCapacity"), "{diagnosis}");
+    testbed.await_output("doctor", |it| it.contains("DRAConsumableCapacity"));
 
     let slice = testbed.get(&["resourceslices"]).unwrap()["items"][0].take();
     let agent = "--as=system:serviceaccount:aliquot:aliquot-agent";

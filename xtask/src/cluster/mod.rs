@@ -85,6 +85,7 @@ impl Cluster {
         cluster.install(&setup.values)?;
         no_node::stand_in(&cluster, setup)?;
         cluster.await_scheduler()?;
+        no_node::await_lead(&cluster)?;
         Ok(cluster)
     }
 

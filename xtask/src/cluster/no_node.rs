@@ -72,3 +72,13 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     let all = json!({"apiVersion": "v1", "kind": "List", "items": [node, slice, endpoints]});
     cluster.apply(&all.to_string())
 }
+
+/// The webhook answers sooner, and the books start afresh when the replica takes the lead.
+pub fn await_lead(cluster: &Cluster) -> anyhow::Result<()> {
+    let scrape =
+        r"exec 3<>/dev/tcp/127.0.0.1/9395; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3";
+    cluster.until("the scheduler to lead", || {
+        let metrics = cluster.command("bash").args(["-c", scrape]).read()?;
+        Ok(metrics.contains("\naliquot_scheduler_leader 1").then_some(()))
+    })
+}
