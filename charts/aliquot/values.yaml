@@ -14,6 +14,7 @@ gpus:
   amdStrategy: single
   # false leaves the NVIDIA and AMD labels to another program.
   vendorLabels: true
+  # ignoredXids: [...] replaces the list of the Xids that say nothing of a card's health.
   # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
   uncappedNamespaces: []
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.

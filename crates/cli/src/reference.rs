@@ -34,6 +34,9 @@ fn flag(arg: &Arg) -> (String, String) {
     {
         write!(help, " [default: {}]", default.display()).unwrap();
     }
+    if let Some(variable) = arg.get_env() {
+        write!(help, " [env: {}]", variable.display()).unwrap();
+    }
     (
         format!("{}{arg}", arg.get_short().map(|it| format!("-{it}, ")).unwrap_or_default()),
         help.trim().to_owned(),
@@ -42,7 +45,11 @@ fn flag(arg: &Arg) -> (String, String) {
 
 fn command(command: &Command) -> String {
     let is_own = |arg: &&Arg| arg.get_id() != "help" && arg.get_help_heading() != Some("Cluster");
-    let title = format!("### aliquot {}\n\n{}.", command.get_name(), command.get_about().unwrap());
+    let name = command.get_name();
+    let mut title = format!("### aliquot {name}\n\n{}.", command.get_about().unwrap());
+    for part in command.get_subcommands().map(Command::get_name).filter(|it| *it != "help") {
+        write!(title, "\n`aliquot {name} {part} --help` lists its flags.").unwrap();
+    }
     table(&title, "Argument", command.get_arguments().filter(is_own).map(flag))
 }
 

@@ -43,7 +43,7 @@ fn pair<T: FromStr<Err: ToString>>(text: &str) -> Result<(String, T), String> {
 
 #[derive(Args)]
 pub struct Policies {
-    /// binpack or spread over nodes, for pods that name no policy [default: headroom]
+    /// binpack or spread over nodes, for pods that name no policy. Left out, they go by headroom
     #[arg(long, value_name = "POLICY")]
     node_policy: Option<Packing>,
     /// The same over the cards of a node

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use aliquot_core::assignment::Grant;
 use aliquot_core::inventory::{Device, DeviceId, Index};
 use aliquot_core::units::{Compute, Mib};
-pub use explain::{Explanation, explain};
+pub use explain::{Explanation, Refusal, Remedy, explain};
 pub use input::Input;
 pub use planner::plan;
 use serde::Serialize;
