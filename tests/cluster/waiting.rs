@@ -114,11 +114,15 @@ fn a_node_takes_pods_while_its_agent_runs_whatever_its_clock_says() {
             testbed.kubectl(&["patch", "pod", "agent", "--subresource=status", &patch]).unwrap();
         };
         set_ready("False");
-        // Too large to be promised anything, if the scheduler has not seen that yet.
-        let call =
-            json!({"Pod": simple("probe", "nvidia.com/gpumem=99000"), "NodeNames": ["birch"]});
-        let is_seen =
-            || Ok(testbed.post("127.0.0.1/8780/filter", &call).find("agent is not running"));
+        // Too large to be promised anything, if the scheduler has not seen that yet. No webhook
+        // adds its count.
+        let probe = simple("probe", "nvidia.com/gpu=1 nvidia.com/gpumem=99000");
+        let call = json!({"Pod": probe, "NodeNames": ["birch"]});
+        let is_seen = || {
+            let reply = testbed.post("127.0.0.1/8780/filter", &call);
+            anyhow::ensure!(reply.contains("agent is not running"), "{reply}");
+            Ok(Some(()))
+        };
         testbed.until("the scheduler to miss the agent", is_seen).unwrap();
         testbed.apply(&simple(name, "nvidia.com/gpumem=3000").to_string()).unwrap();
         testbed.await_event(name, "Aliquot agent is not running");
