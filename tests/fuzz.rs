@@ -171,7 +171,10 @@ fn small_formats() {
     let inventory = aliquot_core::inventory::Inventory::decode(&sample("inventory")).unwrap();
     fuzz(&[settings], |it| {
         let apply = |settings: Settings| {
-            settings.apply(&mut inventory.clone().devices.iter_mut().collect::<Vec<_>>())
+            settings.apply(
+                &mut inventory.clone().devices.iter_mut().collect::<Vec<_>>(),
+                aliquot_core::units::Mib(1),
+            )
         };
         serde_saphyr::from_slice(it).map(apply).is_ok()
     });

@@ -17,6 +17,7 @@ gpus:
   # ignoredXids: [...] replaces the list of the Xids that say nothing of a card's health.
   # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
   uncappedNamespaces: []
+  # hardComputeCap: true holds every share to its compute, also on a card that is otherwise idle.
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
   cards: []
   # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.
@@ -31,6 +32,10 @@ requests:
   rename: {}
   # The MiB in one unit of a memory resource, such as {volcano.sh/vgpu-memory: 10}.
   memoryFactors: {}
+  # As in HAMi: the MiB for a container that asks for nvidia.com/gpu and no memory. 0 is the whole card.
+  defaultMemory: 0
+  # The percent for a container that has part of a card's memory, and no nvidia.com/gpucores.
+  defaultCores: 0
 
 placement:
   # binpack or spread, for pods that name no policy. Empty is headroom, which packs tighter.
@@ -46,14 +51,20 @@ nvidia:
   # The driver's root on the hosts, if it is neither / nor the GPU Operator's /run/nvidia/driver.
   # On GKE it is /home/kubernetes/bin/nvidia.
   driverRoot: ""
+  # Sets NVIDIA_VISIBLE_DEVICES=void in each container that asks for no GPU. Where NVIDIA's runtime
+  # runs it, a CUDA image would else get every card.
+  hideFromOtherPods: true
+  # The pods of these namespaces keep their own value, as do privileged pods.
+  monitorNamespaces: [kube-system, gpu-operator]
 
+# For both pods on each node: the agent, and the device plugin.
 agent:
   # On a node with no GPU the agent idles, so a selector is optional.
   nodeSelector: {}
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical
-  # Neither daemon has a limit: the memory of both grows with what they serve.
+  # No daemon has a limit: the memory of each grows with what it serves.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
   # The container runtime's socket on the hosts, if it is in none of the usual places.
@@ -91,5 +102,5 @@ volcanoExtender:
   enabled: false
 
 webhook:
-  # GPU pods of other namespaces are not routed to Aliquot.
+  # The pods of other namespaces are not routed to Aliquot, and the cards are not hidden from them.
   namespaceSelector: {}

@@ -64,10 +64,11 @@ fn the_chart_lists_the_resources_that_the_code_reads() {
 }
 
 #[test]
-fn the_chart_guards_the_peers_records_that_give_amounts() {
-    let guarded: Vec<String> =
-        json_after(&rendered(&[]).unwrap(), "!has(oldObject.spec.nodeName) ||");
-    assert_eq!(guarded, adoption::RECORDS.map(|(key, ..)| key));
+fn the_chart_guards_every_record_of_the_peers() {
+    let chart = rendered(&[]).unwrap();
+    let guarded: Vec<String> = json_after(&chart, "!(key in ");
+    assert_eq!(guarded, adoption::record_keys().collect::<Vec<_>>());
+    assert_eq!(json_after::<String>(&chart, "|| key.startsWith("), adoption::CONTAINER_MINORS);
 }
 
 #[test]
@@ -133,7 +134,7 @@ fn every_container_is_confined_and_no_role_reaches_further_than_it_must() {
             );
         }
     }
-    assert_eq!(privileged, ["agent"]);
+    assert_eq!(privileged, ["agent", "plugin"]);
     let of_kind = |kind| objects.iter().find(|it| it["kind"] == kind).unwrap();
     assert_eq!(of_kind("ServiceMonitor")["metadata"]["labels"]["release"], "x");
     assert_eq!(of_kind("PrometheusRule")["spec"]["groups"][0]["name"], "aliquot");

@@ -31,6 +31,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses more GPU memory than it booked, and its neighbours may run out."
+      - alert: AliquotShareIsNotEnforced
+        expr: aliquot_container_share_enforced == 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "Nothing holds {{ $labels.namespace }}/{{ $labels.pod }} to its share. `aliquot explain` says why."
       - alert: AliquotPodsAreWaiting
         expr: max(aliquot_scheduler_waiting_pods) > 0
         for: 1h

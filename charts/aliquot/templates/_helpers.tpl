@@ -13,6 +13,20 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {name: NVIDIA_VISIBLE_DEVICES, value: void}
 {{- end }}
 
+{{/* For the two pods on each GPU node. */}}
+{{- define "aliquot.nodePod" -}}
+priorityClassName: {{ quote .Values.agent.priorityClassName }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
+tolerations: {{ toJson .Values.agent.tolerations }}
+{{- end }}
+
+{{/* JSON. The default is repeated for `helm upgrade --reuse-values`, which brings no new ones. */}}
+{{- define "aliquot.monitorNamespaces" -}}
+{{- $listed := hasKey .Values.nvidia "monitorNamespaces" | ternary .Values.nvidia.monitorNamespaces (list "kube-system" "gpu-operator") }}
+{{- append $listed .Release.Namespace | uniq | toJson }}
+{{- end }}
+
 {{/* For the pods that need no GPU node and no privilege. */}}
 {{- define "aliquot.controlPod" -}}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}

@@ -48,6 +48,12 @@ tencent.com/vcuda-core:
 {{- range $stock, $factor := .Values.requests.memoryFactors }}
 - {{ printf "--memory-factor=%s=%v" $stock $factor | quote }}
 {{- end }}
+{{- with .Values.requests.defaultMemory }}
+- --default-memory={{ int . }}
+{{- end }}
+{{- with .Values.requests.defaultCores }}
+- --default-cores={{ int . }}
+{{- end }}
 {{- range $peer := list "volcano" "tkestack" }}
 {{- if not (get $.Values.requests $peer) }}
 - --leave-out={{ $peer }}
@@ -64,4 +70,13 @@ tencent.com/vcuda-core:
     (name in {{ concat $resources.counts $resources.amounts | toJson }}
       || name.startsWith("nvidia.com/mig-") || name.startsWith("amd.com/") && name.contains("px_nps"))
     && container.resources.limits[name] != "0")))
+{{- end }}
+
+{{/* A CEL string: a pattern for every key that we read, and for the slips that get a warning. */}}
+{{- define "aliquot.looksLikeGpus" -}}
+{{- $words := list "gpu" "cuda" "nvid" "amd" "hami" "volcano" }}
+{{- range $_, $name := .Values.requests.rename }}
+  {{- $words = append $words (splitList "/" $name | last) }}
+{{- end }}
+{{- printf "(?i)%s" (join "|" $words) | quote }}
 {{- end }}

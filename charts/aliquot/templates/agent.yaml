@@ -18,7 +18,7 @@ spec:
     matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
       app.kubernetes.io/component: agent
   updateStrategy:
-    # If two agents overlap, the old one's exit makes the kubelet drop the new one.
+    # Two agents would each let pods into the same room.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
@@ -26,12 +26,9 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: {{ $name }}
-      priorityClassName: {{ quote .Values.agent.priorityClassName }}
+      {{- include "aliquot.nodePod" . | nindent 6 }}
       # The driver names the processes on a card by their ids on the host.
       hostPID: true
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
-      tolerations: {{ toJson .Values.agent.tolerations }}
       containers:
         - name: agent
           {{- include "aliquot.image" . | nindent 10 }}
@@ -45,6 +42,9 @@ spec:
             {{- with .Values.agent.runtimeSocket }}
             - {{ printf "--runtime-socket=%s" . | quote }}
             {{- end }}
+            {{- range include "aliquot.monitorNamespaces" . | fromJsonArray }}
+            - {{ printf "--monitor-namespace=%s" . | quote }}
+            {{- end }}
             {{- if .Values.metrics.hamiNames }}
             - --hami-metrics
             {{- end }}
@@ -57,17 +57,14 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
           ports:
             - {name: metrics, containerPort: 9394}
-          # The scheduler stops sending pods at once. The kubelet would fail those that are on their way.
-          lifecycle:
-            preStop: {sleep: {seconds: 5}}
           # It answers once it has looked at the cards, which can take minutes on a large node.
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: metrics, scheme: HTTPS}
             periodSeconds: 1
             timeoutSeconds: 10
             failureThreshold: 600
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: metrics, scheme: HTTPS}
             periodSeconds: 30
             timeoutSeconds: 20
             failureThreshold: 10

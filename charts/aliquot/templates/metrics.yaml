@@ -23,7 +23,13 @@ spec:
     matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
   endpoints:
     # `namespace`, `pod` and `container` name a card's user, not the agent.
-    - {port: metrics, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      scheme: https
+      # Each pod signs its own certificate. The token is good for nothing but metrics.
+      tlsConfig: {insecureSkipVerify: true}
+      authorization:
+        credentials: {name: {{ .Release.Name }}-metrics, key: token}
 {{- end }}
 {{- if .Values.metrics.rules }}
 ---

@@ -31,6 +31,11 @@ spec:
   variables:
     - name: countOf
       expression: {{ toJson $countOf | quote }}
+    # Its mutex policy is read from the pod as it is now.
+    - name: isAdopted
+      expression: >-
+        !oldObject.metadata.?annotations[?"aliquot.dev/assignment"].hasValue()
+        && oldObject.?status.?phase.orValue("Pending") != "Pending"
   validations:
     # The webhook adds the count. A pod that has opted out of it would run with no card.
     - expression: >-
@@ -42,8 +47,10 @@ spec:
     # A pod that a peer placed is booked by them. The peers themselves may all patch nodes.
     - expression: >-
         oldObject == null || !has(oldObject.spec.nodeName) ||
-        ["hami.io/vgpu-devices-allocated", "hami.io/amd-devices-allocated", "volcano.sh/vgpu-ids-new"].all(key,
-          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]) ||
+        [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
+          !(key in ["hami.io/vgpu-devices-allocated", "hami.io/amd-devices-allocated", "volcano.sh/vgpu-ids-new", "volcano.sh/gpu-index"]
+            || key.startsWith("tencent.com/predicate-gpu-idx-") || key == "hami.io/gpu-scheduler-policy" && variables.isAdopted)
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])) ||
         authorizer.group("").resource("nodes").check("patch").allowed()
       message: the annotation says which GPUs the pod holds; leave it as it is
 ---

@@ -1,4 +1,5 @@
 # What `top`, `explain`, `plan --live` and `dashboard` need. The chart binds neither to anyone.
+# They show every pod's spec, variables included, so they are for operators and not for tenants.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -16,3 +17,4 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ .Release.Name }}-status], verbs: [create]}

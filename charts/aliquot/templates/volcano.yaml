@@ -1,5 +1,5 @@
 {{- if .Values.volcanoExtender.enabled }}
-# It only answers. No call to it writes anything to the cluster.
+# It answers only the account in callers.yaml. No call to it writes anything to the cluster.
 apiVersion: v1
 kind: Service
 metadata:

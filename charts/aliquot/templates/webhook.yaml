@@ -62,6 +62,25 @@ webhooks:
       - name: has-no-claims
         expression: "!has(object.spec.resourceClaims)"
   {{- end }}
+  {{- if ne (toString .Values.nvidia.hideFromOtherPods) "false" }}
+  # It comes after the first, which may add a count. No label that a tenant can set opts out of it.
+  - name: visible-devices.aliquot.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    clientConfig:
+      service: {name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}, path: /hide-cards}
+    # An outage of Aliquot must stop no pod that has no GPU.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers]}
+    matchConditions:
+      - name: is-no-monitor
+        expression: {{ printf "!(request.namespace in %s)" (include "aliquot.monitorNamespaces" .) | quote }}
+  {{- end }}
   # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
   - name: workloads.aliquot.dev
     {{- toYaml $common | nindent 4 }}
@@ -71,9 +90,16 @@ webhooks:
       - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets]}
       - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs]}
     matchConditions:
-      - name: asks-for-gpus
-        expression: {{ include "aliquot.asksForGpus" (list . "(has(object.spec.jobTemplate) ? object.spec.jobTemplate : object).spec.template.spec") | quote }}
-  # It only warns, of a cap that is written in bytes.
+      - name: speaks-of-gpus
+        {{- $pattern := include "aliquot.looksLikeGpus" . }}
+        expression: >-
+          [has(object.spec.jobTemplate) ? object.spec.jobTemplate : object].exists(job,
+            [object, job, job.spec.template].exists(it, [it.?metadata.?annotations.orValue({}), it.?metadata.?labels.orValue({})].exists(keys,
+              keys.exists(key, key.matches({{ $pattern }}))))
+            || [job.spec.template.spec.?containers.orValue([]), job.spec.template.spec.?initContainers.orValue([])].exists(list,
+              list.exists(it, [it.?resources.?limits.orValue({}), it.?resources.?requests.orValue({})].exists(keys,
+                keys.exists(key, key.matches({{ $pattern }}))))))
+  # It only warns, of a key that caps nothing and of a cap that is written in bytes.
   - name: quotas.aliquot.dev
     {{- toYaml $common | nindent 4 }}
     failurePolicy: Ignore
@@ -82,4 +108,4 @@ webhooks:
       - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [resourcequotas]}
     matchConditions:
       - name: caps-gpus
-        expression: {{ printf "object.?spec.?hard.orValue({}).exists(key, %s.exists(name, key.endsWith(name)))" ((include "aliquot.resources" . | fromJson).amounts | toJson) | quote }}
+        expression: {{ printf "object.?spec.?hard.orValue({}).exists(key, key.matches(%s))" $pattern | quote }}

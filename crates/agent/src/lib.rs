@@ -4,6 +4,7 @@
 //! kubelet's checkpoint, the node's pods and claims, and the hardware, so it may be killed at any time.
 
 mod cdi;
+mod containers;
 mod dra;
 mod events;
 mod examine;
@@ -12,6 +13,7 @@ mod http;
 mod kubelet;
 pub mod labeller;
 pub mod metrics;
+pub mod plugin;
 mod publish;
 mod runtime;
 mod state;
@@ -26,10 +28,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_cluster::node;
+use aliquot_cluster::{SETTINGS_KEY, node};
 use aliquot_core::books::PodUid;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::dra::Allocation;
+use aliquot_core::load::Footprint;
 use aliquot_core::settings::Settings;
 use aliquot_core::status::Status;
 use aliquot_devices::HostRoot;
@@ -48,7 +51,6 @@ use tenants::Tenants;
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::timeout;
 
-const SETTINGS_KEY: &str = "gpus.yaml";
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
@@ -66,6 +68,8 @@ pub struct Config {
     pub metrics_address: SocketAddr,
     /// Whether the metrics also go by HAMi's names.
     pub hami_metrics: bool,
+    /// Those whose pods may open every card unasked.
+    pub monitor_namespaces: Vec<String>,
 }
 
 struct Agent {
@@ -78,7 +82,9 @@ struct Agent {
     survey: watch::Sender<Arc<Survey>>,
     /// Apart from the survey, as its changes call for no handover.
     status: watch::Sender<Status>,
-    slots: watch::Sender<kubelet::slots::Offer>,
+    enforcement: watch::Sender<handover::enforcement::Enforcement>,
+    /// What the adopted pods hold, kept for those whose containers outlive them.
+    adopted: watch::Sender<Vec<(PodUid, Footprint)>>,
     facts: watch::Sender<Option<step::KubeletFacts>>,
     slices: watch::Sender<dra::Published>,
     /// The claims that the kubelet has asked for and not given up, prepared or not.
@@ -88,6 +94,7 @@ struct Agent {
     /// Rung when the pods, the kubelet's checkpoint or the survey have changed.
     handover_due: Notify,
     survey_due: Notify,
+    publication_due: Notify,
 }
 
 impl Agent {
@@ -96,19 +103,17 @@ impl Agent {
     }
 
     fn tenants(&self) -> anyhow::Result<Tenants> {
-        let host = &self.config.host;
-        let (checkpoint, claims) =
-            (kubelet::checkpoint::read(host)?, handover::claims::prepared(host)?);
-        Ok(Tenants { checkpoint, claims, ..self.watched_tenants() })
+        let checkpoint = kubelet::checkpoint::read(&self.config.host)?;
+        Ok(Tenants { checkpoint, ..self.tenants_but_for_checkpoint() })
     }
 
-    /// Those that the API server alone shows.
-    fn watched_tenants(&self) -> Tenants {
+    fn tenants_but_for_checkpoint(&self) -> Tenants {
+        let (claims, damaged_claims) = handover::claims::prepared(&self.config.host);
         let (dialects, pods) = (self.config.dialects.clone(), tenants::live(self.pods.state()));
         let (mut due_to_claims, awaited) = (dra::offered(self), self.awaited.borrow());
         let parts = awaited.values().flat_map(|claim| &claim.parts).filter(|part| !part.is_admin);
         due_to_claims.extend(parts.map(|part| part.grant.id.clone()));
-        Tenants { dialects, pods, due_to_claims, ..Tenants::default() }
+        Tenants { dialects, pods, claims, damaged_claims, due_to_claims, ..Tenants::default() }
     }
 
     fn settings(&self) -> Result<Settings, String> {
@@ -134,9 +139,7 @@ impl Agent {
         let pause = self.node().and_then(|node| node::operator_pause(&node.metadata));
         let mut surveyor = self.surveyor.clone().lock_owned().await;
         // The handover reports a checkpoint that cannot be read, and the cards are looked at all the same.
-        let claims = || handover::claims::prepared(&self.config.host).unwrap_or_default();
-        let unread = |_| Tenants { claims: claims(), ..self.watched_tenants() };
-        let tenants = self.tenants().unwrap_or_else(unread);
+        let tenants = self.tenants().unwrap_or_else(|_| self.tenants_but_for_checkpoint());
         let circumstances = Circumstances { runtime, pause, settings: self.settings(), tenants };
         // The guard comes back, so that no older survey is sent after a newer one.
         let look = move || (surveyor.survey(circumstances), surveyor);
@@ -146,13 +149,30 @@ impl Agent {
         if self.survey.send_replace(survey.clone()) != survey {
             self.handover_due.notify_one();
         }
+        self.publication_due.notify_one();
         Ok(survey)
     }
 
+    /// A container's start waits for a look at the hardware only if the last one no longer holds.
+    async fn current_survey(&self) -> anyhow::Result<Arc<Survey>> {
+        let last = self.survey.borrow().clone();
+        if last.is_current(&self.config.host) { Ok(last) } else { self.resurvey().await }
+    }
+
     async fn keep_surveying(&self) -> anyhow::Result<()> {
+        loop {
+            // A change to the Node and the passing of time call for the same look.
+            let _ = timeout(SURVEY_PERIOD, self.survey_due.notified()).await;
+            self.resurvey().await?;
+        }
+    }
+
+    /// Apart from the survey, which an API server that hangs must not stop.
+    async fn keep_publishing(&self) -> anyhow::Result<()> {
         let (mut published, mut reported) = (None, None);
         loop {
-            let survey = self.resurvey().await?;
+            self.publication_due.notified().await;
+            let survey = self.survey.borrow().clone();
             let publish = async {
                 publish::node(self, &survey, &mut published).await?;
                 if let Some(complaint) =
@@ -162,13 +182,11 @@ impl Agent {
                         .await?;
                 }
                 reported.clone_from(&survey.complaint);
-                handover::inspect_limiters(self).await
+                anyhow::Ok(())
             };
             if let Err(error) = publish.await {
                 tracing::warn!("{error:#}; trying again");
             }
-            // A change to the Node and the passing of time call for the same look.
-            let _ = timeout(SURVEY_PERIOD, self.survey_due.notified()).await;
         }
     }
 }
@@ -183,7 +201,8 @@ async fn mirror<K>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let events = watcher(api, watcher::Config::default().fields(&fields)).default_backoff();
+    let events =
+        watcher(api, watcher::Config::default().fields(&fields)).backoff(aliquot_daemon::backoff());
     let mut events = std::pin::pin!(events.reflect(writer));
     while let Some(event) = events.next().await {
         match event {
@@ -196,7 +215,7 @@ where
 
 /// Runs until it fails.
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let client = Client::try_default().await.context("connecting to Kubernetes")?;
+    let client = aliquot_daemon::connect().await?;
     let ((node, node_writer), (pods, pods_writer)) = (reflector::store(), reflector::store());
     let (settings, settings_writer) = reflector::store();
     let agent = Arc::new(Agent {
@@ -206,13 +225,15 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         ))),
         survey: watch::Sender::default(),
         status: watch::Sender::default(),
-        slots: watch::Sender::default(),
+        enforcement: watch::Sender::default(),
+        adopted: watch::Sender::default(),
         facts: watch::Sender::default(),
         slices: watch::Sender::default(),
         awaited: watch::Sender::default(),
         handover_lock: Mutex::default(),
         handover_due: Notify::new(),
         survey_due: Notify::new(),
+        publication_due: Notify::new(),
         config,
         client: client.clone(),
         node,
@@ -235,7 +256,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             agent.keep_surveying(),
             kubelet::checkpoint::watch(&agent.config.host, &agent.handover_due),
             step::keep_in_step(&agent),
-            kubelet::plugin::serve_all(&agent),
+            agent.keep_publishing(),
+            handover::serve(&agent),
+            handover::enforcement::keep_watch(&agent),
             dra::serve(&agent),
             http::serve(&agent),
         )

@@ -44,7 +44,8 @@ const CARD: [Metric<CardView>; 11] = [
 ];
 
 #[rustfmt::skip]
-const CONTAINER: [Metric<Occupant>; 4] = [
+const CONTAINER: [Metric<Occupant>; 5] = [
+    ("aliquot_container_share_enforced", "0 while nothing holds the container to its share, and else 1", |it| Some(it.unenforced.is_none().into())),
     ("aliquot_container_booked_memory_bytes", "The container's share of the card's memory", |it| bytes(it.booked.memory)),
     ("aliquot_container_used_memory_bytes", "The memory that its processes use", |it| bytes(it.used?.memory)),
     ("aliquot_container_booked_compute_ratio", "Its share of the card's compute", |it| ratio(it.booked.compute)),

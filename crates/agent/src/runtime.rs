@@ -34,8 +34,6 @@ pub struct Runtime {
     pub spec_directory: PathBuf,
     applies_cdi: bool,
     default_handler: String,
-    /// In any of its modes.
-    defaults_to_nvidia: bool,
     /// The handlers that run NVIDIA's runtime, which applies a spec that the environment names.
     nvidia_handlers: BTreeSet<String>,
 }
@@ -72,21 +70,13 @@ impl Runtime {
     }
 
     /// What an operator should know of a node with NVIDIA's cards.
-    pub fn remarks(&self) -> Vec<Finding> {
+    pub fn remark(&self) -> Option<Finding> {
         let needs_class = self.handler_obstacle(None).is_some() && !self.nvidia_handlers.is_empty();
         let class = Check::RuntimeClass.problem(
             "containerd has CDI off, and NVIDIA's runtime is not its default",
             "set nvidia.runtimeClassName in Aliquot's chart, or turn CDI on",
         );
-        let variable = Check::VisibleDevices.warning(
-            "NVIDIA's runtime is the default, so unless its config refuses the variable, a pod that asks \
-             for no GPU gets them all with NVIDIA_VISIBLE_DEVICES=all",
-            "turn CDI on, and make runc the default runtime",
-        );
-        [needs_class.then_some(class), self.defaults_to_nvidia.then_some(variable)]
-            .into_iter()
-            .flatten()
-            .collect()
+        needs_class.then_some(class)
     }
 
     fn from_answers(name: &str, version: &str, config: &Value) -> Result<Self, String> {
@@ -109,16 +99,11 @@ impl Runtime {
                 || binary.ends_with("nvidia-container-runtime.cdi")
         });
         let default_handler = config["containerd"]["defaultRuntimeName"].as_str().unwrap_or("");
-        let default_binary =
-            &config["containerd"]["runtimes"][default_handler]["options"]["BinaryName"];
         Ok(Self {
             is_containerd,
             spec_directory: preferred.unwrap_or(DEFAULT_SPEC_DIRECTORY).into(),
             applies_cdi,
             default_handler: default_handler.to_owned(),
-            defaults_to_nvidia: default_binary
-                .as_str()
-                .is_some_and(|it| it.contains("nvidia-container-runtime")),
             nvidia_handlers: nvidia_handlers.map(|(name, _)| name.clone()).collect(),
         })
     }

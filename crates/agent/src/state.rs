@@ -8,6 +8,9 @@ use std::path::Path;
 /// A reboot clears it.
 pub const STATE_DIRECTORY: &str = "/run/aliquot";
 
+/// A reboot does not.
+pub const LASTING_DIRECTORY: &str = "/var/lib/aliquot";
+
 /// Atomic, and leaves an equal file alone, because each write wakes whoever watches it.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     if fs::read(path).is_ok_and(|present| present == content) {

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::pod;
+use aliquot_cluster::{node, pod};
 use aliquot_core::report::Report;
 use tokio::time::timeout;
 
 use crate::kubelet::retirement::Retirement;
 use crate::kubelet::{self, slots};
 use crate::tenants::Tenants;
-use crate::{Agent, handover};
+use crate::{Agent, SURVEY_PERIOD, handover, plugin, publish};
 
-const RETIREMENT_PERIOD: Duration = Duration::from_secs(2);
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
+const NO_PLUGIN: &str = "its device plugin is not registered with the kubelet";
 
 /// What the Node must be told of the kubelet and its pods.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,17 +24,39 @@ pub struct KubeletFacts {
 }
 
 pub async fn keep_in_step(agent: &Agent) -> anyhow::Result<()> {
-    let mut retirement = Retirement::default();
+    let (mut retirement, mut mended) = (Retirement::default(), None::<Instant>);
     loop {
-        if let Err(error) = step(agent, &mut retirement).await {
-            tracing::warn!("{error:#}");
+        let mends = mended.is_none_or(|it| it.elapsed() >= SURVEY_PERIOD);
+        mended = if mends { Some(Instant::now()) } else { mended };
+        let facts =
+            step(agent, &mut retirement, mends).await.unwrap_or_else(|error| stuck(agent, &error));
+        let is_settled = facts.report.stuck.is_none() && retirement.is_over();
+        let facts = Some(facts);
+        if agent.facts.send_replace(facts.clone()) != facts {
+            facts
+                .iter()
+                .flat_map(|it| &it.report.stuck)
+                .for_each(|cause| tracing::warn!("{cause}; trying again"));
+            agent.survey_due.notify_one();
         }
-        let patience = if retirement.is_over() { Duration::MAX } else { RETIREMENT_PERIOD };
+        let patience = if is_settled { SURVEY_PERIOD } else { RETRY_PERIOD };
         let _ = timeout(patience, agent.handover_due.notified()).await;
     }
 }
 
-async fn step(agent: &Agent, retirement: &mut Retirement) -> anyhow::Result<()> {
+/// What the Node says already, and that it must get no pods.
+fn stuck(agent: &Agent, error: &anyhow::Error) -> KubeletFacts {
+    let node = agent.node().unwrap_or_default();
+    let (pod, stuck) = (agent.config.pod.clone(), Some(format!("{error:#}")));
+    let report = Report { pod, stuck, ..node::report(&node.metadata).unwrap_or_default() };
+    KubeletFacts { report, counted: publish::capacity(&node).map(|it| it.0.to_owned()).collect() }
+}
+
+async fn step(
+    agent: &Agent,
+    retirement: &mut Retirement,
+    mends: bool,
+) -> anyhow::Result<KubeletFacts> {
     let _alone = agent.handover_lock.lock().await;
     let tenants = agent.tenants()?;
     let amounts = inherited_amounts(agent, &tenants).await;
@@ -45,22 +68,18 @@ async fn step(agent: &Agent, retirement: &mut Retirement) -> anyhow::Result<()> 
     let footprints = tenants.footprints(&survey.gpus);
     let booked = |id: &_| footprints.iter().map(|(_, footprint)| footprint.on(id).slots).sum();
     let (inventory, amounts) = (survey.inventory(), retirement.served(now));
-    let offer = slots::offer(&tenants.dialects, &inventory, held, booked, &amounts);
-    let counted = tenants.checkpoint.registered.iter().chain(offer.keys()).cloned().collect();
-    agent.slots.send_if_modified(|current| std::mem::replace(current, offer) != *current);
+    let resources = slots::offer(&tenants.dialects, &inventory, held, booked, &amounts);
+    let counted = tenants.checkpoint.registered.iter().chain(resources.keys()).cloned().collect();
+    let tripwire = survey.runtime.as_ref().is_none_or(|runtime| runtime.is_containerd);
+    let (host, offer) = (&agent.config.host, slots::Offer { tripwire, resources });
+    plugin::store(host, &offer)?;
 
-    let overbooked = handover::prepare_all(agent, &tenants, &survey);
-    let report = Report {
-        pod: agent.config.pod.clone(),
-        inherited: tenants.inherited(&survey.gpus),
-        overbooked: overbooked.as_ref().cloned().unwrap_or_default(),
-        retiring: retirement.retiring(now),
-    };
-    let facts = Some(KubeletFacts { report, counted });
-    if agent.facts.send_replace(facts.clone()) != facts {
-        agent.survey_due.notify_one();
-    }
-    overbooked.map(drop)
+    let inherited = tenants.inherited(&survey.gpus);
+    let overbooked = handover::prepare_all(agent, tenants, &survey, mends)?;
+    let is_served = offer.resources.is_empty() || plugin::is_registered(host).await;
+    let (pod, stuck) = (agent.config.pod.clone(), (!is_served).then(|| NO_PLUGIN.to_owned()));
+    let report = Report { pod, inherited, overbooked, retiring: retirement.retiring(now), stuck };
+    Ok(KubeletFacts { report, counted })
 }
 
 /// The amounts that the kubelet takes for a plugin's, and whether each must still be served.

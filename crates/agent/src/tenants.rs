@@ -15,7 +15,7 @@ use aliquot_core::units::Mib;
 use aliquot_devices::Gpu;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::handover::Token;
+use crate::handover::{Lingering, Token};
 use crate::kubelet::checkpoint::{Checkpoint, Entry, Foreign};
 
 pub type Pods = HashMap<PodUid, Arc<Pod>>;
@@ -32,6 +32,10 @@ pub struct Tenants {
     pub checkpoint: Checkpoint,
     /// Those that are prepared, whether or not their pods are still known.
     pub claims: Vec<(Token, Allocation)>,
+    /// Those that are prepared, and whose records cannot be read.
+    pub damaged_claims: Vec<Token>,
+    /// Only the handover looks for them.
+    pub lingering: Lingering,
     /// The cards that a new claim could be given, or that one waits for.
     pub due_to_claims: BTreeSet<DeviceId>,
 }

@@ -1,4 +1,4 @@
-//! `aliquot agent` and `aliquot scheduler`, and the runtime that all daemons share.
+//! `aliquot agent`, `aliquot plugin` and `aliquot scheduler`, and the runtime that all daemons share.
 
 use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
@@ -31,14 +31,27 @@ pub struct AgentArguments {
     /// The container runtime's socket on the host [default: the usual places]
     #[arg(long, value_name = "FILE")]
     runtime_socket: Option<PathBuf>,
-    /// Where to serve the metrics, the status and the probes
+    /// Where to serve the metrics, the status and the probes, over HTTPS
     #[arg(long, default_value = "0.0.0.0:9394", value_name = "ADDRESS")]
     metrics_address: SocketAddr,
     /// Also give the metrics the names that HAMi's dashboards use
     #[arg(long)]
     hami_metrics: bool,
+    /// A namespace whose pods may open every card unasked, so that doctor does not report them
+    #[arg(long = "monitor-namespace", value_name = "NAME")]
+    monitor_namespaces: Vec<String>,
     #[command(flatten)]
     requests: Requests,
+}
+
+#[derive(Args)]
+pub struct PluginArguments {
+    /// Where the host's /var/lib/kubelet/device-plugins and /var/lib/aliquot/plugin are mounted below
+    #[arg(long, default_value = "/", value_name = "DIR")]
+    host_root: PathBuf,
+    /// Where to answer the kubelet's probes
+    #[arg(long, default_value = "0.0.0.0:9396", value_name = "ADDRESS")]
+    probe_address: SocketAddr,
 }
 
 #[derive(Parser)]
@@ -62,7 +75,7 @@ pub struct SchedulerArguments {
     /// Where the webhook listens
     #[arg(long, default_value = "0.0.0.0:8443", value_name = "ADDRESS")]
     webhook_address: SocketAddr,
-    /// Where to serve the metrics
+    /// Where to serve the metrics, over HTTPS
     #[arg(long, default_value = "0.0.0.0:9395", value_name = "ADDRESS")]
     metrics_address: SocketAddr,
     /// The Lease of the kube-scheduler beside it, which says which replica leads [default: it always leads]
@@ -86,6 +99,7 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
         runtime_socket,
         metrics_address,
         hami_metrics,
+        monitor_namespaces,
         requests,
     } = arguments;
     let (host, nvidia_driver_root) =
@@ -100,6 +114,7 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
         runtime_socket,
         metrics_address,
         hami_metrics,
+        monitor_namespaces,
     };
     on_one_thread(async {
         // It has nothing to save, so a signal ends it at once.
@@ -107,6 +122,13 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
             outcome = aliquot_agent::run(config) => outcome,
             () = stop_signal()? => Ok(()),
         }
+    })
+}
+
+pub fn plugin(PluginArguments { host_root, probe_address }: PluginArguments) -> anyhow::Result<()> {
+    // On one thread, so that no connection is served any further once it has returned.
+    on_one_thread(async {
+        aliquot_agent::plugin::run(crate::host(&host_root)?, probe_address, stop_signal()?).await
     })
 }
 

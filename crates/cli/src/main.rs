@@ -59,6 +59,8 @@ enum Command {
     Completion { shell: clap_complete::Shell },
     /// Publish this node's GPUs and hand them to containers (run by the chart)
     Agent(daemons::AgentArguments),
+    /// Register this node's GPUs with the kubelet, as the agent last listed them (run by the chart)
+    Plugin(daemons::PluginArguments),
     /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
     Scheduler(daemons::SchedulerArguments),
     /// Remove the agents' labels, inventories and resources from every Node (run by the chart)
@@ -114,6 +116,7 @@ fn main() -> ExitCode {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Agent(arguments) => daemons::agent(arguments),
+        Command::Plugin(arguments) => daemons::plugin(arguments),
         Command::Scheduler(arguments) => daemons::scheduler(arguments),
     };
     match outcome {

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use aliquot_core::dialect::{BadCustom, Customs, Dialects, Peer};
 use aliquot_core::placement::{Packing, Policy};
+use aliquot_core::units::{Compute, Mib};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory};
 
@@ -20,12 +21,23 @@ pub struct Requests {
     #[arg(long, value_name = "PEER", value_parser = PossibleValuesParser::new(["volcano", "tkestack"])
         .map(|name| if name == "volcano" { Peer::Volcano } else { Peer::Tkestack }))]
     leave_out: Vec<Peer>,
+    /// The MiB of each card for a container that asks for nvidia.com/gpu and no memory. 0 is the whole card
+    #[arg(long, default_value_t = 0, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..1_000_000))]
+    default_memory: u64,
+    /// The percent of each card for a container that has part of its memory, and no nvidia.com/gpucores
+    #[arg(long, default_value_t = 0, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=100))]
+    default_cores: u8,
 }
 
 impl Requests {
     pub fn read(self) -> Result<Dialects, BadCustom> {
-        let Self { rename: renames, memory_factor: memory_factors, leave_out: left_out } = self;
-        Dialects::new(&Customs { left_out, renames, memory_factors })
+        Dialects::new(&Customs {
+            left_out: self.leave_out,
+            renames: self.rename,
+            memory_factors: self.memory_factor,
+            default_memory: Some(Mib(self.default_memory)),
+            default_compute: Compute::from_percent(self.default_cores),
+        })
     }
 
     /// Exits as for any other bad usage.

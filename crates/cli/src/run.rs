@@ -44,10 +44,8 @@ pub struct Arguments {
 }
 
 fn memory(text: &str) -> Result<Mib, String> {
-    let memory = text.parse::<Quantity>().map_err(|error| error.to_string())?.mebibytes();
-    Some(memory)
-        .filter(|it| !it.is_zero())
-        .ok_or("it is less than 1Mi; give a unit, as in 4096Mi or 4Gi".into())
+    let memory = text.parse::<Quantity>().ok().map(Quantity::mebibytes).filter(|it| !it.is_zero());
+    memory.ok_or("it is not a size of 1Mi or more; write it as in 4096Mi or 4Gi".into())
 }
 
 pub fn run(Arguments { memory, compute, command }: &Arguments) -> anyhow::Result<()> {

@@ -4,6 +4,7 @@ pub mod budget;
 pub mod claim;
 pub mod cordon;
 pub mod kubelet;
+pub mod mistakes;
 pub mod node;
 pub mod pod;
 pub mod quota;
@@ -21,6 +22,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 /// The variable from which NVIDIA's container runtime learns what to give a container.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
+/// Carries a token to an agent through the API server's proxy, which drops `Authorization`.
+pub const TOKEN_HEADER: &str = "x-aliquot-token";
+
+/// The settings' key in the chart's ConfigMap.
+pub const SETTINGS_KEY: &str = "gpus.yaml";
+
 pub fn namespace(metadata: &ObjectMeta) -> String {
     metadata.namespace.clone().filter(|it| !it.is_empty()).unwrap_or_else(|| "default".to_owned())
 }
@@ -34,6 +41,15 @@ fn thousandths(written: &Written) -> u128 {
 pub fn host(amount: impl Fn(&str) -> u128) -> Host {
     let cut = |amount: u128| amount.try_into().unwrap_or(u64::MAX);
     Host { millicores: cut(amount("cpu")), memory: Mib::within_bytes(cut(amount("memory") / 1000)) }
+}
+
+/// The first few, and how many more there are.
+pub fn abridged<T: AsRef<str>>(items: &[T], most: usize) -> String {
+    let shown: Vec<_> = items.iter().take(most).map(AsRef::as_ref).collect();
+    match items.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }
 
 /// The API server refuses an event with a longer note.

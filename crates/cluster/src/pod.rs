@@ -39,6 +39,28 @@ pub fn has_ended(pod: &Pod) -> bool {
     matches!(phase(pod), Some("Succeeded" | "Failed"))
 }
 
+pub fn is_pending(pod: &Pod) -> bool {
+    phase(pod) == Some("Pending")
+}
+
+/// Whether the kubelet failed it for want of a device plugin, and its controller has no more use
+/// for it. These controllers make another pod, and leave the failed one for ever.
+pub fn is_discarded(pod: &Pod) -> bool {
+    let reason = pod.status.as_ref().and_then(|it| it.reason.as_deref());
+    let mut controllers =
+        pod.metadata.owner_references.iter().flatten().filter(|it| it.controller == Some(true));
+    phase(pod) == Some("Failed")
+        && reason == Some("UnexpectedAdmissionError")
+        && assignment(pod).is_some()
+        && pod.metadata.deletion_timestamp.is_none()
+        && controllers.any(|it| ["ReplicaSet", "ReplicationController"].contains(&&*it.kind))
+}
+
+/// The UID by which the kubelet knows the static pod that this one mirrors.
+pub fn mirrored(pod: &Pod) -> Option<&str> {
+    Some(pod.metadata.annotations.as_ref()?.get("kubernetes.io/config.mirror")?)
+}
+
 fn phase(pod: &Pod) -> Option<&str> {
     pod.status.as_ref()?.phase.as_deref()
 }
@@ -112,21 +134,31 @@ fn device_users(spec: &PodSpec) -> impl Iterator<Item = (&str, Role)> + Clone {
     users.map(|member| (member.container.name.as_str(), member.role))
 }
 
-fn askers(dialects: &Dialects, spec: &PodSpec) -> Vec<Asker> {
+fn askers(dialects: &Dialects, pod: &Pod, spec: &PodSpec) -> Vec<Asker> {
     let asker = |member: spec::Member| {
         let resources = member.extended_resources().filter(|name| dialects.covers(name));
         let resources: Vec<_> = resources.map(String::from).collect();
         let (name, role, position) = (member.container.name.clone(), member.role, member.position);
-        (!resources.is_empty()).then_some(Asker { name, role, position, resources })
+        let has_run = phase(pod) == Some("Running") || has_used_gpus(pod, |it| it == name);
+        (!resources.is_empty()).then_some(Asker { name, role, position, resources, has_run })
     };
     spec::members(spec).filter_map(asker).collect()
 }
 
-/// `agent` or `scheduler`, for a pod that is labelled as one of the chart's.
+/// `agent`, `plugin` or `scheduler`, for a pod that is labelled as one of the chart's.
 pub fn component(pod: &Pod) -> Option<&str> {
     let label = |key| Some(pod.metadata.labels.as_ref()?.get(key)?.as_str());
     label("app.kubernetes.io/component")
         .filter(|_| label("app.kubernetes.io/name") == Some("aliquot"))
+}
+
+/// For one of the chart's pods, the name of its Helm release.
+pub fn release(pod: &Pod) -> &str {
+    pod.metadata
+        .labels
+        .as_ref()
+        .and_then(|it| it.get("app.kubernetes.io/instance"))
+        .map_or("aliquot", |it| it)
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
@@ -179,19 +211,20 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     };
     let PodRef { namespace, name, .. } = reference(pod);
     let name = format!("{namespace}/{name}");
-    let holding = match (assignment(pod), askers(dialects, spec)) {
+    let holding = match (assignment(pod), askers(dialects, pod, spec)) {
         (Some(Ok(it)), _) => Holding::Cards(Booking::new(&it, device_users(spec), &request)),
         (Some(Err(_)), _) => Holding::Unknown { pod: name },
         (None, askers) if askers.is_empty() => {
             return PodState::Guest { node, host: spec::host(spec) };
         }
         (None, askers) => {
-            let has_run = phase(pod) == Some("Running")
-                || has_used_gpus(pod, |name| askers.iter().any(|it| it.name == name));
+            let (theirs, wishes) = (dialects.without_default_memory(), request.wishes.clone());
+            let asked = spec::read_limits(&theirs, &pod.metadata, spec, wishes).unwrap_or_default();
+            let asked = Request { tenant: request.tenant.clone(), ..asked.request };
             let (applicant, none) = (applicant(pod, request), Annotations::new());
             let annotations = pod.metadata.annotations.as_ref().unwrap_or(&none);
-            let legacy = Legacy::read(dialects, name, askers, reading.request, annotations);
-            let stray = Stray { node, applicant, refusal, has_run, legacy };
+            let legacy = Legacy::read(dialects, name, askers, asked, annotations);
+            let stray = Stray { node, applicant, refusal, legacy };
             return PodState::Unassigned(Box::new(stray));
         }
     };
@@ -200,6 +233,9 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
 
 #[cfg(test)]
 mod tests {
+    use aliquot_core::dialect::Customs;
+    use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
+    use aliquot_core::units::Mib;
     use serde_json::{Value, json};
 
     use super::*;
@@ -222,10 +258,16 @@ mod tests {
         holds(pod)
     }
 
+    fn card() -> Device {
+        Device::new(DeviceId("a".into()), Vendor::Nvidia, Index(0), Minor(0), "".into(), Mib(900))
+    }
+
     fn holds(pod: Value) -> &'static str {
         let holding = match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
             PodState::Assigned { holding, .. } => holding,
-            PodState::Unassigned(stray) if stray.has_run => stray.legacy.holding(None, [].iter()),
+            PodState::Unassigned(stray) if stray.legacy.has_run() => {
+                stray.legacy.holding(None, [card()].iter())
+            }
             _ => return "nothing",
         };
         match holding.footprint() {
@@ -271,5 +313,53 @@ mod tests {
         for (case, gpus, record, status, deleted, holds) in cases {
             assert_eq!(verdict(gpus, record, status, deleted), holds, "{case}");
         }
+    }
+
+    #[test]
+    fn a_sibling_that_ran_with_no_gpu_does_not_close_the_node() {
+        let asking =
+            |name, resource: &str| json!({"name": name, "resources": {"limits": {resource: 1}}});
+        let containers = [asking("side", "nvidia.com/gpumem"), asking("main", "nvidia.com/gpu")];
+        let pod = json!({
+            "spec": {"nodeName": "ash", "containers": containers},
+            "status": {"containerStatuses": [{"name": "side", "state": {"running": {}}}]},
+        });
+        assert_eq!(holds(pod), "nothing");
+    }
+
+    #[test]
+    fn an_adopted_pod_keeps_its_mutex_and_no_default_shrinks_it() {
+        let load = |annotations: Value, limits: Value| {
+            let pod = json!({
+                "metadata": {"annotations": annotations},
+                "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": limits}}]},
+            });
+            let customs = Customs { default_memory: Some(Mib(100)), ..Customs::default() };
+            let state =
+                state(&Dialects::new(&customs).unwrap(), &serde_json::from_value(pod).unwrap());
+            let PodState::Unassigned(stray) = state else { panic!() };
+            let seen = [("main".to_owned(), vec![card().id])].into();
+            stray.holding(Some(&seen), [card()].iter()).unwrap().footprint().unwrap().on(&card().id)
+        };
+        assert_eq!(load(json!({}), json!({"nvidia.com/gpu": 1})).memory, Mib(900));
+        let share = json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 200});
+        assert!(!load(json!({}), share.clone()).exclusive);
+        assert!(load(json!({"hami.io/gpu-scheduler-policy": "mutex"}), share).exclusive);
+    }
+
+    #[test]
+    fn only_a_gpu_pod_that_the_kubelet_failed_and_that_has_been_replaced_is_discarded() {
+        let verdict = |owner: &str, reason: &str, key: &str| {
+            let owner =
+                json!({"apiVersion": "", "kind": owner, "name": "", "uid": "", "controller": true});
+            let metadata = json!({"ownerReferences": [owner], "annotations": {key: RECORD}});
+            let pod =
+                json!({"metadata": metadata, "status": {"phase": "Failed", "reason": reason}});
+            is_discarded(&serde_json::from_value(pod).unwrap())
+        };
+        let (failed, ours) = ("UnexpectedAdmissionError", "aliquot.dev/assignment");
+        assert!(verdict("ReplicaSet", failed, ours));
+        assert!(!verdict("Job", failed, ours) && !verdict("ReplicaSet", "Evicted", ours));
+        assert!(!verdict("ReplicaSet", failed, "note"));
     }
 }

@@ -8,7 +8,7 @@ use aliquot_core::wishes::GROUP_POLICY;
 use k8s_openapi::api::core::v1::{PodSpec, ResourceQuotaSpec, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::spec;
+use crate::{mistakes, spec};
 
 /// Volcano's controllers put it on the pods of a PodGroup.
 pub const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
@@ -16,12 +16,32 @@ pub const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
 /// No cluster has this many MiB, and `1G` is the least that anyone writes as bytes.
 const MEANT_AS_BYTES: u128 = 1_000_000_000;
 
+/// Kubernetes makes a pod's request and limit of a GPU equal, so all three spellings mean the same.
+fn resource_of(key: &str) -> &str {
+    ["limits.", "requests."].iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key)
+}
+
+/// For a key that caps nothing, the one that its author was after.
+pub fn meant_key(dialects: &Dialects, key: &str) -> Option<String> {
+    let slips = ["limit.", "request.", "limits/", "requests/", "count/", "limits.", "requests."];
+    let written = slips.iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key);
+    let known = dialects.has(written).then(|| written.to_owned());
+    let resource = known.or_else(|| mistakes::meant_resource(dialects, written))?;
+    // Percentages of unlike cards add up to nothing.
+    let metered =
+        dialects.meter(&resource).map(|_| &*resource).or(dialects.memory_beside(&resource))?;
+    Some(format!("limits.{metered}"))
+}
+
 /// The caps that are ours to enforce. Adds to `warnings` what looks mistaken.
 pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<String>) -> Quota {
     let mut caps = Vec::new();
     for (key, written) in spec.hard.iter().flatten() {
-        let meter = key.strip_prefix("limits.").and_then(|resource| dialects.meter(resource));
-        let Some((meter, unit)) = meter else { continue };
+        let Some((meter, unit)) = dialects.meter(resource_of(key)) else {
+            let advice = meant_key(dialects, key);
+            warnings.extend(advice.map(|proper| format!("{key}: it caps no GPU; write {proper}")));
+            continue;
+        };
         // The API server takes no malformed quantity, and none may mean "no cap".
         let quantity: Quantity = written.0.parse().unwrap_or_default();
         let units = quantity.thousandths();
@@ -67,4 +87,57 @@ fn scopes(spec: &PodSpec) -> Scopes {
     let class = spec.priority_class_name.clone().filter(|name| !name.is_empty());
     let plain = plain.into_iter().flatten().map(|scope| (scope.to_owned(), String::new()));
     plain.chain(class.map(|name| ("PriorityClass".to_owned(), name))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use aliquot_core::quota::Dimension;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn read_key(key: &str) -> (Option<Dimension>, String) {
+        let (spec, mut warnings) = (from_value(json!({"hard": {key: "2"}})).unwrap(), Vec::new());
+        let quota = read(&Dialects::default(), &spec, &mut warnings);
+        (quota.caps.first().map(|it| it.meter.dimension), warnings.concat())
+    }
+
+    #[test]
+    fn a_key_caps_the_same_in_every_spelling() {
+        let (_, profile) =
+            aliquot_core::profile::Profile::of_resource("nvidia.com/mig-1g.5gb").unwrap();
+        let cases = [
+            ("nvidia.com/gpu", Dimension::Count),
+            ("volcano.sh/vgpu-number", Dimension::Count),
+            ("amd.com/gpu", Dimension::Count),
+            ("nvidia.com/gpumem", Dimension::Memory),
+            ("tencent.com/vcuda-core", Dimension::Compute),
+            ("nvidia.com/mig-1g.5gb", Dimension::CountOf(profile)),
+        ];
+        for (resource, dimension) in cases {
+            for prefix in ["", "limits.", "requests."] {
+                assert_eq!(
+                    read_key(&format!("{prefix}{resource}")),
+                    (Some(dimension), String::new())
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_key_that_caps_nothing_is_told_the_right_one() {
+        let cases = [
+            ("limits.nvidia.com/gpumemory", "limits.nvidia.com/gpumem"),
+            ("requests.nvidia.com/gpumem-percentage", "limits.nvidia.com/gpumem"),
+            ("limit.nvidia.com/gpu", "limits.nvidia.com/gpu"),
+            ("count/nvidia.com/gpu", "limits.nvidia.com/gpu"),
+            ("nvidia.com/gpus", "limits.nvidia.com/gpu"),
+        ];
+        for (key, proper) in cases {
+            assert_eq!(read_key(key), (None, format!("{key}: it caps no GPU; write {proper}")));
+        }
+        for key in ["limits.memory", "pods", "count/jobs.batch", "requests.example.com/gpu"] {
+            assert_eq!(read_key(key), (None, String::new()));
+        }
+    }
 }

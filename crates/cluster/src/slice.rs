@@ -96,9 +96,11 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
     };
     // Beside foreign use the default does not fit, so a claim for a whole card goes elsewhere.
     let [memory, whole] = [memory, device.memory].map(|it| format!("{}Mi", it.0));
+    let [usual, least] = [dra::default_compute(device.vendor), dra::LEAST_COMPUTE]
+        .map(|it| it.as_percent().to_string());
     let capacity = [
         (MEMORY, amount(&memory, &whole, "1Mi", "1Mi")),
-        (COMPUTE, amount("100", "0", "0", "1")),
+        (COMPUTE, amount("100", &usual, &least, "1")),
         (SLOTS, amount(&device.claims.to_string(), "1", "1", "1")),
     ];
     let attributes = attributes.into_iter().filter_map(|(name, it)| Some((name.to_owned(), it?)));

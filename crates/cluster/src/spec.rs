@@ -1,16 +1,20 @@
 //! Reads the GPU request of a pod.
 
+use std::path::Path;
+
 use aliquot_core::dialect::{Circumstances, Dialects, Refusal};
 use aliquot_core::quantity::Quantity;
 use aliquot_core::request::{ContainerAsk, Request, Role, stages};
 use aliquot_core::units::Host;
 use aliquot_core::wishes::{BadWish, Wishes};
+use aliquot_usage::LIMITS_DIRECTORY;
 use k8s_openapi::api::core::v1::{
     Container, EnvVar, PodAffinityTerm, PodSpec, ResourceRequirements, TopologySpreadConstraint,
+    Volume,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::{quota, thousandths};
+use crate::{mistakes, quota, thousandths};
 
 const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 
@@ -30,7 +34,32 @@ impl<'a> Member<'a> {
         asked.map(|(name, _)| name.as_str())
     }
 
-    fn is_privileged(&self) -> bool {
+    /// For a container that gets GPUs: whether its volumes leave room for the limits' mounts.
+    pub fn check_mounts(&self, spec: &PodSpec) -> Result<(), BlockedMount> {
+        let is_read_only = |it: &Volume| {
+            it.config_map.is_some()
+                || it.secret.is_some()
+                || it.downward_api.is_some()
+                || it.projected.is_some()
+                || it.image.is_some()
+                || it.persistent_volume_claim.as_ref().is_some_and(|it| it.read_only == Some(true))
+        };
+        let blocking = self.container.volume_mounts.iter().flatten().find(|mount| {
+            let path = Path::new("/").join(&mount.mount_path);
+            let mut volumes = spec.volumes.iter().flatten().filter(|it| it.name == mount.name);
+            let is_sealed = mount.read_only == Some(true) || volumes.any(is_read_only);
+            path.starts_with(LIMITS_DIRECTORY)
+                || is_sealed && Path::new(LIMITS_DIRECTORY).starts_with(path)
+        });
+        blocking.map_or(Ok(()), |it| {
+            Err(BlockedMount {
+                container: self.container.name.clone(),
+                path: it.mount_path.clone(),
+            })
+        })
+    }
+
+    pub fn is_privileged(&self) -> bool {
         self.container.security_context.as_ref().and_then(|it| it.privileged) == Some(true)
     }
 
@@ -76,7 +105,18 @@ pub fn host(spec: &PodSpec) -> Host {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "container {container:?}: its volume at {path} leaves no place for {LIMITS_DIRECTORY}, which holds its GPU limits; mount the volume elsewhere, or its files one by one with subPath"
+)]
+pub struct BlockedMount {
+    container: String,
+    path: String,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refused {
+    #[error(transparent)]
+    Mount(#[from] BlockedMount),
     #[error("container {container:?}: {refusal}")]
     Limits { container: String, refusal: Refusal },
     #[error(
@@ -121,6 +161,19 @@ pub fn read<'a>(
         wishes?;
         pod.warnings.extend(warnings);
     }
+    let has_gpus = |it: &Member| pod.request.vendor_of(&it.container.name).is_some();
+    members(spec).filter(has_gpus).try_for_each(|it| it.check_mounts(spec))?;
+    Ok(pod)
+}
+
+/// The same, for whoever shows the warnings to the pod's author.
+pub fn review<'a>(
+    dialects: &Dialects,
+    metadata: &ObjectMeta,
+    spec: &'a PodSpec,
+) -> Result<PodReading<'a>, Refused> {
+    let mut pod = read(dialects, metadata, spec)?;
+    pod.warnings.extend(mistakes::of_pod(dialects, metadata, spec));
     Ok(pod)
 }
 
@@ -229,4 +282,37 @@ pub fn has_preferences(spec: &PodSpec) -> bool {
 
 pub fn is_soft(spread: &TopologySpreadConstraint) -> bool {
     spread.when_unsatisfiable == "ScheduleAnyway"
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_volume_that_would_stop_the_limits_from_being_mounted_is_refused() {
+        let cases = [
+            ("/etc", "configMap", false, true),
+            ("/etc/", "emptyDir", true, true),
+            ("/etc/aliquot/limits", "emptyDir", false, true),
+            ("/etc", "emptyDir", false, false),
+            ("/etc/app", "secret", true, false),
+            ("/etc/aliquot-app", "secret", true, false),
+        ];
+        for (path, kind, read_only, is_refused) in cases {
+            let mounts = json!([{"name": "it", "mountPath": path, "readOnly": read_only}]);
+            let verdict = |limits| {
+                let main = json!({"name": "main", "volumeMounts": mounts, "resources": {"limits": limits}});
+                let spec = json!({"containers": [main], "volumes": [{"name": "it", kind: {}}]});
+                read(&Dialects::default(), &ObjectMeta::default(), &from_value(spec).unwrap())
+                    .is_err()
+            };
+            assert_eq!(
+                [json!({"amd.com/gpu": 1}), json!({})].map(verdict),
+                [is_refused, false],
+                "{path}"
+            );
+        }
+    }
 }

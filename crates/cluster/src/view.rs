@@ -46,6 +46,9 @@ pub struct CardView {
     pub profile: Option<Profile>,
     pub mode: Mode,
     pub slots: u32,
+    /// Why it is in `host` mode, if no rule says so.
+    #[serde(skip)]
+    pub unoffered: Option<String>,
     /// Why it is unhealthy.
     pub fault: Option<String>,
     pub cordoned: bool,
@@ -80,6 +83,14 @@ pub struct Occupant {
     pub position: usize,
     pub booked: Amount,
     pub used: Option<Use>,
+    /// Why nothing holds it to its share, if its agent says so.
+    pub unenforced: Option<String>,
+}
+
+impl Holder {
+    pub fn unenforced(&self) -> Option<&str> {
+        self.containers.iter().find_map(|it| it.unenforced.as_deref())
+    }
 }
 
 impl CardView {
@@ -98,7 +109,10 @@ impl CardView {
         fault.or(self.cordoned.then(|| "cordoned".to_owned())).or(match self.mode {
             Mode::Shared | Mode::Whole | Mode::Dra => None,
             Mode::Draining => Some("changing mode, once it is empty".to_owned()),
-            Mode::Host => Some("kept for the host".to_owned()),
+            Mode::Host => Some(match &self.unoffered {
+                Some(why) => format!("not offered, as {why}"),
+                None => "kept for the host".to_owned(),
+            }),
             mode => Some(format!("in {mode} mode")),
         })
     }
@@ -155,6 +169,7 @@ impl NodeView {
                 profile: device.profile,
                 mode: device.mode,
                 slots: device.slots.max(device.claims),
+                unoffered: device.unoffered.clone(),
                 fault: match inventory.device(&device.id).map(|it| &it.health) {
                     Some(Health::Unhealthy { reason }) => Some(reason.clone()),
                     _ => None,
@@ -165,7 +180,7 @@ impl NodeView {
                 booked: Amount { memory: load.memory, compute: load.compute },
                 free: Amount { memory, compute },
                 used: used.map(|used| used.all),
-                pods: residents.iter().filter_map(|it| holder(it, &device.id, used)).collect(),
+                pods: residents.iter().filter_map(|it| holder(it, &device.id, status)).collect(),
             }
         };
         let cards = book.cards().iter().filter(|card| !is_cut(&card.device.id)).map(view).collect();
@@ -207,15 +222,17 @@ fn claimant(pod: &Pod, claims: &[Allocation]) -> Option<(PodRef, Footprint, Assi
 fn holder(
     (pod, footprint, assignment): &(PodRef, Footprint, Assignment),
     card: &DeviceId,
-    used: Option<&CardUse>,
+    status: Option<&Status>,
 ) -> Option<Holder> {
+    let used = status.and_then(|it| it.cards.get(card));
     let load = Some(footprint.on(card)).filter(|load| !load.is_idle())?;
     let occupant = |(name, grants): (&String, &Vec<Grant>)| {
         let (position, Grant { share, .. }) =
             grants.iter().enumerate().find(|it| it.1.id == *card)?;
         let booked = Amount { memory: share.memory, compute: share.compute };
         let used = used.map(|used| of_container(used, &pod.uid, name));
-        Some(Occupant { name: name.clone(), position, booked, used })
+        let unenforced = status.and_then(|it| it.unenforced.get(&pod.uid)?.get(name)).cloned();
+        Some(Occupant { name: name.clone(), position, booked, used, unenforced })
     };
     let containers: Vec<_> = assignment.containers.iter().filter_map(occupant).collect();
     Some(Holder {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::inventory::{Device, DeviceId, Vendor};
+use crate::profile::Profile;
 use crate::record::Record;
 use crate::units::{Compute, Mib};
 
@@ -24,12 +25,18 @@ pub struct Share {
     /// Whether its memory is only booked, as nothing can yet hold a program to part of an AMD card's.
     #[serde(rename = "memoryUncapped", default, skip_serializing_if = "std::ops::Not::not")]
     pub is_uncapped: bool,
+    /// That of its MIG instance or partition, which a quota can cap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
 }
 
 impl Share {
+    pub fn new(memory: Mib, compute: Compute) -> Self {
+        Self { memory, compute, ceiling: None, alone: false, is_uncapped: false, profile: None }
+    }
+
     pub fn whole(device: &Device) -> Self {
-        let (memory, compute) = (device.memory, Compute::WHOLE);
-        Self { memory, compute, ceiling: None, alone: false, is_uncapped: false }
+        Self { profile: device.profile, ..Self::new(device.memory, Compute::WHOLE) }
     }
 
     /// Whether it keeps everyone else off the card.

@@ -16,7 +16,7 @@ use crate::headroom::{Arrival, Outlook};
 use crate::inventory::{Device, DeviceId, Health, Inventory, Mode, Vendor};
 use crate::load::{Footprint, Load};
 use crate::placement::Misfit;
-use crate::quota::{Account, Allowance, Charge, Quota, Tenant};
+use crate::quota::{Account, Allowance, Charge, OverQuota, Quota, Tenant};
 use crate::record::RecordError;
 use crate::request::{Request, Role};
 use crate::topology::Topology;
@@ -50,15 +50,16 @@ impl Booking {
         containers: impl Iterator<Item = (&'a str, Role)> + Clone,
         request: &Request,
     ) -> Self {
-        let (footprint, mut charge) = (Footprint::new(assignment, containers), Charge::default());
-        for (id, load) in footprint.iter() {
-            let mut owners = assignment.containers.iter();
-            if let Some((owner, _)) =
-                owners.find(|(_, grants)| grants.iter().any(|it| it.id == *id))
-            {
-                charge.add(request.vendor_of(owner).unwrap_or(Vendor::Nvidia), load);
-            }
-        }
+        let footprint = Footprint::new(assignment, containers);
+        let charged = |(id, load): (&DeviceId, Load)| {
+            let (owner, grant) = assignment.containers.iter().find_map(|(owner, grants)| {
+                Some((owner, grants.iter().find(|it| it.id == *id)?))
+            })?;
+            let ask = request.asks.iter().find(|it| it.container == *owner).map(|it| it.ask);
+            let profile = grant.share.profile.or(ask.and_then(|it| it.profile));
+            Some(((ask.map_or(Vendor::Nvidia, |it| it.vendor), profile), load))
+        };
+        let charge = Charge(footprint.iter().filter_map(charged).collect());
         Self { footprint, tenant: request.tenant.clone().into(), charge, host: request.host }
     }
 }
@@ -218,6 +219,7 @@ impl NodeBook {
         for Card { device: it, uncut, .. } in &self.cards {
             (it.vendor, &it.product, it.index, it.numa, it.offered_profile(), it.is_instance())
                 .hash(&mut hasher);
+            (it.profile, it.takes_shares).hash(&mut hasher);
             (it.memory, uncut, it.bookable(), it.taken_by_others(), it.slots, it.mode, &it.health)
                 .hash(&mut hasher);
         }
@@ -407,6 +409,13 @@ impl Books {
     pub fn allowances(&self, tenant: &Tenant) -> Vec<Allowance> {
         let account = self.accounts.get(&tenant.namespace);
         account.map(|account| account.allowances(&tenant.scopes)).unwrap_or_default()
+    }
+
+    /// A quota that is exceeded, and that `pod` counts towards.
+    pub(crate) fn overdraft(&self, pod: &PodUid) -> Option<OverQuota> {
+        let holding = self.node(self.node_of.get(pod)?)?.holdings.get(pod)?;
+        let Holding::Cards(Booking { tenant, charge, .. }) = holding else { return None };
+        self.allowances(tenant).into_iter().find_map(|it| it.overdraft(charge))
     }
 
     /// Replaces whatever `pod` held.

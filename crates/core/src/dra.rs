@@ -6,10 +6,22 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::assignment::{Grant, Share};
-use crate::inventory::{Device, DeviceId, Health, Mode};
+use crate::inventory::{Device, DeviceId, Health, Mode, Vendor};
 use crate::load::{Footprint, Load};
 use crate::record::Record;
 use crate::units::{Compute, Mib};
+
+/// Kubernetes only adds amounts up, so all the compute keeps others off only if each takes some.
+pub const LEAST_COMPUTE: Compute = Compute(10);
+
+/// For a claim that names none. An AMD container with no units of its own would run on its
+/// neighbours', so it has them all, as it has by limits.
+pub fn default_compute(vendor: Vendor) -> Compute {
+    match vendor {
+        Vendor::Nvidia => LEAST_COMPUTE,
+        Vendor::Amd => Compute::WHOLE,
+    }
+}
 
 /// Who has a card, or may be given it at any moment.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +51,7 @@ pub fn capacity(device: &Device, can_share: bool) -> Option<Mib> {
 /// The largest share that a new claim could get.
 pub fn room(device: &Device, load: Load) -> Option<(Mib, Compute)> {
     let memory = capacity(device, true)?.saturating_sub(load.memory);
-    (load.slots < device.claims && !memory.is_zero())
+    (load.slots < device.claims && !memory.is_zero() && load.compute < Compute::WHOLE)
         .then(|| (memory, Compute::WHOLE.saturating_sub(load.compute)))
 }
 
@@ -47,8 +59,8 @@ pub fn room(device: &Device, load: Load) -> Option<(Mib, Compute)> {
 pub fn share(size: Mib, consumed: Option<(Mib, Compute)>) -> Share {
     let (memory, compute) = consumed.unwrap_or((size, Compute::NONE));
     // No other claim can join one that has all the memory.
-    let compute = if memory >= size && compute == Compute::NONE { Compute::WHOLE } else { compute };
-    Share { memory, compute, ceiling: None, alone: false, is_uncapped: false }
+    let compute = if memory >= size && compute <= LEAST_COMPUTE { Compute::WHOLE } else { compute };
+    Share::new(memory, compute)
 }
 
 /// One device of one request.
@@ -91,8 +103,7 @@ impl Allocation {
         let mut loads = BTreeMap::<DeviceId, Load>::new();
         for Part { grant, .. } in self.parts.iter().filter(|part| !part.is_admin) {
             let load = loads.entry(grant.id.clone()).or_default();
-            // Kubernetes only adds amounts up, so all the compute keeps off no claim that asks for none.
-            *load = load.plus(Load { exclusive: false, ..grant.share.into() });
+            *load = load.plus(grant.share.into());
         }
         loads.into_iter().collect()
     }
@@ -146,7 +157,7 @@ mod tests {
     #[test]
     fn only_a_claim_that_names_no_amount_has_the_card_with_no_limiter() {
         let limited = |consumed| share(Mib(24000), consumed).needs_limiter(&card(10));
-        assert!(!limited(None) && !limited(Some((Mib(24000), Compute::NONE))));
+        assert!(!limited(None) && !limited(Some((Mib(24000), LEAST_COMPUTE))));
         assert!(limited(Some((Mib(4000), Compute::NONE))));
         assert!(limited(Some((Mib(24000), Compute(300)))));
     }
@@ -170,7 +181,7 @@ mod tests {
         let memory =
             |request| claim.grants(request).iter().map(|it| it.share.memory.0).collect::<Vec<_>>();
         assert_eq!([memory(None), memory(Some("two"))], [vec![2000, 1000], vec![1000]]);
-        let load = Load { memory: Mib(2000), compute: Compute::WHOLE, slots: 2, exclusive: false };
+        let load = Load { memory: Mib(2000), compute: Compute::WHOLE, slots: 2, exclusive: true };
         assert_eq!(claim.footprint(), [(DeviceId("a".into()), load)].into_iter().collect());
     }
 }

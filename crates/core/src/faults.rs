@@ -52,22 +52,41 @@ struct Entry {
     fault: Fault,
     /// In seconds since the epoch.
     last: u64,
+    /// Whether it stands for faults whose record was lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    presumed: bool,
 }
 
 /// The agent keeps it in a file that a reboot clears, and its own restart does not.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FaultLog {
     faults: Vec<Entry>,
+    /// What tells this load of the kernel module from the next.
+    #[serde(rename = "driverLoad", default, skip_serializing_if = "Option::is_none")]
+    driver_load: Option<u64>,
 }
 
 impl FaultLog {
+    /// For a card that may have had a lasting fault, by a log that cannot be read.
+    pub fn suspect(&mut self, card: DeviceId, now: u64) {
+        let fault = Fault { card, xid: None, gpu_instance: None, compute_instance: None };
+        self.faults.push(Entry { fault, last: now, presumed: true });
+    }
+
+    /// Loading the kernel module anew resets every card. A library that fails to open does not.
+    pub fn note_driver_load(&mut self, load: u64) {
+        if self.driver_load.replace(load).is_some_and(|before| before != load) {
+            self.faults.clear();
+        }
+    }
+
     /// Takes in new events, and forgets the passing faults that have been quiet for long enough.
     pub fn advance(&mut self, events: Vec<Fault>, ignored_xids: &[u64], now: u64) {
         for fault in events {
             self.faults.retain(|entry| entry.fault != fault);
-            self.faults.push(Entry { fault, last: now });
+            self.faults.push(Entry { fault, last: now, presumed: false });
         }
-        self.faults.retain(|Entry { fault, last }| {
+        self.faults.retain(|Entry { fault, last, .. }| {
             let is_ignored = fault.xid.is_some_and(|xid| ignored_xids.contains(&xid));
             !is_ignored && (fault.is_lasting() || now.abs_diff(*last) < QUIET_SECONDS)
         });
@@ -81,10 +100,13 @@ impl FaultLog {
 
     /// Why the card, or this instance of it, is unhealthy.
     pub fn verdict(&self, card: &DeviceId, instance: Option<InstanceIds>) -> Option<String> {
-        let faults = self.faults.iter().map(|entry| &entry.fault);
-        let worst = faults
-            .filter(|it| it.touches(card, instance))
-            .min_by_key(|it| (!it.is_lasting(), it.xid))?;
+        let touching = self.faults.iter().filter(|it| it.fault.touches(card, instance));
+        let Entry { fault: worst, presumed, .. } =
+            touching.min_by_key(|it| (!it.fault.is_lasting(), it.fault.xid))?;
+        if *presumed {
+            let cause = "it was not known to be healthy when the record of its faults was damaged";
+            return Some(format!("{cause}; reset the card or reboot the node"));
+        }
         let what =
             worst.xid.map_or("an uncorrectable ECC error".to_owned(), |xid| format!("Xid {xid}"));
         Some(if worst.is_lasting() {
@@ -164,6 +186,20 @@ mod tests {
             };
             assert_eq!(devices.map(is_out), expected);
             assert_eq!(log.verdict(&DeviceId("b".into()), None), None);
+        }
+    }
+
+    #[test]
+    fn only_a_new_load_of_the_driver_clears_a_lasting_fault() {
+        let mut suspected = FaultLog::default();
+        suspected.suspect(card(), 0);
+        for mut log in [after(Some(119), None, None), suspected] {
+            let mut is_out = |load| {
+                log.note_driver_load(load);
+                log.advance(Vec::new(), &[], 9000);
+                log.verdict(&card(), None).is_some()
+            };
+            assert_eq!([is_out(7), is_out(7), is_out(8)], [true, true, false]);
         }
     }
 }

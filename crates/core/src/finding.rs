@@ -26,11 +26,11 @@ pub const REMOVE_RIVAL: &str = "take it off these nodes, as docs/migration/READM
 pub enum Check {
     /// Kubernetes is too old, or the parts of Aliquot are of different versions
     Version,
-    /// No replica of the scheduler is ready
+    /// No replica of the scheduler is ready, or pods wait for one that is gone
     Scheduler,
     /// The webhook does not answer, or does not route a GPU pod
     Webhook,
-    /// A node with cards has no running agent
+    /// A node with cards has no working agent or device plugin
     Agent,
     /// A driver is missing or silent, or a device node is missing
     Driver,
@@ -42,9 +42,11 @@ pub enum Check {
     Cdi,
     /// Pods need a RuntimeClass and the chart names none, or the one that it names is missing
     RuntimeClass,
-    /// A pod that asks for no GPU can take them all with `NVIDIA_VISIBLE_DEVICES`
+    /// A container that asks for no GPU can open one
     VisibleDevices,
-    /// The `gpus` values cannot be applied
+    /// Nothing holds a running container to its share
+    Unenforced,
+    /// The `gpus` values cannot be applied, or name a node or a card that does not exist
     Settings,
     /// Cards are in `dra` mode, and the cluster lacks DRA or its consumable capacity
     Dra,

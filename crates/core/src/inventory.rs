@@ -87,6 +87,9 @@ pub struct Device {
     pub product: String,
     #[serde(rename = "memoryMiB")]
     pub memory: Mib,
+    /// The part of `memory` that the driver keeps, and no program can have.
+    #[serde(rename = "driverMiB", default, skip_serializing_if = "Mib::is_zero")]
+    pub driver_memory: Mib,
     /// What all shares together may book, if that is more than it has.
     #[serde(rename = "overcommittedMiB", default, skip_serializing_if = "Option::is_none")]
     pub overcommitted: Option<Mib>,
@@ -115,6 +118,12 @@ pub struct Device {
     /// Whether pods ask for it by its profile's resource name, and not by the vendor's.
     #[serde(rename = "offeredByProfile", default, skip_serializing_if = "std::ops::Not::not")]
     pub offered_by_profile: bool,
+    /// Whether a MIG instance goes to a share that did not ask for one.
+    #[serde(rename = "takesShares", default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_shares: bool,
+    /// Why it is in `host` mode, if no rule says so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unoffered: Option<String>,
     pub slots: u32,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub claims: u32,
@@ -146,6 +155,9 @@ impl Device {
             minor,
             product,
             memory,
+            driver_memory: Mib(0),
+            takes_shares: false,
+            unoffered: None,
             overcommitted: None,
             foreign: Mib(0),
             reserve: Mib(0),
@@ -166,6 +178,27 @@ impl Device {
     /// The profile that a pod must name to get it.
     pub(crate) fn offered_profile(&self) -> Option<Profile> {
         self.profile.filter(|_| self.offered_by_profile)
+    }
+
+    /// Whether the kubelet counts it under the resource of this profile, or else of the vendor.
+    pub(crate) fn is_counted_as(&self, vendor: Vendor, profile: Option<Profile>) -> bool {
+        // A MIG instance also goes to a pod that asks by `vgpu-mode`.
+        self.vendor == vendor
+            && (self.offered_profile() == profile || profile.is_none() && self.is_instance())
+    }
+
+    /// What programs can fill of `booked`. Each share bears its part of the driver's memory, so
+    /// shares that add up to the card's nominal size fit, and can all be filled at once.
+    pub fn usable(&self, booked: Mib) -> Mib {
+        let left = u128::from(self.memory.saturating_sub(self.driver_memory).0);
+        let usable = (u128::from(booked.0) * left).checked_div(self.memory.0.into());
+        usable.and_then(|it| it.try_into().ok()).map_or(booked, |it: u64| Mib(it.max(1)))
+    }
+
+    /// The least that was booked, if `usable` came of it.
+    pub fn booked_for(&self, usable: Mib) -> Mib {
+        let left = self.memory.saturating_sub(self.driver_memory).0.max(1);
+        Mib(usable.0.saturating_mul(self.memory.0).div_ceil(left)).min(self.memory)
     }
 
     /// Whether it is a MIG instance.
@@ -238,5 +271,22 @@ impl fmt::Display for DeviceId {
 impl fmt::Display for Vendor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::cards;
+
+    #[test]
+    fn shares_that_add_up_to_the_nominal_size_can_all_be_filled() {
+        let card = Device { driver_memory: Mib(480), ..cards(&[81559]).devices.remove(0) };
+        for shares in [&[81559][..], &[40000, 41559], &[8155; 10], &[100, 81459]] {
+            let filled: u64 = shares.iter().map(|it| card.usable(Mib(*it)).0).sum();
+            assert!((81079 - 20..=81079).contains(&filled), "{shares:?}: {filled}");
+        }
+        assert_eq!(card.booked_for(card.usable(Mib(40000))), Mib(40000));
+        assert_eq!(cards(&[24000]).devices[0].usable(Mib(3000)), Mib(3000));
     }
 }

@@ -1,10 +1,11 @@
-//! Caps on what a namespace holds, summed over cards. Kubernetes stores them, and ignores them.
+//! Caps on what a namespace holds, summed over cards, whichever resources its pods asked by.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::inventory::Vendor;
 use crate::load::Load;
+use crate::profile::Profile;
 use crate::requirement::Requirement;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +14,10 @@ pub enum Dimension {
     Memory,
     /// In thousandths of a card.
     Compute,
+    /// One for each container on each device, as Kubernetes counts a request.
+    Count,
+    /// The same, of one kind of MIG instance or partition.
+    CountOf(Profile),
 }
 
 /// What a quota can cap. All the dialects of a vendor run up the same meters.
@@ -23,25 +28,31 @@ pub struct Meter {
 }
 
 impl Meter {
-    const ALL: [Self; 4] = [
-        Self { vendor: Vendor::Nvidia, dimension: Dimension::Memory },
-        Self { vendor: Vendor::Nvidia, dimension: Dimension::Compute },
-        Self { vendor: Vendor::Amd, dimension: Dimension::Memory },
-        Self { vendor: Vendor::Amd, dimension: Dimension::Compute },
-    ];
-
-    pub fn read(self, load: Load) -> u128 {
-        match self.dimension {
-            Dimension::Memory => load.memory.0.into(),
-            Dimension::Compute => load.compute.0.into(),
-        }
-    }
-
     fn spell(self, amount: u128) -> String {
         match self.dimension {
             Dimension::Memory => format!("{amount} MiB"),
             Dimension::Compute => format!("{}% of a card", amount / 10),
+            Dimension::Count if amount == 1 => "1 GPU".to_owned(),
+            Dimension::Count => format!("{amount} GPUs"),
+            Dimension::CountOf(profile) => format!("{amount} × {profile}"),
         }
+    }
+}
+
+/// The devices that quotas tell apart.
+pub(crate) type Kind = (Vendor, Option<Profile>);
+
+/// Sums of loads, which are wide enough to be undone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Sums {
+    memory: u128,
+    compute: u128,
+    count: u128,
+}
+
+impl From<Load> for Sums {
+    fn from(Load { memory, compute, slots, .. }: Load) -> Self {
+        Self { memory: memory.0.into(), compute: compute.0.into(), count: slots.into() }
     }
 }
 
@@ -83,7 +94,9 @@ impl Quota {
 pub struct Allowance {
     quota: String,
     cap: Cap,
-    left: u128,
+    spent: u128,
+    /// The profiles that have caps of their own, and so are not counted as GPUs too.
+    apart: Vec<Profile>,
 }
 
 impl Allowance {
@@ -91,9 +104,37 @@ impl Allowance {
         self.cap.meter
     }
 
-    /// A cap of 0 also keeps out the pods that reserve none, as they would use some all the same.
+    /// What `load` on a device of this kind runs up.
+    pub(crate) fn read(&self, kind: Kind, load: Load) -> u128 {
+        self.read_sums(kind, load.into())
+    }
+
+    fn read_sums(&self, (vendor, profile): Kind, sums: Sums) -> u128 {
+        match self.cap.meter.dimension {
+            _ if vendor != self.cap.meter.vendor => 0,
+            Dimension::Memory => sums.memory,
+            Dimension::Compute => sums.compute,
+            Dimension::Count if profile.is_some_and(|it| self.apart.contains(&it)) => 0,
+            Dimension::CountOf(capped) if profile != Some(capped) => 0,
+            Dimension::Count | Dimension::CountOf(_) => sums.count,
+        }
+    }
+
+    fn left(&self) -> u128 {
+        self.cap.limit.saturating_sub(self.spent)
+    }
+
+    /// No compute also keeps out the pods that reserve none, as they would use some all the same.
     pub fn admits(&self, need: u128) -> bool {
-        need <= self.left && self.cap.limit > 0
+        let Cap { meter, limit, .. } = self.cap;
+        need <= self.left() && (limit > 0 || meter.dimension != Dimension::Compute)
+    }
+
+    /// Why a pod that is booked already, with `charge`, should not have been.
+    pub(crate) fn overdraft(mut self, charge: &Charge) -> Option<OverQuota> {
+        let need = charge.0.iter().map(|(kind, load)| self.read(*kind, *load)).sum();
+        self.spent = self.spent.saturating_sub(need);
+        (need > self.left()).then(|| self.refusal(Some(need)))
     }
 
     pub fn refusal(&self, need: Option<u128>) -> OverQuota {
@@ -110,34 +151,30 @@ pub struct OverQuota {
 
 impl fmt::Display for OverQuota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Allowance { quota, cap: Cap { key, meter, limit }, left } = &self.allowance;
+        let Allowance { quota, cap: Cap { key, meter, limit }, .. } = &self.allowance;
         if *limit == 0 {
-            return write!(f, "quota {quota:?} allows no {} GPU, as its {key} is 0", meter.vendor);
+            let what = match meter.dimension {
+                Dimension::CountOf(profile) => profile.resource(meter.vendor),
+                _ => format!("{} GPU", meter.vendor),
+            };
+            return write!(f, "quota {quota:?} allows no {what}, as its {key} is 0");
         }
         let need = self.need.map_or("more".to_owned(), |need| meter.spell(need));
-        let (left, limit) = (meter.spell(*left), meter.spell(*limit));
+        let (left, limit) = (meter.spell(self.allowance.left()), meter.spell(*limit));
         write!(f, "quota {quota:?} has {left} left, of {limit} ({key}), and the pod needs {need}")
     }
 }
 
-/// What one pod runs up on each meter.
+/// One pod's load on each of its devices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Charge([u64; Meter::ALL.len()]);
-
-impl Charge {
-    pub fn add(&mut self, vendor: Vendor, load: Load) {
-        for (meter, sum) in Meter::ALL.iter().zip(&mut self.0).filter(|it| it.0.vendor == vendor) {
-            *sum = sum.saturating_add(meter.read(load).try_into().unwrap_or(u64::MAX));
-        }
-    }
-}
+pub(crate) struct Charge(pub Box<[(Kind, Load)]>);
 
 /// One namespace's quotas and what its pods hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Account {
     pub quotas: BTreeMap<String, Quota>,
     /// With no zeroes, so that equal holdings give equal accounts.
-    spent: BTreeMap<Scopes, [u128; Meter::ALL.len()]>,
+    spent: BTreeMap<Scopes, BTreeMap<Kind, Sums>>,
 }
 
 impl Account {
@@ -150,21 +187,33 @@ impl Account {
         if !self.spent.contains_key(scopes) {
             self.spent.insert(scopes.clone(), Default::default());
         }
-        for (spent, amount) in self.spent.get_mut(scopes).into_iter().flatten().zip(charge.0) {
-            *spent = operation(*spent, amount.into());
+        let Some(by_kind) = self.spent.get_mut(scopes) else { return };
+        for (kind, load) in &charge.0 {
+            let (sums, more) = (by_kind.entry(*kind).or_default(), Sums::from(*load));
+            sums.memory = operation(sums.memory, more.memory);
+            sums.compute = operation(sums.compute, more.compute);
+            sums.count = operation(sums.count, more.count);
         }
-        self.spent.retain(|_, spent| spent.iter().any(|it| *it > 0));
+        by_kind.retain(|_, sums| *sums != Sums::default());
+        self.spent.retain(|_, by_kind| !by_kind.is_empty());
     }
 
     pub fn allowances(&self, scopes: &Scopes) -> Vec<Allowance> {
+        let quotas = || self.quotas.iter().filter(|(_, quota)| quota.covers(scopes));
+        let profile = |cap: &Cap| match cap.meter.dimension {
+            Dimension::CountOf(profile) => Some(profile),
+            _ => None,
+        };
+        let apart: Vec<_> = quotas().flat_map(|it| &it.1.caps).filter_map(profile).collect();
         let mut allowances = Vec::new();
-        for (name, quota) in self.quotas.iter().filter(|(_, quota)| quota.covers(scopes)) {
+        for (name, quota) in quotas() {
             for cap in &quota.caps {
+                let (quota_name, cap, apart) = (name.clone(), cap.clone(), apart.clone());
+                let blank = Allowance { quota: quota_name, cap, spent: 0, apart };
                 let covered = self.spent.iter().filter(|(scopes, _)| quota.covers(scopes));
-                let counted = covered.flat_map(|(_, spent)| Meter::ALL.iter().zip(spent));
-                let counted = counted.filter(|(meter, _)| **meter == cap.meter);
-                let left = cap.limit.saturating_sub(counted.map(|(_, spent)| spent).sum());
-                allowances.push(Allowance { quota: name.clone(), cap: cap.clone(), left });
+                let held = covered.flat_map(|(_, by_kind)| by_kind);
+                let spent = held.map(|(kind, sums)| blank.read_sums(*kind, *sums)).sum();
+                allowances.push(Allowance { spent, ..blank });
             }
         }
         allowances

@@ -25,6 +25,9 @@ pub struct Report {
     /// Resources that the kubelet still takes for another plugin's, and would fail a pod for.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub retiring: BTreeSet<String>,
+    /// Why the agent cannot prepare containers, though it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
 }
 
 impl Record for Report {

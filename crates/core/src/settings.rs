@@ -45,6 +45,8 @@ struct CardRule {
     memory_overcommit: Option<Overcommit>,
     #[serde(rename = "reserveMiB")]
     reserve: Option<Mib>,
+    /// Whether a share that no card has room for takes a whole MIG instance.
+    instances_take_shares: Option<bool>,
 }
 
 /// How many times its memory a card's shares may book, in thousandths.
@@ -93,6 +95,8 @@ pub struct Settings {
     pub ignored_xids: Vec<u64>,
     /// Where shares are booked, and not enforced.
     pub uncapped_namespaces: Vec<String>,
+    /// Whether a share is held to its compute on an idle card too.
+    pub hard_compute_cap: bool,
     cards: Vec<CardRule>,
     nodes: Vec<NodeOverride>,
 }
@@ -105,9 +109,24 @@ impl Default for Settings {
             vendor_labels: true,
             ignored_xids: APPLICATION_XIDS.into(),
             uncapped_namespaces: Vec::new(),
+            hard_compute_cap: false,
             cards: Vec::new(),
             nodes: Vec::new(),
         }
+    }
+}
+
+/// What the settings can select a node and its cards by.
+pub struct KnownNode<'a> {
+    pub name: &'a str,
+    pub labels: &'a BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+}
+
+impl NodeOverride {
+    fn selects(&self, name: &str, labels: &BTreeMap<String, String>) -> bool {
+        self.names.as_ref().is_none_or(|names| names.iter().any(|it| it == name))
+            && self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
     }
 }
 
@@ -121,23 +140,58 @@ impl Settings {
     /// With the overrides that match the node folded in. A later one wins.
     pub fn for_node(&self, name: &str, labels: &BTreeMap<String, String>) -> Self {
         let mut settings = Self { nodes: Vec::new(), ..self.clone() };
-        for node in &self.nodes {
-            let is_named =
-                node.names.as_ref().is_none_or(|names| names.iter().any(|it| it == name));
-            if is_named && node.selector.iter().all(|(key, value)| labels.get(key) == Some(value)) {
-                settings.mig_strategy = node.mig_strategy.unwrap_or(settings.mig_strategy);
-                settings.amd_strategy = node.amd_strategy.unwrap_or(settings.amd_strategy);
-                settings.cards.extend(node.cards.iter().cloned());
-            }
+        for node in self.nodes.iter().filter(|node| node.selects(name, labels)) {
+            settings.mig_strategy = node.mig_strategy.unwrap_or(settings.mig_strategy);
+            settings.amd_strategy = node.amd_strategy.unwrap_or(settings.amd_strategy);
+            settings.cards.extend(node.cards.iter().cloned());
         }
         settings
+    }
+
+    /// What the rules name that the cluster does not have, so that they do nothing.
+    pub fn idle_rules(&self, nodes: &[KnownNode]) -> Vec<String> {
+        let of_cards = |path: &str, rules: &[CardRule], nodes: &[&KnownNode]| {
+            let devices = || nodes.iter().flat_map(|node| &node.devices);
+            let mut found = Vec::new();
+            for (at, rule) in rules.iter().enumerate().filter(|_| devices().next().is_some()) {
+                let ids =
+                    rule.ids.iter().flatten().filter(|id| !devices().any(|it| it.answers_to(id)));
+                let indexes = rule
+                    .indexes
+                    .iter()
+                    .flatten()
+                    .filter(|at| !devices().any(|it| it.index == **at));
+                let missing =
+                    ids.map(ToString::to_string).chain(indexes.map(|it| it.0.to_string()));
+                found.extend(missing.map(|card| {
+                    format!("{path}.cards[{at}] names the card {card}, which none of its nodes has")
+                }));
+            }
+            found
+        };
+        let mut found = of_cards("gpus", &self.cards, &nodes.iter().collect::<Vec<_>>());
+        for (at, rule) in self.nodes.iter().enumerate() {
+            let (path, before) = (format!("gpus.nodes[{at}]"), found.len());
+            let missing =
+                rule.names.iter().flatten().filter(|name| nodes.iter().all(|it| it.name != *name));
+            found.extend(
+                missing.map(|name| format!("{path} names the node {name}, which does not exist")),
+            );
+            let selected: Vec<_> =
+                nodes.iter().filter(|it| rule.selects(it.name, it.labels)).collect();
+            if selected.is_empty() && found.len() == before {
+                found.push(format!("{path} selects no node"));
+            }
+            found.extend(of_cards(&path, &rule.cards, &selected));
+        }
+        found
     }
 
     /// Turns one vendor's devices, as their driver reports them, into what the node offers.
     /// Returns why, if some cannot be offered as the settings ask.
     ///
     /// It never makes a device unhealthy, which would keep the pods that have it from restarting.
-    pub fn apply(&self, devices: &mut [&mut Device]) -> Option<String> {
+    pub fn apply(&self, devices: &mut [&mut Device], host_memory: Mib) -> Option<String> {
         let has_slots = |card: &Device| {
             !matches!(self.last(card, |rule| rule.mode), Some(Use::Host | Use::Dra))
         };
@@ -152,6 +206,7 @@ impl Settings {
             )
         });
         for device in devices {
+            self.measure(device, host_memory);
             self.apply_to(device);
             let has_no_size = device.memory == Mib(0) && device.slots + device.claims > 0;
             if has_no_size {
@@ -162,6 +217,11 @@ impl Settings {
             }
             if has_no_size || flaw.is_some() && device.parent.is_some() && device.mode != Mode::Dra
             {
+                let why = match has_no_size {
+                    true => "it reports no memory size",
+                    false => "migStrategy is single, and the node's instances are not all alike",
+                };
+                device.unoffered = (device.mode != Mode::Host).then(|| why.to_owned());
                 (device.mode, device.slots, device.claims) = (Mode::Host, 0, 0);
             }
         }
@@ -171,6 +231,19 @@ impl Settings {
     /// What the last rule for `device` that sets this key says.
     fn last<T>(&self, device: &Device, key: impl Fn(&CardRule) -> Option<T>) -> Option<T> {
         self.cards.iter().rev().filter(|rule| rule.matches(device)).find_map(key)
+    }
+
+    /// An NVIDIA card that reports no size uses the host's memory. What a program takes of that
+    /// is not all seen by the driver, so the card is shared only if a rule gives it a size.
+    fn measure(&self, device: &mut Device, host_memory: Mib) {
+        match self.last(device, |rule| rule.memory) {
+            _ if !device.memory.is_zero() => {}
+            Some(size) => device.memory = Mib(size.get()),
+            None if device.vendor == Vendor::Nvidia && device.mode == Mode::Shared => {
+                (device.memory, device.mode) = (host_memory, Mode::Whole);
+            }
+            None => {}
+        }
     }
 
     fn apply_to(&self, device: &mut Device) {
@@ -192,15 +265,15 @@ impl Settings {
             (Mode::Mig, _) => (Mode::Mig, 0),
             (_, Use::Dra) => (Mode::Dra, 0),
             (_, Use::Host) => (Mode::Host, 0),
-            _ if is_instance && self.mig_strategy == MigStrategy::None => (Mode::Host, 0),
+            _ if is_instance && self.mig_strategy == MigStrategy::None => {
+                device.unoffered = Some("migStrategy is none".to_owned());
+                (Mode::Host, 0)
+            }
             (Mode::Shared, Use::Shared) if !device.offered_by_profile => (Mode::Shared, slots),
             _ => (Mode::Whole, 1),
         };
-        if let Some(size) =
-            self.last(device, |rule| rule.memory).filter(|_| device.memory.is_zero())
-        {
-            device.memory = Mib(size.get());
-        }
+        device.takes_shares =
+            is_instance && self.last(device, |rule| rule.instances_take_shares) == Some(true);
         let overcommit = self.last(device, |rule| rule.memory_overcommit);
         device.overcommitted =
             overcommit.filter(|_| device.mode == Mode::Shared).and_then(|it| it.of(device.memory));
@@ -241,7 +314,7 @@ mod tests {
         let labels = [("pool".to_owned(), node.to_owned())].into();
         let settings =
             serde_json::from_value::<Settings>(settings).unwrap().for_node(node, &labels);
-        let complaint = settings.apply(&mut devices.iter_mut().collect::<Vec<_>>());
+        let complaint = settings.apply(&mut devices.iter_mut().collect::<Vec<_>>(), Mib(0));
         let spell = |it: &Device| {
             let name = it.offered_profile().map_or("gpu".to_owned(), |it| format!("mig-{it}"));
             format!("{} {} {name}", it.mode, it.slots)
@@ -292,7 +365,7 @@ mod tests {
             let mut device = cards(&[24000]).devices.remove(0);
             serde_json::from_value::<Settings>(json!({"cards": [rule]}))
                 .ok()?
-                .apply(&mut [&mut device]);
+                .apply(&mut [&mut device], Mib(0));
             Some(device.bookable().0)
         };
         assert_eq!(bookable(json!({})), Some(24000));
@@ -303,16 +376,34 @@ mod tests {
     }
 
     #[test]
-    fn a_configured_size_serves_only_a_card_that_reports_none() {
-        let size = |settings: Value, reported| {
+    fn a_card_that_reports_no_size_goes_whole_unless_a_rule_gives_it_one() {
+        let size = |settings: Value, reported, host| {
             let mut device = cards(&[reported]).devices.remove(0);
-            serde_json::from_value::<Settings>(settings).unwrap().apply(&mut [&mut device]);
-            (device.memory.0, device.slots > 0)
+            let settings = serde_json::from_value::<Settings>(settings).unwrap();
+            settings.apply(&mut [&mut device], Mib(host));
+            (device.memory.0, device.slots)
         };
         let sized = json!({"cards": [{"memoryMiB": 500}]});
+        assert_eq!([size(sized.clone(), 0, 900), size(sized, 100, 900)], [(500, 10), (100, 10)]);
+        assert_eq!([size(json!({}), 0, 900), size(json!({}), 0, 0)], [(900, 1), (0, 0)]);
+    }
+
+    #[test]
+    fn a_rule_that_names_nothing_is_found() {
+        let settings = json!({"cards": [{"ids": ["0", "GPU-gone"]}], "nodes": [
+            {"names": ["ash", "ahs"], "cards": [{"indexes": [1, 2]}]},
+            {"selector": {"pool": "none"}},
+        ]});
+        let (labels, devices) = (BTreeMap::new(), cards(&[100; 2]).devices);
+        let ash = KnownNode { name: "ash", labels: &labels, devices };
         assert_eq!(
-            [size(sized.clone(), 0), size(sized, 100), size(json!({}), 0)],
-            [(500, true), (100, true), (0, false)]
+            serde_json::from_value::<Settings>(settings).unwrap().idle_rules(&[ash]),
+            [
+                "gpus.cards[0] names the card GPU-gone, which none of its nodes has",
+                "gpus.nodes[0] names the node ahs, which does not exist",
+                "gpus.nodes[0].cards[0] names the card 2, which none of its nodes has",
+                "gpus.nodes[1] selects no node",
+            ]
         );
     }
 }

@@ -40,6 +40,9 @@ pub struct Status {
     /// Those whose driver answers.
     pub cards: BTreeMap<DeviceId, CardUse>,
     pub findings: Vec<Finding>,
+    /// By pod and container, why nothing holds it to its share.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unenforced: BTreeMap<PodUid, BTreeMap<String, String>>,
 }
 
 impl Record for Status {

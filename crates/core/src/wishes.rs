@@ -8,11 +8,35 @@ use crate::units::Compute;
 pub(crate) const NUMA_BIND: &str = "nvidia.com/numa-bind";
 pub const GROUP_POLICY: &str = "volcano.sh/vgpu-podgroup-policy";
 
+pub(crate) const MODE: &str = "nvidia.com/vgpu-mode";
+const VOLCANO_MODE: &str = "volcano.sh/vgpu-mode";
+const NODE_POLICY: &str = "hami.io/node-scheduler-policy";
+const CARD_POLICY: &str = "hami.io/gpu-scheduler-policy";
+const WEIGHTS: &str = "hami.io/device-scoring-weights";
+const CORE_LIMIT: &str = "tencent.com/vcuda-core-limit";
+
+/// Every annotation that is read.
+pub fn keys() -> impl Iterator<Item = &'static str> + Clone {
+    let single = [
+        NUMA_BIND,
+        GROUP_POLICY,
+        MODE,
+        VOLCANO_MODE,
+        NODE_POLICY,
+        CARD_POLICY,
+        WEIGHTS,
+        CORE_LIMIT,
+    ];
+    LISTS.iter().flat_map(|(keys, ..)| *keys).chain(single)
+}
+
 /// Whether a pod takes MIG instances.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Instances {
-    /// If it names a memory size, and no shared card has room.
+    /// As a last resort, and only those that the administrator has opened to shares.
     #[default]
+    WhereAllowed,
+    /// If it names a memory size, and no shared card has room.
     AsLastResort,
     Never,
     Only,
@@ -71,28 +95,25 @@ impl Wishes {
                 let warning = || format!("{text:?} counts as false; write \"true\" to bind");
                 return Ok((!self.numa_bound && !is_false).then(warning));
             }
-            "nvidia.com/vgpu-mode" | "volcano.sh/vgpu-mode" => return self.take_modes(text),
+            MODE | VOLCANO_MODE => return self.take_modes(text),
             GROUP_POLICY if text == "spread" => self.apart = true,
             GROUP_POLICY if !text.is_empty() => return Err(unknown("spread")),
-            "hami.io/node-scheduler-policy" if !text.is_empty() => {
+            NODE_POLICY if !text.is_empty() => {
                 self.policy.node = Some(text.parse()?);
             }
-            "hami.io/gpu-scheduler-policy" => {
+            CARD_POLICY => {
                 selection::items(text).try_for_each(|word| self.take_card_policy(word))?;
             }
-            "hami.io/device-scoring-weights" if !text.is_empty() => {
+            WEIGHTS if !text.is_empty() => {
                 self.policy.weights = text.parse::<Weights>()?;
             }
-            "tencent.com/vcuda-core-limit" => {
+            CORE_LIMIT => {
                 let percent: u64 =
                     text.parse().map_err(|_| unknown("a whole number of percent"))?;
                 self.ceiling =
                     Some(Compute::from_percent(percent.try_into().unwrap_or(100).min(100)));
             }
-            _ => {
-                self.lists.extend(List::parse(key, text)?);
-                return Ok(misspelt_list(key).map(|meant| format!("it is ignored; {meant}")));
-            }
+            _ => self.lists.extend(List::parse(key, text)?),
         }
         Ok(None)
     }
@@ -101,6 +122,7 @@ impl Wishes {
         let is_known = |mode: &&str| ["hami-core", "mig"].contains(mode);
         let has = |wanted| selection::items(text).any(|mode| mode == wanted);
         let wanted = match (has("hami-core"), has("mig")) {
+            (true, true) if self.instances == Instances::WhereAllowed => Instances::AsLastResort,
             (true, true) => self.instances,
             (true, false) => Instances::Never,
             (false, true) => Instances::Only,
@@ -108,7 +130,8 @@ impl Wishes {
                 return Err(format!("{text:?} allows no card; write hami-core, mig or both"));
             }
         };
-        if self.instances != Instances::AsLastResort && self.instances != wanted {
+        if matches!(self.instances, Instances::Never | Instances::Only) && self.instances != wanted
+        {
             return Err("the pod's other vgpu-mode rules this one out; keep one".to_owned());
         }
         self.instances = wanted;
@@ -132,16 +155,6 @@ impl Wishes {
         }
         Ok(())
     }
-}
-
-/// The vendors spell the same list differently, which invites a key that nothing reads.
-fn misspelt_list(key: &str) -> Option<String> {
-    let (domain, name) = key.split_once('/').filter(|(_, name)| name.contains("use-"))?;
-    let keys = || LISTS.iter().flat_map(|(keys, ..)| keys);
-    let of_domain = keys().filter_map(|it| it.strip_prefix(domain)?.strip_prefix('/'));
-    let known: Vec<_> = of_domain.collect();
-    let is_about_gpus = name.contains("gpu") && !known.is_empty();
-    (is_about_gpus && !known.contains(&name)).then(|| format!("write one of {}", known.join(", ")))
 }
 
 #[cfg(test)]
@@ -182,8 +195,6 @@ mod tests {
         let cases = [
             (NUMA_BIND, "yes", "counts as false"),
             ("nvidia.com/vgpu-mode", "hami-core,mps", "\"mps\""),
-            ("amd.com/nouse-gpuuuid", "GPU-a", "nouse-gpu-uuid"),
-            ("nvidia.com/use-gpuindex", "0", "use-gpuindexes"),
         ];
         for (key, text, warning) in cases {
             assert!(read(key, text).unwrap().1[0].contains(warning), "{key}");

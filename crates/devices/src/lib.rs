@@ -75,8 +75,10 @@ pub struct Scan {
 impl Scan {
     /// Decides how each device is offered.
     pub fn under(mut self, settings: &Settings) -> Self {
-        self.unoffered = settings
-            .apply(&mut self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect::<Vec<_>>());
+        let host = rustix::system::sysinfo();
+        let host_memory = Mib::within_bytes(host.totalram.saturating_mul(host.mem_unit.into()));
+        let mut devices: Vec<_> = self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect();
+        self.unoffered = settings.apply(&mut devices, host_memory);
         self
     }
 }

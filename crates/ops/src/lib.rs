@@ -7,11 +7,4 @@ pub mod page;
 pub mod plan;
 pub mod snapshot;
 
-/// The first few, and how many more there are.
-pub fn abridged<T: AsRef<str>>(items: &[T], most: usize) -> String {
-    let shown: Vec<_> = items.iter().take(most).map(AsRef::as_ref).collect();
-    match items.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
+pub use aliquot_cluster::abridged;

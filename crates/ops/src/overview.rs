@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use aliquot_cluster::view::NodeView;
+use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_cluster::{claim, node, pod};
 use aliquot_core::dialect::Dialects;
+use aliquot_core::inventory::Vendor;
 use aliquot_core::ledger::{PodRef, PodState};
 use aliquot_core::units::Mib;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -45,9 +46,19 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub fn of<'a>(nodes: impl IntoIterator<Item = &'a NodeView>) -> Self {
+    /// For the vendors that have any.
+    pub fn by_vendor<'a>(
+        cards: impl IntoIterator<Item = &'a CardView> + Clone,
+    ) -> impl Iterator<Item = (Vendor, Self)> {
+        let of = move |vendor| {
+            (vendor, Self::of(cards.clone().into_iter().filter(|it| it.vendor == vendor)))
+        };
+        Vendor::ALL.into_iter().map(of).filter(|(_, all)| all.cards > 0)
+    }
+
+    pub fn of<'a>(cards: impl IntoIterator<Item = &'a CardView>) -> Self {
         let mut all = Self::default();
-        for card in nodes.into_iter().flat_map(|node| &node.cards) {
+        for card in cards {
             all.cards += 1;
             all.idle += usize::from(card.pods.is_empty() && !card.free.memory.is_zero());
             all.out += usize::from(card.fault.is_some() || card.cordoned);
@@ -96,7 +107,9 @@ impl Overview {
                 _ if pod::node_name(it).is_none() && !snapshot.claims_of(it).is_empty() => {
                     refusal().to_owned()
                 }
-                PodState::Unassigned(stray) if !stray.has_run && names.contains(&*stray.node) => {
+                PodState::Unassigned(stray)
+                    if !stray.legacy.has_run() && names.contains(&*stray.node) =>
+                {
                     format!("it is on {}, and has been given no cards", stray.node)
                 }
                 _ => return None,

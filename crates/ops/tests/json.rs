@@ -23,7 +23,8 @@ fn documented(command: &str) -> Option<Value> {
 fn top_has_the_documented_fields() {
     let amount = |memory, it| Amount { memory: Mib(memory), compute: Compute::from_percent(it) };
     let (booked, used) = (amount(8000, 30), Some(Use { memory: Mib(3500), percent: Some(20) }));
-    let containers = vec![Occupant { name: "main".into(), position: 0, booked, used }];
+    let containers =
+        vec![Occupant { name: "main".into(), position: 0, booked, used, unenforced: None }];
     let pod = Holder { namespace: "ml".into(), name: "notebook".into(), booked, used, containers };
     let card = CardView {
         uuid: DeviceId(CARD.into()),
@@ -33,6 +34,7 @@ fn top_has_the_documented_fields() {
         profile: None,
         mode: Mode::Shared,
         slots: 10,
+        unoffered: None,
         fault: None,
         cordoned: false,
         memory: Mib(24000),
@@ -64,6 +66,7 @@ fn explain_has_the_documented_fields() {
         summary: SENTENCE.into(),
         asks: [("main".into(), SENTENCE.into())].into(),
         containers: [("main".into(), vec![card])].into(),
+        unenforced: [("main".into(), SENTENCE.into())].into(),
         refusals: vec![Refusal { cause: SENTENCE.into(), nodes: vec!["ash".into()] }],
         remedies: vec![Remedy { change: SENTENCE.into(), node: "ash".into() }],
     };

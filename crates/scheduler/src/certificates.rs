@@ -95,8 +95,10 @@ pub async fn establish(scheduler: &Scheduler) -> anyhow::Result<RustlsConfig> {
 pub async fn maintain(scheduler: &Scheduler, tls: &RustlsConfig) -> anyhow::Result<()> {
     let ours =
         || watcher::Config::default().fields(&format!("metadata.name={}", scheduler.config.name));
-    let secret_changes = watcher(secrets(scheduler), ours()).default_backoff().map(drop);
-    let webhook_changes = watcher(webhooks(scheduler), ours()).default_backoff().map(drop);
+    let secret_changes =
+        watcher(secrets(scheduler), ours()).backoff(aliquot_daemon::backoff()).map(drop);
+    let webhook_changes =
+        watcher(webhooks(scheduler), ours()).backoff(aliquot_daemon::backoff()).map(drop);
     let mut changes =
         std::pin::pin!(stream::select(secret_changes, webhook_changes).ready_chunks(64));
     let mut served = Vec::new();

@@ -9,7 +9,7 @@ use aliquot_cluster::pod;
 use aliquot_cluster::spec::{self, PodReading, Refused};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::PodUid;
-use aliquot_core::ledger::{Ledger, PodRef, Rejection};
+use aliquot_core::ledger::{Ledger, Offer, PodRef, Rejection};
 use aliquot_core::placement::Cause;
 use aliquot_core::record::Record;
 use anyhow::Context;
@@ -59,6 +59,11 @@ impl<'a> NodesCall<'a> {
 
 type BadCall = (StatusCode, String);
 
+/// kube-scheduler passes a reason to its event recorder as a format, which garbles a `%`.
+fn for_event(reason: impl ToString) -> String {
+    reason.to_string().replace('%', " percent")
+}
+
 #[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct FilterReply {
@@ -80,7 +85,7 @@ async fn filter(
     let refused = &mut reply.failed_and_unresolvable_nodes;
     let mut refuse_everywhere = |why: &str| {
         scheduler.metrics.refuse([Cause::Request]);
-        refused.extend(node_names.iter().map(|node| (node.to_string(), why.to_owned())));
+        refused.extend(node_names.iter().map(|node| (node.to_string(), for_event(why))));
     };
     match read(&scheduler, &pod) {
         Err(why) => refuse_everywhere(&why.to_string()),
@@ -91,7 +96,7 @@ async fn filter(
                 ledger.steer(&pod::uid(&pod), &request, &node_names, Instant::now())
             };
             let steered =
-                if is_ours_to_choose { scheduler.as_leader(steer).await.ok() } else { None };
+                if is_ours_to_choose { scheduler.state.as_leader(steer).await.ok() } else { None };
             reply.node_names =
                 steered.unwrap_or_else(|| node_names.into_iter().map(String::from).collect());
         }
@@ -99,14 +104,14 @@ async fn filter(
             let applicant = pod::applicant(&pod, reading.request);
             let filter =
                 |ledger: &mut Ledger| ledger.filter(applicant, &node_names, Instant::now());
-            match scheduler.as_leader(filter).await {
+            match scheduler.state.as_leader(filter).await {
                 Ok(Ok(nodes)) => reply.node_names = nodes,
                 Ok(Err(rejections)) => {
                     scheduler.metrics.refuse(rejections.iter().filter_map(Rejection::cause));
                     for (node, why) in node_names.into_iter().zip(rejections) {
                         let is_kept = why == Rejection::Nominated;
                         if is_kept { &mut reply.failed_nodes } else { &mut *refused }
-                            .insert(node.to_owned(), why.to_string());
+                            .insert(node.to_owned(), for_event(why));
                     }
                 }
                 Err(error) => reply.error = error.to_string(),
@@ -131,7 +136,7 @@ async fn prioritize(
 ) -> Result<Json<Vec<Priority>>, BadCall> {
     let call = NodesCall::read(&body)?;
     let rank = |ledger: &mut Ledger| ledger.rank(&pod::uid(&call.pod), &call.node_names);
-    let ranked = scheduler.as_leader(rank).await.unwrap_or_default();
+    let ranked = scheduler.state.as_leader(rank).await.unwrap_or_default();
     // The protocol has only eleven scores, so each covers twice the nodes of the one above it.
     let score = |rank: usize| TOP_SCORE.saturating_sub(usize::BITS - rank.leading_zeros());
     let priority = |(rank, host)| Priority { host, score: score(rank) };
@@ -143,11 +148,11 @@ struct PreemptCall {
     #[serde(rename = "Pod")]
     pod: Pod,
     #[serde(flatten)]
-    offer: Offer,
+    offers: Offers,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Offer {
+struct Offers {
     #[serde(rename = "NodeNameToMetaVictims")]
     victims: BTreeMap<String, Victims>,
 }
@@ -157,7 +162,7 @@ struct Victims {
     #[serde(rename = "Pods")]
     pods: Vec<Victim>,
     #[serde(rename = "NumPDBViolations")]
-    over_budget: u64,
+    breaches: usize,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -171,25 +176,32 @@ struct Victim {
 async fn preempt(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<PreemptCall>,
-) -> Json<Offer> {
-    let PreemptCall { pod, offer } = call;
+) -> Json<Offers> {
+    let PreemptCall { pod, offers } = call;
     let request = match read(&scheduler, &pod) {
-        Ok(reading) if reading.request.is_empty() => return Json(offer),
+        Ok(reading) if reading.request.is_empty() => return Json(offers),
         Ok(reading) if reading.missing_counts.is_empty() => reading.request,
-        _ => return Json(Offer { victims: BTreeMap::new() }),
+        _ => return Json(Offers { victims: BTreeMap::new() }),
     };
-    let offers = offer.victims.into_iter().filter(|(_, victims)| victims.over_budget == 0);
-    let offers = offers.map(|(node, it)| (node, it.pods.into_iter().map(|it| it.uid).collect()));
+    let offers = offers.victims.into_iter().map(|(node, Victims { pods, breaches })| Offer {
+        node,
+        victims: pods.into_iter().map(|it| it.uid).collect(),
+        breaches,
+    });
     let applicant = pod::applicant(&pod, request);
     let amend = |ledger: &mut Ledger| ledger.amend_victims(&applicant, offers.collect());
-    let amended = scheduler.as_leader(amend).await.unwrap_or_default();
-    let spell = |(node, uids): (String, Vec<PodUid>)| {
-        (
-            node,
-            Victims { pods: uids.into_iter().map(|uid| Victim { uid }).collect(), over_budget: 0 },
-        )
+    let amended = scheduler.state.as_leader(amend).await.unwrap_or_default();
+    // kube-scheduler's own event, on each victim, says nothing of budgets.
+    if amended.iter().map(|it| it.breaches).min() > Some(0) {
+        let note = "pods are preempted for it against their disruption budget, as no others would make room";
+        tokio::spawn(async move {
+            upkeep::tell(&scheduler, &pod::reference(&pod), "PreemptionBreaksBudget", note).await
+        });
+    }
+    let spell = |Offer { node, victims, breaches }| {
+        (node, Victims { pods: victims.into_iter().map(|uid| Victim { uid }).collect(), breaches })
     };
-    Json(Offer { victims: amended.into_iter().map(spell).collect() })
+    Json(Offers { victims: amended.into_iter().map(spell).collect() })
 }
 
 #[derive(Deserialize)]
@@ -214,8 +226,10 @@ async fn bind(
 ) -> Json<BindReply> {
     let _timed = Stopwatch::start(&scheduler.metrics.bind);
     let pod = PodRef { uid: call.pod_uid, namespace: call.pod_namespace, name: call.pod_name };
-    let error =
-        bind_pod(&scheduler, &pod, &call.node).await.err().map(|error| format!("{error:#}"));
+    let error = bind_pod(&scheduler, &pod, &call.node)
+        .await
+        .err()
+        .map(|error| for_event(format!("{error:#}")));
     if let Some(error) = &error {
         tracing::warn!(pod.namespace, pod.name, call.node, error, "not bound");
     }
@@ -224,7 +238,8 @@ async fn bind(
 
 async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Result<()> {
     let pods = Api::<Pod>::namespaced(scheduler.client.clone(), &pod.namespace);
-    let verdict = scheduler.as_leader(|ledger| ledger.bind(&pod.uid, node, Instant::now())).await?;
+    let verdict =
+        scheduler.state.as_leader(|ledger| ledger.bind(&pod.uid, node, Instant::now())).await?;
     let record = match verdict {
         Ok(assignment) => Some(assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.

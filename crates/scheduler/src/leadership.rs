@@ -6,7 +6,6 @@
 use std::future::pending;
 use std::pin::pin;
 
-use aliquot_core::ledger::Ledger;
 use anyhow::Context;
 use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -14,19 +13,11 @@ use kube::Api;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::sync::Semaphore;
 
+use crate::state::Role;
 use crate::{Scheduler, upkeep, watch};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Role {
-    /// Until all the lists are in, a full card would look free.
-    #[default]
-    Reading,
-    Follower,
-    Leader,
-}
-
 /// One unbroken hold of the lease.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Term {
     holder: String,
     transitions: Option<i32>,
@@ -44,7 +35,7 @@ fn terms(scheduler: &Scheduler) -> impl Stream<Item = Option<Term>> {
         return stream::iter([Some(Term::default())]).chain(stream::pending()).left_stream();
     };
     let leases = Api::<Lease>::namespaced(scheduler.client.clone(), &scheduler.config.namespace);
-    let changes = watcher::watch_object(leases, name).default_backoff();
+    let changes = watcher::watch_object(leases, name).backoff(aliquot_daemon::backoff());
     let term = async |change: watcher::Result<Option<Lease>>| {
         let warn =
             |error: &_| tracing::warn!(%error, "watching the lease failed, and is tried again");
@@ -62,6 +53,8 @@ pub async fn serve_terms(scheduler: &Scheduler) -> anyhow::Result<()> {
         let term = current.context("the watch of the lease ended")?;
         let mut changes = terms.by_ref().filter(|next| std::future::ready(*next != term));
         current = tokio::select! {
+            biased;
+            () = scheduler.state.spoilt.notified() => Some(term.clone()),
             ended = serve(scheduler, term.is_some()) => return ended,
             next = changes.next() => next,
         };
@@ -69,19 +62,18 @@ pub async fn serve_terms(scheduler: &Scheduler) -> anyhow::Result<()> {
 }
 
 async fn serve(scheduler: &Scheduler, leads: bool) -> anyhow::Result<()> {
-    scheduler.role.send_replace(Role::Reading);
-    *scheduler.ledger() = Ledger::new(scheduler.config.policy);
+    scheduler.state.clear(&mut scheduler.ledger());
     let lists = Semaphore::new(0);
     let duties = async {
         lists.acquire_many(watch::KINDS).await?.forget();
         let role = if leads { Role::Leader } else { Role::Follower };
-        scheduler.role.send_replace(role);
+        scheduler.state.role.send_replace(role);
         tracing::info!(?role, "read the cluster");
         if leads { upkeep::lead(scheduler).await } else { upkeep::follow(scheduler).await }
     };
     // Only Volcano asks a follower about room.
     if !leads && scheduler.config.volcano_address.is_none() {
-        scheduler.role.send_replace(Role::Follower);
+        scheduler.state.role.send_replace(Role::Follower);
         return pending().await;
     }
     tokio::select! {

@@ -10,28 +10,23 @@ mod http;
 mod leadership;
 mod metrics;
 mod probes;
+mod state;
 mod upkeep;
 mod volcano;
 mod watch;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, MutexGuard};
 
 use aliquot_core::dialect::Dialects;
 use aliquot_core::ledger::Ledger;
 use aliquot_core::placement::Policy;
-use anyhow::{Context, ensure};
 use kube::Client;
-use leadership::Role;
 pub use metrics::Metrics;
-use tokio::time::timeout;
+use state::State;
 
 /// Two of the largest objects that the API server takes, or the names of a very large fleet.
 const MAX_BODY_BYTES: usize = 16 << 20;
-
-/// kube-scheduler knows that it leads a moment before we do, and our books then take a while.
-const TAKEOVER_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -57,26 +52,13 @@ pub struct Config {
 struct Scheduler {
     config: Config,
     client: Client,
-    ledger: Mutex<Ledger>,
-    role: tokio::sync::watch::Sender<Role>,
+    state: State,
     metrics: Metrics,
 }
 
 impl Scheduler {
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Decides on whole books, as the leader, or not at all.
-    async fn as_leader<T>(&self, decide: impl FnOnce(&mut Ledger) -> T) -> anyhow::Result<T> {
-        let mut role = self.role.subscribe();
-        let _ = timeout(TAKEOVER_PATIENCE, role.wait_for(|it| *it == Role::Leader)).await;
-        let mut ledger = self.ledger();
-        ensure!(
-            *role.borrow() == Role::Leader,
-            "this replica of Aliquot does not lead, or is still reading the cluster"
-        );
-        Ok(decide(&mut ledger))
+        self.state.ledger()
     }
 }
 
@@ -86,12 +68,8 @@ pub async fn run(
     config: Config,
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> anyhow::Result<()> {
-    let mut connection = kube::Config::infer().await.context("connecting to Kubernetes")?;
-    // Its retries last minutes, by when the ledger has taken a write for settled. And to it, a
-    // disruption budget's refusal is only a reason to try again.
-    connection.default_retry = false;
-    let (client, (ledger, role, metrics)) = (Client::try_from(connection)?, Default::default());
-    let scheduler = Arc::new(Scheduler { config, client, ledger, role, metrics });
+    let (client, state) = (aliquot_daemon::connect().await?, State::new(config.policy));
+    let scheduler = Arc::new(Scheduler { config, client, state, metrics: Metrics::default() });
     // In tasks of their own, so that no work on the books keeps a call from being accepted.
     tokio::select! {
         ended = tokio::spawn(extender::serve(scheduler.clone())) => ended?,

@@ -18,8 +18,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
 
-use crate::leadership::Role;
-use crate::{Scheduler, http};
+use crate::Scheduler;
+use crate::state::Role;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -98,13 +98,14 @@ impl Drop for Stopwatch<'_> {
 
 pub(crate) async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let scrape = async |scheduler: State<Arc<Scheduler>>| {
-        let (metrics, leads) = (&scheduler.metrics, *scheduler.role.borrow() == Role::Leader);
+        let (metrics, leads) = (&scheduler.metrics, *scheduler.state.role.borrow() == Role::Leader);
         let waiting = if leads { scheduler.ledger().waiting() } else { 0 };
         metrics.waiting.set(waiting.try_into().unwrap_or(i64::MAX));
         metrics.leads.set(leads.into());
         ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], metrics.text())
     };
     let address = scheduler.config.metrics_address;
-    let routes = Router::new().route("/metrics", get(scrape));
-    http::serve(address, format!("listening on {address} for Prometheus"), routes, scheduler).await
+    let routes =
+        aliquot_daemon::guarded(Router::new().route("/metrics", get(scrape)), &scheduler.client);
+    aliquot_daemon::serve_https(address, routes.with_state(scheduler)).await
 }

@@ -1,7 +1,7 @@
 //! Volcano's extender protocol, so that it picks only nodes with room.
 //!
 //! Nothing here writes to the cluster. Volcano binds the pod, and late assignment gives it cards.
-//! A caller is not known, so of its word only a pod's UID counts, and the watch says the rest.
+//! Of a caller's word only a pod's UID counts, and the watch says the rest.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::leadership::Role;
+use crate::state::Role;
 use crate::{Scheduler, http};
 
 /// Volcano sees no shares, so it must not evict pods to make room for one.
@@ -30,7 +30,9 @@ pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
         .route("/predicate", post(predicate))
         .route("/allocate", post(allocate))
         .route("/deallocate", post(deallocate));
-    http::serve(address, purpose, routes, scheduler).await
+    // Volcano can be told of no certificate to trust, so this is plain HTTP.
+    http::serve(address, purpose, aliquot_daemon::guarded(routes, &scheduler.client), scheduler)
+        .await
 }
 
 #[derive(Deserialize)]
@@ -66,7 +68,7 @@ fn objection(
         return None;
     }
     let mut ledger = scheduler.ledger();
-    if *scheduler.role.borrow() == Role::Reading {
+    if *scheduler.state.role.borrow() == Role::Reading {
         return Some("Aliquot is still reading the cluster".to_owned());
     }
     ledger.books().node(node).filter(|book| book.has_inventory())?;

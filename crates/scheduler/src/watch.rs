@@ -35,7 +35,8 @@ where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let (api, mut is_first) = (Api::<K>::all(scheduler.client.clone()), true);
-    let (mut events, kind) = (pin!(watcher(api, config).default_backoff()), K::plural(&()));
+    let (mut events, kind) =
+        (pin!(watcher(api, config).backoff(aliquot_daemon::backoff())), K::plural(&()));
     let (mut listed, mut began) = (HashSet::new(), Instant::now());
     while let Some(event) = events.next().await {
         match event {

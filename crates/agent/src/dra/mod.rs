@@ -27,7 +27,7 @@ fn is_needed(agent: &Agent) -> bool {
     let inventory = agent.node().and_then(|it| node::inventory(&it.metadata).ok());
     let devices = inventory.unwrap_or_default().devices;
     devices.iter().any(|device| matches!(device.mode, Mode::Dra | Mode::Draining))
-        || !handover::claims::prepared(&agent.config.host).is_ok_and(|all| all.is_empty())
+        || handover::claims::prepared(&agent.config.host) != Default::default()
         // Its claim may have been allocated just before the card's mode changed.
         || !devices.is_empty() && agent.pods.state().iter().any(|pod| !claim::uses(pod).is_empty())
 }

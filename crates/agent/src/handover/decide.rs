@@ -7,10 +7,12 @@ use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
 use aliquot_core::load::Footprint;
 use aliquot_core::record::RecordError;
+use aliquot_core::units::Compute;
 use aliquot_devices::Gpu;
 use aliquot_usage::{CardLimit, Limits};
 use k8s_openapi::api::core::v1::Pod;
 
+use super::claims::Tangle;
 use super::masks;
 use crate::cdi::{self, Edits};
 use crate::kubelet::checkpoint::Entry;
@@ -22,15 +24,18 @@ pub struct Delivery {
     pub edits: Edits,
     pub limits: Limits,
     pub has_limiter: bool,
+    /// Whether it would lose a cap beside another spec, and the agent is not asked at each start.
+    pub must_be_alone: bool,
     /// The device nodes of each part of a claim, as a container may have only some.
     pub parts: Vec<Vec<cdi::Node>>,
 }
 
 impl Delivery {
-    /// All but the cards' own device nodes. `units` picks those of an AMD share.
+    /// All but the cards' own device nodes. `units` picks those of an AMD share, and `unnamed` is
+    /// the compute of a share that names none.
     pub fn new(
         grants: &[Grant],
-        namespace: &str,
+        (namespace, unnamed): (&str, Compute),
         survey: &Survey,
         units: impl Fn(&Gpu, Share) -> Option<String>,
     ) -> Result<Self, Withheld> {
@@ -45,18 +50,28 @@ impl Delivery {
         edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
         edits.env.push(format!("{VISIBLE_DEVICES}=void"));
         let is_capped = !survey.uncapped_namespaces.iter().any(|it| it == namespace);
+        let hard_cap = |share: &Share| {
+            let is_part = unnamed < share.compute && share.compute < Compute::WHOLE;
+            (survey.hard_compute_cap && is_part).then_some(share.compute)
+        };
         let limit = |(Grant { id, share }, gpu): (&Grant, &&Gpu)| CardLimit {
             id: id.0.clone(),
-            memory_mib: share.memory.0,
+            memory_mib: gpu.device.usable(share.memory).0,
             compute_thousandths: share.compute.0,
-            ceiling_thousandths: share.ceiling.map(|ceiling| ceiling.0),
+            ceiling_thousandths: hard_cap(share).or(share.ceiling).map(|ceiling| ceiling.0),
             compute_units: units(gpu, *share).filter(|_| is_capped),
         };
         let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
         edits.env.extend(masks::variable(&limits, &gpus));
         let needs_limiter =
             grants.iter().zip(&gpus).any(|(grant, gpu)| grant.share.needs_limiter(&gpu.device));
-        Ok(Self { edits, limits, has_limiter: is_capped && needs_limiter, parts: Vec::new() })
+        Ok(Self {
+            edits,
+            limits,
+            has_limiter: is_capped && needs_limiter,
+            must_be_alone: false,
+            parts: Vec::new(),
+        })
     }
 }
 
@@ -80,6 +95,16 @@ pub enum Withheld {
         "card {0} has no room for the pod beside those that already use it; the scheduler evicts it, so that it is placed anew"
     )]
     Overbooked(DeviceId),
+    #[error(
+        "card {0} is still in use by the containers of a deleted pod; this one starts once they have ended"
+    )]
+    Lingering(DeviceId),
+    #[error(
+        "the limiter cannot be loaded with hostUsers: false, as the node has both /run and /var/lib mounted noexec; drop hostUsers, or mount /var/lib/aliquot without noexec"
+    )]
+    Noexec,
+    #[error(transparent)]
+    Tangle(#[from] Tangle),
 }
 
 pub fn delivery(
@@ -93,23 +118,41 @@ pub fn delivery(
     let pod = pods.get(&entry.pod).ok_or_else(unassigned)?;
     let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
     let grants = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
-    let units = |gpu: &Gpu, share: Share| masks::units(entry, gpu, share.compute, pods, prepared);
-    let mut delivery =
-        Delivery::new(grants, &aliquot_cluster::namespace(&pod.metadata), survey, units)?;
+    let units =
+        |gpu: &Gpu, share: Share| masks::units(entry, gpu, share.compute, tenants, prepared);
+    let namespace = aliquot_cluster::namespace(&pod.metadata);
+    let mut delivery = Delivery::new(grants, (&namespace, Compute::NONE), survey, units)?;
+    if delivery.has_limiter {
+        can_load_limiter(pod, survey)?;
+    }
+    let mut uses =
+        tenants.claims.iter().flat_map(|(_, claim)| aliquot_cluster::claim::uses_of(pod, claim));
+    if uses.any(|it| it.container == entry.container) {
+        return Err(Tangle::Limits(entry.container.clone()).into());
+    }
     for grant in grants {
         delivery.edits.device_nodes.extend(usable(survey, &grant.id)?.nodes.iter().map(Into::into));
     }
 
     if !is_admitted(&entry.pod, pod, prepared) {
-        let (own, others) = (footprint(pod), admitted(tenants, prepared, survey));
+        let (own, mut others) = (footprint(pod), admitted(tenants, prepared, survey));
         own.iter().try_for_each(|(id, _)| usable(survey, id).map(drop))?;
         let claimed = own.iter().map(|(id, _)| id).find(|id| tenants.is_claimed(id));
         let devices = survey.gpus.iter().map(|gpu| &gpu.device);
-        if let Some(id) = claimed.or(own.overbooks(others.iter(), devices)) {
+        if let Some(id) = claimed.or(own.overbooks(others.iter(), devices.clone())) {
             return Err(Withheld::Overbooked(id.clone()));
+        }
+        others.extend(tenants.lingering.footprints(survey));
+        if let Some(id) = own.overbooks(others.iter(), devices) {
+            return Err(Withheld::Lingering(id.clone()));
         }
     }
     Ok(delivery)
+}
+
+pub fn can_load_limiter(pod: &Pod, survey: &Survey) -> Result<(), Withheld> {
+    let has_own_users = pod.spec.as_ref().is_some_and(|it| it.host_users == Some(false));
+    if has_own_users && survey.is_noexec { Err(Withheld::Noexec) } else { Ok(()) }
 }
 
 /// Whoever came first keeps the card, also across a restart of its containers.

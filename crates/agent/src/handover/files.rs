@@ -8,9 +8,11 @@ use std::{fs, io};
 use aliquot_devices::HostRoot;
 use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE, Limits};
 
+use serde::Deserialize;
+
 use super::decide::Delivery;
-use super::limiter;
 use super::token::{KIND, Token};
+use super::{limiter, selinux};
 use crate::cdi::{self, Mount};
 use crate::runtime::Runtime;
 use crate::state::{STATE_DIRECTORY, if_present, replace};
@@ -35,25 +37,54 @@ impl<'a> Files<'a> {
         self.spec(token).exists()
     }
 
+    pub fn has_limiter(&self, token: &Token) -> bool {
+        self.directory(token).join(limiter::PRELOAD_FILE).exists()
+    }
+
+    pub fn directory(&self, token: &Token) -> PathBuf {
+        self.host.locate(STATE_DIRECTORY).join(token.as_str())
+    }
+
+    /// Those of its spec's mounts that are of our own files, in order.
+    pub fn mounts(&self, token: &Token) -> io::Result<Vec<Mount>> {
+        let spec: serde_json::Value = serde_json::from_slice(&fs::read(self.spec(token))?)?;
+        let mut mounts =
+            Vec::<Mount>::deserialize(&spec["devices"][0]["containerEdits"]["mounts"])?;
+        mounts.retain(|it| {
+            it.container_path.starts_with(LIMITS_DIRECTORY)
+                || it.container_path == Path::new(limiter::PRELOAD_PATH)
+        });
+        Ok(mounts)
+    }
+
     /// Those of a token that has a spec.
     pub fn limits(&self, token: &Token) -> Option<Limits> {
-        let file = self.host.locate(STATE_DIRECTORY).join(token.as_str()).join(LIMITS_FILE);
+        let file = self.directory(token).join(LIMITS_FILE);
         fs::read_to_string(file).ok().filter(|_| self.has(token))?.parse().ok()
     }
 
     /// The spec comes last, so whoever finds it finds the rest.
     pub fn write(&self, token: &Token, delivery: Delivery) -> io::Result<()> {
-        let Delivery { mut edits, limits, has_limiter, parts } = delivery;
+        let Delivery { mut edits, limits, has_limiter, must_be_alone, parts } = delivery;
         let directory = Path::new(STATE_DIRECTORY).join(token.as_str());
         let limits_file = directory.join(LIMITS_FILE);
         replace(&self.host.locate(&limits_file), limits.to_string().as_bytes())?;
-        edits.mounts.extend([
-            Mount::read_only(&directory, LIMITS_DIRECTORY),
-            Mount::read_only(limits_file, Path::new(LIMITS_DIRECTORY).join(LIMITS_FILE)),
-        ]);
+        let inside = Path::new(LIMITS_DIRECTORY);
+        let mut mounts = vec![
+            Mount::read_only(&directory, inside),
+            Mount::read_only(limits_file, inside.join(LIMITS_FILE)),
+        ];
         if has_limiter {
-            edits.mounts.extend(limiter::deliver(self.host, &directory, &limits)?);
+            mounts.extend(limiter::deliver(self.host, &directory, &limits)?);
         }
+        if must_be_alone {
+            // Where another spec's limits have replaced these, it has no mount point.
+            let mark = format!(".share-{}", token.as_str());
+            limiter::ensure_file(&self.directory(token).join(&mark))?;
+            mounts.push(Mount::read_only(directory.join(&mark), inside.join(mark)));
+        }
+        mounts.iter().try_for_each(|it| selinux::label(self.host, &it.host_path))?;
+        edits.mounts.extend(mounts);
         let device = |name, container_edits| cdi::Device { name, container_edits };
         let parts = parts.into_iter().enumerate().map(|(at, device_nodes)| {
             device(token.part(at), cdi::Edits { device_nodes, ..cdi::Edits::default() })
@@ -67,18 +98,16 @@ impl<'a> Files<'a> {
         replace(&self.spec(token), &serde_json::to_vec_pretty(&spec)?)
     }
 
-    /// Removes the files of every other token. containerd slows down as specs pile up.
-    pub fn retain(&self, wanted: &HashSet<&Token>) -> io::Result<()> {
+    /// All that have any file.
+    pub fn tokens(&self) -> HashSet<Token> {
         let (specs, directories) = (self.host.names(self.specs), self.host.names(STATE_DIRECTORY));
         let stems =
             specs.iter().filter_map(|it| it.strip_prefix(SPEC_PREFIX)?.strip_suffix(".json"));
-        let tokens = stems.chain(directories.iter().map(String::as_str)).filter_map(Token::parse);
-        tokens.filter(|token| !wanted.contains(token)).try_for_each(|token| self.remove(&token))
+        stems.chain(directories.iter().map(String::as_str)).filter_map(Token::parse).collect()
     }
 
     pub fn remove(&self, token: &Token) -> io::Result<()> {
         if_present(fs::remove_file(self.spec(token)))?;
-        if_present(fs::remove_dir_all(self.host.locate(STATE_DIRECTORY).join(token.as_str())))
-            .map(drop)
+        if_present(fs::remove_dir_all(self.directory(token))).map(drop)
     }
 }

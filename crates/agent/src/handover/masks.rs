@@ -12,17 +12,17 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::decide::Prepared;
 use crate::kubelet::checkpoint::Entry;
-use crate::tenants::Pods;
+use crate::tenants::Tenants;
 
 pub fn units(
     entry: &Entry,
     gpu: &Gpu,
     share: Compute,
-    pods: &Pods,
+    Tenants { pods, lingering, .. }: &Tenants,
     prepared: &Prepared,
 ) -> Option<String> {
     let layout = gpu.compute_units.filter(|_| share < Compute::WHOLE)?;
-    let (mut taken, mut borrowable) = (Units::default(), Units::default());
+    let (mut taken, mut borrowable) = (all_held(&lingering.limits, gpu), Units::default());
     for (other, limits) in prepared {
         let Some((pod, text)) = pods.get(&other.pod).zip(held(limits, gpu)) else { continue };
         if other.token == entry.token {
@@ -42,10 +42,12 @@ pub fn of_claim(
     earlier: Option<&Limits>,
     others: &[Limits],
 ) -> Option<String> {
-    let taken =
-        others.iter().filter_map(|limits| held(limits, gpu)).flat_map(|it| Units::read(it).0);
-    let fresh = gpu.compute_units?.choose(share, &Units(taken.collect()), &Units::default());
+    let fresh = gpu.compute_units?.choose(share, &all_held(others, gpu), &Units::default());
     Some(earlier.and_then(|limits| held(limits, gpu)).cloned().unwrap_or(fresh.to_string()))
+}
+
+fn all_held(all: &[Limits], gpu: &Gpu) -> Units {
+    Units(all.iter().filter_map(|it| held(it, gpu)).flat_map(|it| Units::read(it).0).collect())
 }
 
 fn held<'a>(limits: &'a Limits, gpu: &Gpu) -> Option<&'a String> {

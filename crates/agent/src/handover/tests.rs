@@ -1,12 +1,13 @@
 use std::sync::Arc;
 
+use aliquot_core::assignment::{Grant, Share};
 use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
-use aliquot_core::units::Mib;
+use aliquot_core::units::{Compute, Mib};
 use aliquot_devices::{DeviceNode, Gpu};
 use aliquot_usage::Limits;
 use serde_json::json;
 
-use super::decide::{Withheld, delivery};
+use super::decide::{Delivery, Withheld, delivery};
 use super::*;
 
 pub fn gpu(id: &str, minor: u32) -> Gpu {
@@ -82,7 +83,7 @@ fn on_an_overbooked_card_the_pod_that_came_second_waits() {
 #[test]
 fn only_our_own_tokens_become_file_names() {
     let token = Token::fresh();
-    let name = &allocation(&token, &Survey::default()).cdi_devices[0].name;
+    let name = &allocation(&token, true).cdi_devices[0].name;
     assert_eq!(Token::from_cdi_name(name), Some(token));
     for name in ["nvidia.com/gpu=0", "aliquot.dev/gpu=../../../../../../../../etc/cron"] {
         assert_eq!(Token::from_cdi_name(name), None);
@@ -97,4 +98,46 @@ fn a_pod_that_was_on_its_way_does_not_join_a_claim_on_its_card() {
     let survey = Survey { gpus: vec![gpu("a", 0)], ..Survey::default() };
     let verdict = delivery(&entry("oak", "main"), &tenants, &[], &survey);
     assert_eq!(verdict, Err(Withheld::Overbooked(DeviceId("a".into()))));
+}
+
+#[test]
+fn a_pod_waits_for_the_containers_of_a_deleted_pod_and_is_not_evicted_for_them() {
+    let survey = Survey { gpus: vec![gpu("a", 0)], ..Survey::default() };
+    let verdict = |memory| {
+        let limits = "aliquot-limits 1\nid=a memoryMiB=20000 computeThousandths=0".parse().unwrap();
+        let lingering = Lingering { limits: vec![limits], ..Lingering::default() };
+        let tenants = Tenants {
+            pods: live([pod("oak", "a", memory, false)]),
+            lingering,
+            ..Tenants::default()
+        };
+        delivery(&entry("oak", "main"), &tenants, &[], &survey).err()
+    };
+    assert_eq!([4000, 4001].map(verdict), [None, Some(Withheld::Lingering(DeviceId("a".into())))]);
+}
+
+#[test]
+fn a_share_that_could_not_load_the_limiter_does_not_start() {
+    let verdict = |memory, is_noexec| {
+        let mut pod = Pod::clone(&pod("oak", "a", memory, false));
+        pod.spec.as_mut().unwrap().host_users = Some(false);
+        let tenants = Tenants { pods: live([pod.into()]), ..Tenants::default() };
+        let survey = Survey { gpus: vec![gpu("a", 0)], is_noexec, ..Survey::default() };
+        delivery(&entry("oak", "main"), &tenants, &[], &survey).err()
+    };
+    assert_eq!([verdict(9, true), verdict(9, false)], [Some(Withheld::Noexec), None]);
+}
+
+#[test]
+fn a_cap_allows_for_the_drivers_memory_and_is_hard_where_the_administrator_says() {
+    let limits = |hard_compute_cap| {
+        let mut card = gpu("a", 0);
+        card.device.driver_memory = Mib(480);
+        let survey = Survey { gpus: vec![card], hard_compute_cap, ..Survey::default() };
+        let grants =
+            [Grant { id: DeviceId("a".into()), share: Share::new(Mib(12000), Compute(300)) }];
+        let given = Delivery::new(&grants, ("", Compute::NONE), &survey, |_, _| None).unwrap();
+        (given.limits.cards[0].memory_mib, given.limits.cards[0].ceiling_thousandths)
+    };
+    assert_eq!([false, true].map(limits), [(11760, None), (11760, Some(300))]);
 }

@@ -5,7 +5,6 @@ use aliquot_usage::{LIMITS_DIRECTORY, LIMITS_FILE};
 
 use crate::kubelet::proto;
 use crate::state::STATE_DIRECTORY;
-use crate::survey::Survey;
 
 pub const KIND: &str = "aliquot.dev/gpu";
 
@@ -51,12 +50,11 @@ impl Token {
 
 /// Names the token's spec twice: to the container runtime, and to NVIDIA's runtime for where
 /// containerd has CDI off. The spec resets the variable, so that only one of them applies it.
-pub fn allocation(token: &Token, survey: &Survey) -> proto::Allocation {
+pub fn allocation(token: &Token, with_tripwire: bool) -> proto::Allocation {
     let name = token.cdi_name();
-    let is_containerd = survey.runtime.as_ref().is_none_or(|runtime| runtime.is_containerd);
     proto::Allocation {
         envs: [(VISIBLE_DEVICES.to_owned(), name.clone())].into(),
-        mounts: if is_containerd { tripwire() } else { Vec::new() },
+        mounts: if with_tripwire { tripwire() } else { Vec::new() },
         devices: Vec::new(),
         cdi_devices: vec![proto::CdiDevice { name }],
     }

@@ -1,7 +1,6 @@
 //! The kubelet's side: its device plugin API, its checkpoint, and the slots that it counts.
 
 pub mod checkpoint;
-pub mod plugin;
 pub mod retirement;
 pub mod rivals;
 pub mod slots;
@@ -31,9 +30,9 @@ mod pod_resources {
 const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 
 /// The kubelet uses it whatever its root directory is.
-const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
+pub const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
-const SOCKET_PREFIX: &str = "aliquot-";
+pub const SOCKET_PREFIX: &str = "aliquot-";
 
 pub type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use aliquot_core::dialect::{Counted, Dialects};
 use aliquot_core::inventory::{Device, DeviceId, Health, Inventory};
 use aliquot_core::quota::Dimension;
+use aliquot_core::record::Record;
+use serde::{Deserialize, Serialize};
+
+use super::proto;
 
 /// The kubelet takes a list of up to 4 MiB.
 const MAX_LIST_BYTES: usize = 4_190_000;
@@ -13,20 +17,53 @@ const BYTES_BESIDE_AN_ID: usize = 13;
 const MAX_FILLER_BYTES: usize = BYTES_BESIDE_AN_ID + 6;
 
 /// By resource. Each has a plugin for as long as it is here.
-pub type Offer = BTreeMap<String, Arc<Listing>>;
+pub type Listings = BTreeMap<String, Arc<Listing>>;
 
-#[derive(Debug, Default, PartialEq, Eq)]
+/// All that the device plugin needs to know.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    /// Whether the container runtime may ignore a CDI spec in silence.
+    pub tripwire: bool,
+    pub resources: Listings,
+}
+
+impl Record for Offer {
+    const NAME: &'static str = "slots.json";
+    const VERSION: u32 = 1;
+
+    fn flaw(&self) -> Option<String> {
+        let mut counts = self.resources.values().filter_map(|it| it.fillers);
+        counts
+            .any(|it| it > MAX_LIST_BYTES / MAX_FILLER_BYTES)
+            .then(|| "it has too many slots".to_owned())
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listing {
     /// Whether each is healthy, by id.
     named: BTreeMap<String, bool>,
     /// For an amount, how many more there are. They stand for nothing, and have short ids.
-    fillers: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    fillers: Option<usize>,
 }
 
 impl Listing {
-    pub fn slots(&self) -> impl Iterator<Item = (String, bool)> {
-        let fillers = (0..self.fillers).map(|number| (format!("~{number:x}"), true));
+    pub fn is_amount(&self) -> bool {
+        self.fillers.is_some()
+    }
+
+    fn slots(&self) -> impl Iterator<Item = (String, bool)> {
+        let fillers = (0..self.fillers.unwrap_or(0)).map(|number| (format!("~{number:x}"), true));
         self.named.iter().map(|(id, is_healthy)| (id.clone(), *is_healthy)).chain(fillers)
+    }
+
+    pub fn slot_list(&self) -> proto::SlotList {
+        let slot = |(id, is_healthy)| proto::Slot {
+            id,
+            health: if is_healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
+        };
+        proto::SlotList { slots: self.slots().map(slot).collect() }
     }
 }
 
@@ -52,7 +89,7 @@ pub fn offer<'a>(
     held: impl Iterator<Item = (&'a String, &'a BTreeSet<String>)>,
     booked: impl Fn(&DeviceId) -> u32,
     amounts: &BTreeSet<String>,
-) -> Offer {
+) -> Listings {
     let mut pools = BTreeMap::<String, Pool>::new();
     for device in &inventory.devices {
         let booked = booked(&device.id);
@@ -104,7 +141,7 @@ impl Pool<'_> {
         let mut named: BTreeMap<_, _> =
             free.enumerate().map(|(rank, id)| (id, rank < spare)).collect();
         named.extend(self.held.into_iter().map(|id| (id.to_owned(), true)));
-        Listing { named, fillers: 0 }
+        Listing { named, fillers: None }
     }
 
     fn fillers(mut self, wanted: usize) -> Listing {
@@ -112,7 +149,10 @@ impl Pool<'_> {
         let taken: usize = inherited.map(|id| id.len() + BYTES_BESIDE_AN_ID).sum();
         let fillers = wanted.min(MAX_LIST_BYTES.saturating_sub(taken) / MAX_FILLER_BYTES);
         self.held.retain(|id| filler_number(id).is_none_or(|number| number >= fillers));
-        Listing { named: self.held.into_iter().map(|id| (id.to_owned(), true)).collect(), fillers }
+        Listing {
+            named: self.held.into_iter().map(|id| (id.to_owned(), true)).collect(),
+            fillers: Some(fillers),
+        }
     }
 }
 
@@ -123,9 +163,8 @@ mod tests {
 
     use super::*;
     use crate::handover::tests::gpu;
-    use crate::kubelet::plugin::slot_list;
 
-    fn listed(devices: Vec<Device>, resource: &str, held: BTreeSet<String>) -> Offer {
+    fn listed(devices: Vec<Device>, resource: &str, held: BTreeSet<String>) -> Listings {
         let (dialects, resource) = (Dialects::default(), resource.to_owned());
         let amounts = [resource.clone()].into_iter().filter(|it| dialects.is_amount(it)).collect();
         let booked = |id: &DeviceId| u32::from(id.0 == "b");
@@ -162,7 +201,7 @@ mod tests {
 
         let huge = Device { memory: Mib(8 * 81920), ..gpu("a", 0).device };
         let offer = listed(vec![huge], MEMORY, inherited(50_000).collect());
-        let bytes = slot_list(&offer[MEMORY]).encoded_len();
+        let bytes = offer[MEMORY].slot_list().encoded_len();
         assert!((4_000_000..4 << 20).contains(&bytes), "{bytes}");
     }
 }

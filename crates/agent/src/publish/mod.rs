@@ -14,7 +14,8 @@ use aliquot_core::record::Record;
 use aliquot_core::report::Report;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use patch::{Changes, capacity, set_metadata, set_resources};
+pub use patch::capacity;
+use patch::{Changes, set_metadata, set_resources};
 pub use withdraw::withdraw;
 
 use crate::step::KubeletFacts;

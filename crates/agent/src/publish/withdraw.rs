@@ -1,6 +1,5 @@
 //! Cleans up after an uninstall.
 
-use aliquot_cluster::cordon;
 use aliquot_core::dialect::Dialects;
 use aliquot_core::inventory::Inventory;
 use aliquot_core::labels::{self, neutral};
@@ -14,7 +13,8 @@ use kube::{Api, Client, ResourceExt};
 use super::AMPLE;
 use super::patch::{Changes, capacity, set_metadata, set_resources};
 
-const RECORDS: [&str; 3] = [Inventory::NAME, Report::NAME, cordon::OURS];
+/// A cordon is the operator's own, and its card is as faulty after a reinstall as before.
+const RECORDS: [&str; 2] = [Inventory::NAME, Report::NAME];
 
 /// Takes from every Node all that the agents put there.
 pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::Result<()> {
@@ -82,7 +82,7 @@ mod tests {
             removed(Inventory::NAME, ours).unwrap(),
             "aliquot.dev/gpu.count nvidia.com/gpu.count nvidia.com/gpu nvidia.com/gpumem"
         );
-        for left in ["note", cordon::OURS] {
+        for left in ["note", Report::NAME] {
             assert_eq!(removed(left, ours).unwrap(), "aliquot.dev/gpu.count nvidia.com/gpumem");
         }
         assert_eq!(removed("note", "zone"), None);

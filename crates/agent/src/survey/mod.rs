@@ -35,9 +35,21 @@ pub struct Survey {
     /// What is wrong with the settings.
     pub complaint: Option<String>,
     pub uncapped_namespaces: Vec<String>,
+    pub hard_compute_cap: bool,
+    /// Whether the limiter can be kept only where the host runs no programs.
+    pub is_noexec: bool,
 }
 
 impl Survey {
+    /// Whether all that it would give a container is still there. A driver's upgrade ends that.
+    pub fn is_current(&self, host: &HostRoot) -> bool {
+        let mounts = self.common.values().flat_map(|it| &it.mounts).map(|it| &it.host_path);
+        let usable = self.gpus.iter().filter(|gpu| gpu.device.health == Health::Healthy);
+        mounts
+            .chain(usable.flat_map(|gpu| &gpu.nodes).map(|it| &it.host_path))
+            .all(|it| host.has(it))
+    }
+
     pub fn inventory(&self) -> Inventory {
         Inventory { devices: self.gpus.iter().map(|gpu| gpu.device.clone()).collect() }
     }
@@ -90,6 +102,7 @@ impl Surveyor {
 
     /// Takes up what an earlier agent published, in case the driver is down now.
     pub fn recall(&mut self, published: Inventory) {
+        self.nvidia.recall(&published);
         self.known = published;
     }
 
@@ -107,6 +120,8 @@ impl Surveyor {
             runtime: self.runtime.clone(),
             complaint,
             uncapped_namespaces: self.settings.uncapped_namespaces.clone(),
+            hard_compute_cap: self.settings.hard_compute_cap,
+            is_noexec: crate::handover::executable_directory(&self.host).is_none(),
             labelled: self.settings.vendor_labels.then(BTreeSet::new),
             ..Survey::default()
         };
@@ -166,7 +181,14 @@ impl Surveyor {
         );
         let cgroups = |pid| Cgroups::of(&self.host, pid);
         let attribute = |(id, usage)| (id, owners::attribute(&usage, &tenants.pods, cgroups));
-        (survey, Status { cards: usage.into_iter().map(attribute).collect(), findings })
+        (
+            survey,
+            Status {
+                cards: usage.into_iter().map(attribute).collect(),
+                findings,
+                ..Status::default()
+            },
+        )
     }
 
     /// The devices that were known and are not among `seen`, marked with `reason`.
@@ -210,7 +232,7 @@ impl Surveyor {
                 findings.extend((gpu.device.mode != Mode::Host).then_some(finding));
             }
             findings.extend(
-                runtime.iter().filter(|_| vendor == Vendor::Nvidia).flat_map(Runtime::remarks),
+                runtime.iter().filter(|_| vendor == Vendor::Nvidia).flat_map(Runtime::remark),
             );
             survey.gpus.push(gpu);
         }

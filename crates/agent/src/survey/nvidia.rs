@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use aliquot_core::faults::{Fault, FaultLog};
-use aliquot_core::inventory::DeviceId;
+use aliquot_core::inventory::{DeviceId, Health, Inventory};
 use aliquot_core::labels::nvidia::{Sharing, labels};
 use aliquot_core::record::Record;
 use aliquot_core::settings::Settings;
@@ -18,24 +19,50 @@ use super::driver_files::DriverFiles;
 use super::{Answer, chroot};
 use crate::state::{self, STATE_DIRECTORY};
 
+/// The kernel makes it anew, with another inode, each time that it loads the driver.
+const MODULE: &str = "/sys/module/nvidia";
+
 pub struct Nvidia {
     configured_root: Option<PathBuf>,
     driver: Option<Driver>,
     driver_files: DriverFiles,
     faults: FaultLog,
     fault_file: PathBuf,
-    /// Whether the driver has been away, or we from it, for the cards to be reset.
+    /// Whether the file was there, and could not be read.
+    has_lost_faults: bool,
+    /// The cards that the Node last showed as healthy, with all their instances. `None` for a
+    /// look that is not an agent's, and stores nothing.
+    cleared: Option<BTreeSet<DeviceId>>,
+    /// Whether we have let go of the driver, for the cards to be reset.
     was_reset: bool,
 }
 
 impl Nvidia {
     pub fn new(host: &HostRoot, configured_root: Option<PathBuf>) -> Self {
         let fault_file = host.locate(Path::new(STATE_DIRECTORY).join(FaultLog::NAME));
-        let stored = fs::read_to_string(&fault_file).ok().map(|text| FaultLog::decode(&text));
-        let faults = stored.and_then(|log| log.inspect_err(|error| tracing::warn!("{error}")).ok());
-        let (driver, driver_files, faults) =
-            (None, DriverFiles::default(), faults.unwrap_or_default());
-        Self { configured_root, driver, driver_files, faults, fault_file, was_reset: false }
+        let stored = state::if_present(fs::read_to_string(&fault_file)).ok();
+        let faults = stored.and_then(|text| {
+            text.map_or(Some(FaultLog::default()), |it| FaultLog::decode(&it).ok())
+        });
+        let (has_lost_faults, faults) = (faults.is_none(), faults.unwrap_or_default());
+        let (driver, driver_files, cleared, was_reset) = Default::default();
+        Self {
+            configured_root,
+            driver,
+            driver_files,
+            faults,
+            fault_file,
+            has_lost_faults,
+            cleared,
+            was_reset,
+        }
+    }
+
+    pub fn recall(&mut self, Inventory { devices }: &Inventory) {
+        let is_sound = |id: &&DeviceId| {
+            devices.iter().all(|it| !it.answers_to(id) || it.health == Health::Healthy)
+        };
+        self.cleared = Some(devices.iter().map(|it| &it.id).filter(is_sound).cloned().collect());
     }
 
     /// `pause` is the label by which the GPU Operator asks us to let go of the driver, and
@@ -56,11 +83,13 @@ impl Nvidia {
                 "the GPU Operator has paused the driver's clients ({label}); wait for it to finish"
             ));
         }
-        let mut driver =
-            open.map_or_else(|| self.open(host), Ok).inspect_err(|_| self.was_reset = true)?;
+        let mut driver = open.map_or_else(|| self.open(host), Ok)?;
         let mut reading = driver.read(host).map_err(|error| error.to_string())?;
         let events = driver.faults(&mut reading);
         let mut scan = driver.scan(host, &reading).under(settings);
+        if let Ok(module) = fs::metadata(host.locate(MODULE)) {
+            self.faults.note_driver_load(module.ino());
+        }
         self.mark_faults(&mut scan, events, settings, were_missing);
 
         let files = self.driver_files.find(host, driver.root(), driver.dev_root(host));
@@ -92,14 +121,21 @@ impl Nvidia {
         settings: &Settings,
         were_missing: &BTreeSet<DeviceId>,
     ) {
-        let before = self.faults.clone();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        if let Some(cleared) =
+            self.cleared.as_ref().filter(|_| std::mem::take(&mut self.has_lost_faults))
+        {
+            let cards = scan.gpus.iter().map(|gpu| &gpu.device).filter(|it| !it.is_instance());
+            cards
+                .filter(|it| !cleared.contains(&it.id))
+                .for_each(|it| self.faults.suspect(it.id.clone(), now));
+        }
         if std::mem::take(&mut self.was_reset) {
             self.faults = FaultLog::default();
         }
         let back =
             scan.gpus.iter().map(|gpu| &gpu.device.id).filter(|id| were_missing.contains(id));
         back.for_each(|id| self.faults.note_return(id));
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         self.faults.advance(events, &settings.ignored_xids, now);
         for gpu in &mut scan.gpus {
             let device = &mut gpu.device;
@@ -110,7 +146,8 @@ impl Nvidia {
                 device.fail(reason);
             }
         }
-        if self.faults != before
+        // Also when nothing has changed, as the file may have been removed or damaged.
+        if self.cleared.is_some()
             && let Err(error) = state::replace(&self.fault_file, self.faults.encode().as_bytes())
         {
             tracing::warn!(%error, "the cards' faults were not saved, and a restart would forget them");

@@ -25,9 +25,13 @@ impl Cgroups {
         self.0.contains(&*pod.0)
     }
 
+    pub fn name(&self, container_id: &str) -> bool {
+        self.0.contains(container_id)
+    }
+
     fn container<'a>(&self, pods: &'a Pods) -> Option<(&'a PodUid, &'a str)> {
         let (uid, pod) = pods.iter().find(|(uid, _)| self.are_of(uid))?;
-        let is_named = |id: &str| id.split_once("://").is_some_and(|it| self.0.contains(it.1));
+        let is_named = |id: &str| id.split_once("://").is_some_and(|it| self.name(it.1));
         let status =
             pod::statuses(pod).find(|it| it.container_id.as_deref().is_some_and(is_named))?;
         Some((uid, &status.name))

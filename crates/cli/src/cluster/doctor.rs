@@ -38,7 +38,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         let mirror = access.mirror().await?;
         let snapshot = mirror.snapshot();
         let rules = rules(&snapshot)?;
-        diagnose(&snapshot, &rules, &Evidence::gather(&mirror.client, &snapshot, &rules).await)
+        diagnose(&snapshot, &rules, &Evidence::gather(&mirror, &snapshot, &rules).await)
     };
     let [problems, warnings] = [Severity::Problem, Severity::Warning].map(|it| diagnosis.count(it));
     let tally = format!("{}, {}", counted(problems, "problem"), counted(warnings, "warning"));

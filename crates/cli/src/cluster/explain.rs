@@ -10,7 +10,7 @@ use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 
-use super::{Access, rules};
+use super::{AGENTS_PATIENCE, Access, rules};
 use crate::output::{self, Format, or_dash};
 
 #[derive(Args)]
@@ -34,8 +34,22 @@ pub async fn run(Arguments { pod, output, access }: Arguments) -> anyhow::Result
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get(name).await;
     let pod =
         pod.map_err(|error| anyhow!("in the namespace {namespace}: {}", live::plain(&error)))?;
-    let snapshot = live::Mirror::start(client).await?.snapshot();
-    let explanation = explain(&snapshot, &rules(&snapshot)?, &pod)?;
+    let mirror = live::Mirror::start(client).await?;
+    let snapshot = mirror.snapshot();
+    let mut explanation = explain(&snapshot, &rules(&snapshot)?, &pod)?;
+    let is_its_node = |name: &str| {
+        explanation.node.as_deref() == Some(name) && !explanation.containers.is_empty()
+    };
+    for (node, status) in live::statuses(&mirror, &snapshot, is_its_node, AGENTS_PATIENCE).await {
+        match status {
+            Ok(mut status) => explanation.unenforced.extend(
+                status.unenforced.remove(&aliquot_cluster::pod::uid(&pod)).into_iter().flatten(),
+            ),
+            Err(cause) => output::remark(&format!(
+                "It is not known whether {node} enforces its share: {cause}"
+            )),
+        }
+    }
     output.show(&explanation, || print(&explanation, output))
 }
 
@@ -62,6 +76,8 @@ fn print(it: &Explanation, format: Format) -> io::Result<()> {
         })
     });
     section("It has", cards.collect())?;
+    let lapses = it.unenforced.iter().map(|(container, why)| format!("{container}: {why}"));
+    section("It is not held to its share", lapses.collect())?;
     let (shown, rest) = it.refusals.split_at(it.refusals.len().min(format.most(6)));
     let causes =
         shown.iter().map(|it| format!("{}: {}", abridged(&it.nodes, format.most(2)), it.cause));

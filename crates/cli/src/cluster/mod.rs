@@ -19,7 +19,7 @@ use clap::Args;
 use kube::Client;
 
 /// For all the agents together. Those that are late are shown with no figures of use.
-const AGENTS_PATIENCE: Duration = Duration::from_secs(5);
+pub const AGENTS_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
@@ -78,8 +78,7 @@ pub async fn survey(mirror: &Mirror, narrow: impl Fn(&mut Overview)) -> anyhow::
     };
     let shown: HashSet<_> =
         look(&Statuses::new()).0.nodes.into_iter().map(|node| node.name).collect();
-    let statuses =
-        live::statuses(&mirror.client, &snapshot, |it| shown.contains(it), AGENTS_PATIENCE);
+    let statuses = live::statuses(mirror, &snapshot, |it| shown.contains(it), AGENTS_PATIENCE);
     let (statuses, staleness) = tokio::join!(statuses, mirror.staleness());
     let (overview, is_bare) = look(&statuses);
     let failed = statuses.iter().filter_map(|(node, it)| Some((node, it.as_ref().err()?)));

@@ -1,10 +1,11 @@
 //! `aliquot top`
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use aliquot_cluster::view::{Amount, CardView, Holder, NodeView};
+use aliquot_core::inventory::Vendor;
 use aliquot_core::status::Use;
 use aliquot_core::units::Mib;
 use aliquot_ops::abridged;
@@ -118,8 +119,8 @@ fn print(
     let cards = nodes.iter().flat_map(|node| node.cards.iter().map(move |card| (node, card)));
     let (header, rows): (_, Vec<_>) = match (subject, format) {
         (Subject::Nodes, _) => (
-            "NODE,CARDS,IDLE,MEMORY,BOOKED,USED,FREE,LARGEST GAP,STATE",
-            nodes.iter().map(node_row).collect(),
+            "NODE,VENDOR,CARDS,IDLE,MEMORY,BOOKED,USED,FREE,LARGEST GAP,STATE",
+            nodes.iter().flat_map(node_rows).collect(),
         ),
         (Subject::Cards, _) => {
             let header = if format == Format::Wide {
@@ -166,7 +167,19 @@ fn print(
             abridged(&names, format.most(3))
         )
     });
-    let notes: Vec<_> = closed.chain(waits).collect();
+    let mut lapses = BTreeMap::<_, BTreeSet<_>>::new();
+    for pod in nodes.iter().flat_map(|node| &node.cards).flat_map(|card| &card.pods) {
+        if let Some(why) = pod.unenforced() {
+            lapses.entry(why).or_default().insert(format!("{}/{}", pod.namespace, pod.name));
+        }
+    }
+    let lapses = lapses.iter().map(|(why, pods)| {
+        format!(
+            "Not held to its share, as {why}: {}.",
+            abridged(&Vec::from_iter(pods), format.most(3))
+        )
+    });
+    let notes: Vec<_> = closed.chain(lapses).chain(waits).collect();
     output::lines(notes.first().map(|_| String::new()).into_iter().chain(notes))
 }
 
@@ -183,12 +196,20 @@ fn in_use(used: Option<Use>) -> String {
     or_dash(used.map(|it| figures(it.memory, it.percent.map(f64::from))))
 }
 
-fn node_row(node: &NodeView) -> Vec<String> {
-    let all = Totals::of([node]);
+/// One for each vendor, as no pod can use the idle cards of both.
+fn node_rows(node: &NodeView) -> Vec<Vec<String>> {
+    let rows: Vec<_> = Totals::by_vendor(&node.cards)
+        .map(|(vendor, all)| node_row(node, Some(vendor), &all))
+        .collect();
+    if rows.is_empty() { vec![node_row(node, None, &Totals::default())] } else { rows }
+}
+
+fn node_row(node: &NodeView, vendor: Option<Vendor>, all: &Totals) -> Vec<String> {
     let size = |memory: Mib| format!("{:>7}Mi", memory.0);
     let out = (all.out > 0).then(|| format!("{} unhealthy or cordoned", counted(all.out, "card")));
     vec![
         node.name.clone(),
+        or_dash(vendor),
         all.cards.to_string(),
         all.idle.to_string(),
         bar(all.used, all.booked, all.memory),

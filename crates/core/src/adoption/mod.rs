@@ -1,7 +1,7 @@
 //! What a pod holds that Aliquot did not place.
 //!
-//! There are three witnesses. The kubelet's checkpoint is the best on which cards, and a peer's
-//! record on how much of each. The pod's own limits, which nobody can edit, are the least it holds.
+//! A tenant can write any record, so one counts only for a container that the kubelet has served,
+//! and only where neither the kubelet's checkpoint nor the pod's limits speak.
 
 mod peers;
 #[cfg(test)]
@@ -9,12 +9,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use peers::{Annotations, RECORDS};
+pub use peers::{Annotations, CONTAINER_MINORS, record_keys};
 
 use crate::assignment::{Assignment, Grant, Share};
 use crate::books::{Booking, Holding};
 use crate::dialect::Dialects;
 use crate::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
+use crate::quota::Kind;
 use crate::report::Sighting;
 use crate::request::{Ask, Memory, Request, Role};
 use crate::units::{Compute, Mib};
@@ -56,6 +57,7 @@ pub struct Asker {
     pub position: usize,
     /// Those that it asks more than 0 of.
     pub resources: Vec<String>,
+    pub has_run: bool,
 }
 
 /// What a pod with no assignment says of its own cards.
@@ -65,12 +67,15 @@ pub struct Legacy {
     pod: String,
     /// In start order.
     askers: Vec<Asker>,
-    /// It lacks the containers whose limits Aliquot would refuse.
+    /// With no default for memory. It lacks the containers whose limits Aliquot would refuse.
     request: Request,
     /// By container. A record that cannot be read has no cards.
     record: BTreeMap<String, Vec<Recorded>>,
-    /// The containers that some plugin must have given a card before they could start.
-    served: Vec<String>,
+    /// By container, the devices that the kubelet counts for it. Where a node has none of that
+    /// kind, the kubelet starts the container with nothing.
+    counted: BTreeMap<String, Kind>,
+    /// Whether the record is believed with no word from a kubelet.
+    is_presumed: bool,
 }
 
 impl Legacy {
@@ -81,14 +86,23 @@ impl Legacy {
         request: Request,
         annotations: &Annotations,
     ) -> Self {
-        let is_served = |it: &&Asker| it.resources.iter().any(|name| dialects.is_count(name));
-        let served = askers.iter().filter(is_served).map(|it| it.name.clone()).collect();
+        let kind = |it: &Asker| it.resources.iter().find_map(|name| dialects.kind_counted_by(name));
+        let counted = askers.iter().filter_map(|it| Some((it.name.clone(), kind(it)?))).collect();
         let record = peers::read(dialects, &askers, annotations);
-        Self { pod, askers, request, record, served }
+        Self { pod, askers, request, record, counted, is_presumed: false }
     }
 
-    pub fn has_record(&self) -> bool {
-        !self.record.is_empty()
+    /// Whether it has started without waiting for cards of ours.
+    pub fn has_run(&self) -> bool {
+        let is_gated = |it: &Asker| self.counted.is_empty() || self.counted.contains_key(&it.name);
+        self.is_presumed || self.askers.iter().any(|it| it.has_run && is_gated(it))
+    }
+
+    /// Takes a peer's record at its word for the containers that ask for cards, where there is no
+    /// kubelet to ask.
+    pub fn presume_started(&mut self) {
+        let asks = |name: &String| self.request.vendor_of(name).is_some();
+        self.is_presumed = self.record.keys().any(asks);
     }
 
     /// `None` if a container's cards cannot be told.
@@ -98,13 +112,19 @@ impl Legacy {
         devices: impl Iterator<Item = &'a Device> + Clone,
     ) -> Option<Assignment> {
         let mut containers = BTreeMap::new();
-        for Asker { name, role, .. } in &self.askers {
-            let (seen, recorded) = (sighting.and_then(|it| it.get(name)), self.record.get(name));
+        for Asker { name, role, has_run, .. } in &self.askers {
+            let seen = sighting.and_then(|it| it.get(name));
+            let needed_a_plugin = self.counted.get(name).is_some_and(|(vendor, profile)| {
+                devices.clone().any(|it| it.is_counted_as(*vendor, *profile))
+            });
+            let is_presumed = self.is_presumed && self.request.vendor_of(name).is_some();
+            if !(seen.is_some() || *has_run && needed_a_plugin || is_presumed) {
+                continue;
+            }
             match self.grants(name, seen, devices.clone()) {
                 Some(grants) => containers.insert(name.clone(), grants),
                 // The peers left init containers out of their records.
                 None if role.is_init() => None,
-                None if seen.is_none() && recorded.is_none() && !self.served.contains(name) => None,
                 None => return None,
             };
         }
@@ -136,7 +156,10 @@ impl Legacy {
         let names: Vec<_> = match seen.filter(|ids| !ids.is_empty()) {
             Some(ids) => ids.iter().cloned().map(CardName::Id).collect(),
             None if recorded.len() < ask.map_or(1, |ask| ask.count as usize) => return None,
-            None => recorded.iter().map(|it| it.card.clone()).collect(),
+            None => {
+                let count = ask.map_or(recorded.len(), |ask| ask.count as usize);
+                recorded.iter().take(count).map(|it| it.card.clone()).collect()
+            }
         };
         let mut grants = Vec::new();
         for (at, name) in names.iter().enumerate() {
@@ -144,7 +167,9 @@ impl Legacy {
             named.peek()?;
             grants.extend(named.map(|device| {
                 let own = recorded.iter().find(|it| it.card.names(device)).or(recorded.get(at));
-                Grant { id: device.id.clone(), share: share(ask, own, device) }
+                let share = share(ask, own, device);
+                let alone = self.request.wishes.exclusive && share.compute < Compute::WHOLE;
+                Grant { id: device.id.clone(), share: Share { alone, ..share } }
             }));
         }
         Some(grants)
@@ -158,9 +183,10 @@ fn share(ask: Option<Ask>, recorded: Option<&Recorded>, device: &Device) -> Shar
         return whole;
     }
     let asked_memory = ask.map(|ask| ask.memory).filter(|memory| *memory != Memory::ALL);
-    let memory = asked_memory.map(|it| it.of(device.memory)).max(recorded.and_then(|it| it.memory));
+    let recorded_memory = recorded.and_then(|it| it.memory).map(|it| it.min(device.memory));
+    let memory = asked_memory.map(|it| it.of(device.memory)).or(recorded_memory);
     let asked_compute = ask.filter(|ask| !ask.is_whole()).map(|ask| ask.compute);
-    let compute = asked_compute.max(recorded.and_then(|it| it.compute));
+    let compute = asked_compute.or(recorded.and_then(|it| it.compute));
     Share {
         memory: memory.unwrap_or(whole.memory),
         compute: compute.unwrap_or(whole.compute),

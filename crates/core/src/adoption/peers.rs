@@ -12,7 +12,7 @@ use crate::units::{Compute, Mib};
 pub type Annotations = BTreeMap<String, String>;
 
 /// The records that give amounts as well as cards.
-pub const RECORDS: [(&str, Peer, Vendor); 3] = [
+const RECORDS: [(&str, Peer, Vendor); 3] = [
     ("hami.io/vgpu-devices-allocated", Peer::Hami, Vendor::Nvidia),
     ("hami.io/amd-devices-allocated", Peer::Hami, Vendor::Amd),
     ("volcano.sh/vgpu-ids-new", Peer::Volcano, Vendor::Nvidia),
@@ -22,7 +22,12 @@ pub const RECORDS: [(&str, Peer, Vendor); 3] = [
 const POD_INDEXES: &str = "volcano.sh/gpu-index";
 
 /// It ends in the container's position.
-const CONTAINER_MINORS: &str = "tencent.com/predicate-gpu-idx-";
+pub const CONTAINER_MINORS: &str = "tencent.com/predicate-gpu-idx-";
+
+/// The annotations that say what a pod holds, but for [`CONTAINER_MINORS`].
+pub fn record_keys() -> impl Iterator<Item = &'static str> {
+    RECORDS.into_iter().map(|(key, ..)| key).chain([POD_INDEXES])
+}
 
 pub(super) fn read(
     dialects: &Dialects,

@@ -20,7 +20,7 @@ fn node() -> Inventory {
 }
 
 /// Spells each container's `card:MiB:percent`. One whose limits start with `init` is an init
-/// container. `seen` are the checkpoint's cards for the last one.
+/// container, and with `waiting` one that has not run. `seen` are the checkpoint's cards for the last one.
 fn held(containers: &[&str], record: (&str, &str), seen: Option<&str>) -> Option<String> {
     let memory_factors = vec![("volcano.sh/vgpu-memory".into(), NonZeroU32::new(10).unwrap())];
     let dialects = Dialects::new(&Customs { memory_factors, ..Customs::default() }).unwrap();
@@ -36,6 +36,7 @@ fn held(containers: &[&str], record: (&str, &str), seen: Option<&str>) -> Option
             role,
             position,
             resources: limits().map(|it| it.0.into()).collect(),
+            has_run: !text.starts_with("waiting"),
         });
     }
     let ids = |text: &str| text.split_whitespace().map(|id| DeviceId(id.into())).collect();
@@ -88,7 +89,8 @@ fn each_predecessors_record_is_read_in_its_own_units_and_numbers() {
         ),
     ];
     for (limits, key, text, cards) in cases {
-        assert_eq!(held(&["", limits], (key, text), None), Some(format!("c1={cards}")), "{limits}");
+        let held = held(&["", limits], (key, text), Some(""));
+        assert_eq!(held, Some(format!("c1={cards}")), "{limits}");
     }
 }
 
@@ -125,6 +127,27 @@ fn cards_that_cannot_be_told_never_count_as_free() {
         assert_eq!(held(&[SHARE], (HAMI, record), None), None, "{record}");
     }
     assert_eq!(held(&["nvidia.com/gpu=2"], (HAMI, "0,NVIDIA,24000,100:;"), None), None);
-    assert_eq!(held(&["nvidia.com/gpu.shared=1"], ("", ""), None), None);
-    assert_eq!(held(&["volcano.sh/gpu-memory=700"], ("volcano.sh/gpu-index", "first"), None), None);
+    assert_eq!(held(&["nvidia.com/gpu.shared=1"], ("", ""), Some("")), None);
+    let garbled = ("volcano.sh/gpu-index", "first");
+    assert_eq!(held(&["volcano.sh/gpu-memory=700"], garbled, Some("")), None);
+}
+
+#[test]
+fn a_forged_record_books_no_more_than_the_pod_asked_for_and_holds() {
+    const MINORS: &str = "tencent.com/predicate-gpu-idx-0";
+    let cases = [
+        ("amd.com/gpumem=200", "hami.io/amd-devices-allocated", "junk", ""),
+        ("tencent.com/vcuda-memory=1", MINORS, "0,1", ""),
+        ("nvidia.com/gpumem=24000", HAMI, "0,NVIDIA,24000,100:;", ""),
+        ("volcano.sh/gpu-memory=1", "volcano.sh/gpu-index", "junk", ""),
+        ("nvidia.com/gpu.shared=1", "", "", ""),
+        ("nvidia.com/mig-7g.80gb=1", "", "", ""),
+        ("waiting nvidia.com/gpu=1", HAMI, "junk", ""),
+        (SHARE, HAMI, "0,NVIDIA,24000,100:1,NVIDIA,24000,100:;", "c0=0:3000:0"),
+        ("nvidia.com/gpu=1", HAMI, "0,NVIDIA,999999,0:;", "c0=0:24000:0"),
+        ("tencent.com/vcuda-core=10 tencent.com/vcuda-memory=1", MINORS, "0,1", "c0=1:256:10"),
+    ];
+    for (limits, key, text, cards) in cases {
+        assert_eq!(held(&[limits], (key, text), None).as_deref(), Some(cards), "{limits}");
+    }
 }

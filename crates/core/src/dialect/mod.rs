@@ -17,7 +17,8 @@ pub use table::Peer;
 
 use crate::inventory::{Device, Vendor};
 use crate::profile::Profile;
-use crate::quota::{Dimension, Meter};
+use crate::quota::{Dimension, Kind, Meter};
+use crate::units::{Compute, Mib};
 
 /// How an operator had set up the peers.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +29,10 @@ pub struct Customs {
     pub renames: Vec<(String, String)>,
     /// The MiB in one unit of a memory resource, by its stock name.
     pub memory_factors: Vec<(String, NonZeroU32)>,
+    /// HAMi's `defaultMemory`: what `nvidia.com/gpu` alone means, if not the whole card.
+    pub default_memory: Option<Mib>,
+    /// HAMi's `defaultCores`: what a share of an NVIDIA card reserves, if it names no compute.
+    pub default_compute: Compute,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -62,6 +67,11 @@ pub struct Counted {
 impl Dialects {
     pub fn new(customs: &Customs) -> Result<Self, BadCustom> {
         let mut rows = table::stock();
+        for row in rows.iter_mut().filter(|it| (it.peer, it.vendor) == (Peer::Hami, Vendor::Nvidia))
+        {
+            row.default_memory = customs.default_memory.filter(|it| !it.is_zero());
+            row.default_compute = customs.default_compute;
+        }
         for (resource, factor) in &customs.memory_factors {
             let row = rows.iter_mut().find(|row| row.memory == *resource);
             row.ok_or_else(|| BadCustom::NotMemory(resource.clone()))?.memory_unit = *factor;
@@ -87,10 +97,31 @@ impl Dialects {
         Ok(Self(rows))
     }
 
+    /// For a pod that another plugin served, which knew no default of ours.
+    pub fn without_default_memory(&self) -> Self {
+        Self(self.0.iter().map(|row| Dialect { default_memory: None, ..row.clone() }).collect())
+    }
+
+    /// All that Aliquot reads, but for the profiles'.
+    pub fn resources(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.iter().flat_map(Dialect::resources)
+    }
+
+    /// The memory resource of the dialect that has `resource`.
+    pub fn memory_beside(&self, resource: &str) -> Option<&str> {
+        let row = self.0.iter().find(|row| row.resources().any(|it| it == resource))?;
+        Some(&row.memory)
+    }
+
+    /// The devices that the agent offers under this name.
+    pub(crate) fn kind_counted_by(&self, resource: &str) -> Option<Kind> {
+        let by_profile = Profile::of_resource(resource).map(|(vendor, it)| (vendor, Some(it)));
+        self.0.iter().find(|row| row.count == resource).map(|row| (row.vendor, None)).or(by_profile)
+    }
+
     /// Whether Aliquot reads this resource.
     pub fn has(&self, resource: &str) -> bool {
-        self.0.iter().flat_map(Dialect::resources).any(|name| name == resource)
-            || Profile::of_resource(resource).is_some()
+        self.resources().any(|name| name == resource) || Profile::of_resource(resource).is_some()
     }
 
     /// Whether pods get cards by this resource, from Aliquot or from a plugin that it replaces.
@@ -100,8 +131,7 @@ impl Dialects {
 
     /// Whether a container that asks for this resource cannot start without a card.
     pub fn is_count(&self, resource: &str) -> bool {
-        let resource = unshared(resource);
-        self.counts().any(|it| it == resource) || Profile::of_resource(resource).is_some()
+        self.kind_counted_by(unshared(resource)).is_some()
     }
 
     /// Whether it is one of [`Self::amounts`], for either vendor.
@@ -131,8 +161,7 @@ impl Dialects {
         let profile = device.offered_profile();
         let by_profile =
             profile.map(|it| Counted { resource: it.resource(device.vendor), units: None });
-        // A MIG instance also goes to a pod that asks for no more memory than it has.
-        let rows = self.of(device.vendor).filter(|_| profile.is_none() || device.is_instance());
+        let rows = self.0.iter().filter(|row| device.is_counted_as(row.vendor, None));
         let by_dialect = rows.map(|row| Counted {
             resource: row.count.clone(),
             units: row.counts_hundredths.then_some(100),
@@ -142,11 +171,16 @@ impl Dialects {
 
     /// What a quota on `resource` caps, and how much of that one unit is.
     pub fn meter(&self, resource: &str) -> Option<(Meter, u32)> {
+        if let Some((vendor, profile)) = Profile::of_resource(resource) {
+            return Some((Meter { vendor, dimension: Dimension::CountOf(profile) }, 1));
+        }
         self.0.iter().find_map(|row| {
             let (dimension, unit) = if row.memory == resource {
                 (Dimension::Memory, row.memory_unit.get())
             } else if row.percent_of_compute() == Some(resource) {
                 (Dimension::Compute, 10)
+            } else if row.count == resource {
+                (Dimension::Count, 1)
             } else {
                 return None;
             };

@@ -146,7 +146,7 @@ impl Dialect {
         let ask = if self.counts_hundredths {
             self.by_hundredths(count, written.amount, circumstances.ceiling, warnings)?
         } else {
-            self.by_cards(count, &written, circumstances.utilization_policy, warnings)
+            self.by_cards(count, &written, circumstances, warnings)
         };
         if let Memory::Amount(amount) = ask.memory
             && !PLAUSIBLE_MEMORY.contains(&amount)
@@ -186,7 +186,7 @@ impl Dialect {
         &self,
         count: u32,
         written: &Written,
-        utilization_policy: Option<&str>,
+        Circumstances { utilization_policy, is_privileged, .. }: Circumstances,
         warnings: &mut Vec<String>,
     ) -> Ask {
         let amount = written.amount.map(|it| (&self.memory, Memory::Amount(it)));
@@ -195,7 +195,10 @@ impl Dialect {
         if let (Some((winner, _)), Some((loser, _))) = (first, second) {
             warnings.push(format!("{loser} is ignored, as {winner} is set"));
         }
-        let memory = first.or(second).map_or(Memory::ALL, |(_, memory)| memory);
+        let named = first.or(second).map(|(_, memory)| memory);
+        // A privileged container cannot be held to a share, so it is given none unasked.
+        let default = self.default_memory.filter(|_| !is_privileged).map(Memory::Amount);
+        let memory = named.or(default).unwrap_or(Memory::ALL);
 
         if let (Some(101..), Some(resource)) = (written.compute, &self.compute) {
             warnings.push(format!("{resource} is per card, so it is cut to 100"));
@@ -207,6 +210,17 @@ impl Dialect {
         };
         let is_forced = utilization_policy.is_some_and(|it| it.eq_ignore_ascii_case("force"));
         let is_partial = Compute::NONE < compute && compute < Compute::WHOLE;
+        if let Some(cores) = &self.compute {
+            let (mem, unit) = (&self.memory, self.unit());
+            if is_partial && named.or(default).is_none() {
+                warnings.push(format!("{cores} alone books all of the card's memory, so no other pod can join it; add {mem}, in {unit}"));
+            } else if written.compute.is_none()
+                && memory != Memory::ALL
+                && compute == Compute::WHOLE
+            {
+                warnings.push(format!("{mem} alone books all of the card's compute, so no other pod can join it; add {cores}, in percent"));
+            }
+        }
         Ask {
             memory,
             compute,

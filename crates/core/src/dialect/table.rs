@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
 use crate::inventory::Vendor;
-use crate::units::Compute;
+use crate::units::{Compute, Mib};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {
@@ -33,6 +33,8 @@ pub(super) struct Dialect {
     pub memory: String,
     /// In MiB.
     pub memory_unit: NonZeroU32,
+    /// The memory of a request that names none, if not the whole card's.
+    pub default_memory: Option<Mib>,
     pub percent: Option<String>,
     /// Which counts when both memory and a percentage are given.
     pub percent_wins: bool,
@@ -57,6 +59,7 @@ pub(super) fn stock() -> Vec<Dialect> {
         count_implied_by: CountImpliedBy::Nothing,
         memory: memory.into(),
         memory_unit: NonZeroU32::MIN,
+        default_memory: None,
         percent: None,
         percent_wins: false,
         compute: None,
@@ -103,7 +106,7 @@ pub(super) fn stock() -> Vec<Dialect> {
 
 impl Dialect {
     /// The count comes first.
-    pub fn resources(&self) -> impl Iterator<Item = &str> {
+    pub fn resources(&self) -> impl Iterator<Item = &str> + Clone {
         let optional = [&self.percent, &self.compute, &self.priority].into_iter().flatten();
         [&self.count, &self.memory].into_iter().chain(optional).map(String::as_str)
     }

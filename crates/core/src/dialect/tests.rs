@@ -199,6 +199,7 @@ fn customs(renames: &[(&str, &str)], factors: &[(&str, u32)]) -> Customs {
         memory_factors: (factors.iter())
             .map(|(name, factor)| ((*name).into(), NonZeroU32::new(*factor).unwrap()))
             .collect(),
+        ..Customs::default()
     }
 }
 
@@ -260,5 +261,34 @@ fn the_reference_page_lists_exactly_the_resources_and_every_card_list() {
         let mut warnings = Vec::new();
         let wishes = crate::wishes::Wishes::read([(key, "?")].into_iter(), &mut warnings);
         assert!(wishes.is_err() || !warnings.is_empty(), "nothing reads {key}");
+    }
+}
+
+#[test]
+fn an_amount_that_books_the_whole_card_by_itself_gets_a_warning() {
+    let told = |prefix, written| read(prefix, written).unwrap().warnings.concat();
+    assert!(told(HAMI, "gpucores=30").ends_with("add nvidia.com/gpumem, in MiB"));
+    assert!(told(VOLCANO, "vgpu-number=1 vgpu-cores=30").contains("add volcano.sh/vgpu-memory"));
+    assert!(told(AMD, "gpu=1 gpumem=4000").ends_with("add amd.com/gpucores, in percent"));
+    assert_eq!(told(HAMI, "gpucores=30 gpumem-percentage=100"), "");
+    assert_eq!(told(AMD, "gpu=1 gpumem=4000 gpucores=100"), "");
+}
+
+#[test]
+fn the_administrators_defaults_fill_in_what_a_pod_leaves_out() {
+    let (default_memory, default_compute) = (Some(Mib(4000)), Compute(200));
+    let dialects =
+        Dialects::new(&Customs { default_memory, default_compute, ..Customs::default() });
+    let cases = [
+        (HAMI, "gpu=1", false, (1, amount(4000), 200)),
+        (HAMI, "gpu=1 gpumem=500 gpucores=0", false, (1, amount(500), 0)),
+        (HAMI, "gpu=2 gpumem-percentage=100", false, (2, Memory::ALL, 1000)),
+        (HAMI, "gpu=1", true, (1, Memory::ALL, 1000)),
+        (AMD, "gpu=1", false, (1, Memory::ALL, 1000)),
+    ];
+    for (prefix, written, is_privileged, meant) in cases {
+        let circumstances = Circumstances { is_privileged, ..Circumstances::default() };
+        let reading = read_with(dialects.as_ref().unwrap(), circumstances, prefix, written);
+        assert_eq!(meaning(reading), Some(meant), "{written}");
     }
 }

@@ -20,10 +20,13 @@ pub enum Chore {
     Assign { pod: PodRef, assignment: Assignment },
     /// Tell a pod that has a node why it has no cards.
     Explain { pod: PodRef, reason: String },
-    /// Evict all the victims or none, and report to [`Ledger::eviction_refused`].
-    Preempt { pod: PodRef, node: String, victims: Vec<PodRef> },
+    /// Evict all the victims or none, and report to [`Ledger::eviction_refused`]. As the last
+    /// resort it `breaks_budgets`: a victim that cannot be evicted is then deleted.
+    Preempt { pod: PodRef, node: String, victims: Vec<PodRef>, breaks_budgets: bool },
     /// Evict a pod that its node keeps from starting, so that its controller makes another.
     EvictOverbooked(PodRef),
+    /// Delete a pod that a deposed leader placed past a quota. No budget of its own may keep it.
+    UndoOverQuota { pod: PodRef, reason: String },
 }
 
 impl Ledger {
@@ -31,6 +34,7 @@ impl Ledger {
     pub fn sweep(&mut self, now: Instant) -> Vec<PodRef> {
         self.tombstones.retain(|_, until| *until > now);
         self.sweep_guests(now);
+        self.guarded.retain(|_, until| *until > now);
         let spared = self.spared.len();
         self.spared.retain(|_, until| *until > now);
         self.roomier.has_more_victims |= self.spared.len() < spared;
@@ -76,6 +80,18 @@ impl Ledger {
             self.spared.insert(pod.uid.clone(), now + REPRIEVE);
             chores.push(Chore::EvictOverbooked(pod));
         }
+        for uid in std::mem::take(&mut self.latecomers) {
+            let staying = self.holders.get(&uid).filter(|standing| !standing.is_leaving);
+            let Some((standing, excess)) = staying.zip(self.books.overdraft(&uid)) else {
+                continue;
+            };
+            if !self.spared.contains_key(&uid) {
+                let (pod, reason) = (standing.pod.clone(), excess.to_string());
+                chores.push(Chore::UndoOverQuota { pod, reason });
+                self.spared.insert(uid.clone(), now + REPRIEVE);
+            }
+            self.latecomers.insert(uid);
+        }
         chores
     }
 
@@ -93,7 +109,11 @@ impl Ledger {
         let victims: Vec<_> =
             awaited.filter(|it| !it.is_leaving).map(|it| it.pod.clone()).collect();
         let is_on_record = waiter.applicant.nominated.as_ref() == Some(&node);
-        (!victims.is_empty() || !is_on_record).then_some(Chore::Preempt { pod, node, victims })
+        // It may have taken over the victims of a lower pod that had no other choice.
+        let breaks_budgets =
+            waiter.breaks_budgets || victims.iter().any(|it| self.guarded.contains_key(&it.uid));
+        let is_due = !victims.is_empty() || !is_on_record;
+        is_due.then_some(Chore::Preempt { pod, node, victims, breaks_budgets })
     }
 
     fn assign_late(&mut self, pod: PodRef, now: Instant) -> Option<Chore> {

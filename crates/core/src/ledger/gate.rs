@@ -9,17 +9,19 @@ use crate::report::Report;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Gate {
     Unattended,
+    Stuck(String),
     Retiring(BTreeSet<String>),
 }
 
 impl Gate {
     /// `None` for a node that is open. `is_up` says whether a pod is a running agent.
     pub fn of(
-        Report { pod, retiring, .. }: &Report,
+        Report { pod, retiring, stuck, .. }: &Report,
         is_up: impl Fn(&PodUid) -> bool,
     ) -> Option<Self> {
-        match pod {
-            Some(pod) if !is_up(pod) => Some(Self::Unattended),
+        match (pod, stuck) {
+            (Some(pod), _) if !is_up(pod) => Some(Self::Unattended),
+            (_, Some(cause)) => Some(Self::Stuck(cause.clone())),
             _ => (!retiring.is_empty()).then(|| Self::Retiring(retiring.clone())),
         }
     }
@@ -28,6 +30,7 @@ impl Gate {
     pub fn against(&self, resources: &[String]) -> Option<Rejection> {
         match self {
             Self::Unattended => Some(Rejection::Unattended),
+            Self::Stuck(cause) => Some(Rejection::Stuck { cause: cause.clone() }),
             Self::Retiring(retiring) => {
                 let resource = resources.iter().find(|it| retiring.contains(*it))?;
                 Some(Rejection::Retiring { resource: resource.clone() })

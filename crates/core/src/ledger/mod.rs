@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use chores::Chore;
 pub use gate::Gate;
+pub use nominate::Offer;
 pub use pods::{Applicant, PodRef, PodState, Standing, Stray};
 pub use retry::{RetryRound, Room};
 
@@ -42,6 +43,8 @@ pub enum Rejection {
     Unsettled { node: String },
     #[error("node's Aliquot agent is not running")]
     Unattended,
+    #[error("node's Aliquot agent cannot prepare containers: {cause}")]
+    Stuck { cause: String },
     #[error(
         "node's kubelet would fail a pod that asks for {resource}, until it has forgotten the plugin that served it; that takes five minutes"
     )]
@@ -57,7 +60,7 @@ impl Rejection {
     pub fn cause(&self) -> Option<Cause> {
         match self {
             Self::NotWaiting | Self::Unsettled { .. } | Self::Nominated => None,
-            Self::Unattended | Self::Retiring { .. } => Some(Cause::Node),
+            Self::Unattended | Self::Stuck { .. } | Self::Retiring { .. } => Some(Cause::Node),
             Self::Misfit(misfit) => misfit.cause(),
         }
     }
@@ -89,6 +92,8 @@ struct Waiter {
     rests_until: Instant,
     /// Why it has no cards, as it was last told.
     told: Option<String>,
+    /// Whether its nomination was made in spite of a disruption budget.
+    breaks_budgets: bool,
 }
 
 impl Waiter {
@@ -120,6 +125,10 @@ pub struct Ledger {
     budgets: BTreeMap<String, BTreeMap<String, Budget>>,
     /// Pods whose eviction is not tried again for a while.
     spared: HashMap<PodUid, Instant>,
+    /// Pods that the API server has lately refused to evict, whatever the budgets here say.
+    guarded: HashMap<PodUid, Instant>,
+    /// Pods that a deposed leader placed past a quota.
+    latecomers: BTreeSet<PodUid>,
     /// Pods with no GPU that were sent to a node, and until when they are counted there unseen.
     steered: HashMap<PodUid, Instant>,
     reports: HashMap<String, Report>,
@@ -172,7 +181,14 @@ impl Ledger {
         let (uid, parked) = (applicant.standing.pod.uid.clone(), applicant.parked);
         self.lowest_priority = self.lowest_priority.min(applicant.standing.priority);
         self.books.note((applicant.standing.created, uid.clone()), &applicant.request);
-        let waiter = Waiter { applicant, promise: None, seen: now, rests_until: now, told: None };
+        let waiter = Waiter {
+            applicant,
+            promise: None,
+            seen: now,
+            rests_until: now,
+            told: None,
+            breaks_budgets: false,
+        };
         let waiter = self.waiters.entry(uid).or_insert(waiter);
         waiter.applicant.parked |= parked;
         waiter

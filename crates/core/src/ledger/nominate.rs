@@ -17,21 +17,26 @@ pub(super) const REPRIEVE: Duration = Duration::from_secs(30);
 /// How many more nodes are searched, once one will do, for fewer or younger victims.
 const MORE_NODES: usize = 100;
 
+/// Pods that kube-scheduler would evict from one node.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub node: String,
+    pub victims: Vec<PodUid>,
+    /// How many of them a disruption budget protects. It takes the node with the fewest.
+    pub breaches: usize,
+}
+
 impl Ledger {
     /// Of the nodes on which kube-scheduler would evict pods, those where the pod then gets its
     /// cards, each with the victims that this takes.
-    pub fn amend_victims(
-        &mut self,
-        applicant: &Applicant,
-        offers: Vec<(String, Vec<PodUid>)>,
-    ) -> Vec<(String, Vec<PodUid>)> {
+    pub fn amend_victims(&mut self, applicant: &Applicant, offers: Vec<Offer>) -> Vec<Offer> {
         let uid = &applicant.standing.pod.uid;
         if !self.may_be_unbound(uid) || !self.awaited_by(uid).is_empty() {
             return Vec::new();
         }
         self.without_own_promise(uid, |ledger| {
             let mut placer = ledger.placer(&applicant.request);
-            let amend = |(node, mut victims): (String, Vec<PodUid>)| {
+            let amend = |Offer { node, mut victims, mut breaches }| {
                 let (_, book) = ledger.books_of([&node], applicant).next()?;
                 let mut scene = ledger.scene(&node, book, applicant);
                 let leaving = scene.leaving.iter().copied().chain(&victims).collect();
@@ -39,23 +44,36 @@ impl Ledger {
                 if preemption::clear(&mut placer, &as_offered, None).is_none() {
                     // Its GPU victims are on the wrong cards. If it needs them too, it asks again.
                     victims.retain(|victim| !ledger.holders.contains_key(victim));
-                    // It evicts only pods that it has seen on the node, and asks no budget again.
-                    // Those that it has chosen may have used up any.
-                    scene.candidates.retain(|it| {
-                        ledger.holders.contains_key(it.uid)
-                            && (victims.is_empty() || it.budgets.is_empty())
-                    });
-                    victims.extend(preemption::clear(&mut placer, &scene, None)?.victims);
+                    // It evicts only pods that it has seen on the node.
+                    scene.candidates.retain(|it| ledger.holders.contains_key(it.uid));
+                    // Those that it has chosen may have used up any budget.
+                    for it in scene.candidates.iter_mut().filter(|_| !victims.is_empty()) {
+                        it.is_guarded |= !it.budgets.is_empty();
+                    }
+                    let clearance = preemption::clear(&mut placer, &scene, None)?;
+                    breaches = breaches.min(victims.len()) + clearance.toll.breaches;
+                    victims.extend(clearance.victims);
                 }
-                Some((node, victims))
+                Some(Offer { node, victims, breaches })
             };
             offers.into_iter().filter_map(amend).collect()
         })
     }
 
-    /// The API server would not evict `victim`, so whoever waits for it must look elsewhere.
+    /// The API server would not evict `victim`, so it is taken only if no other will do.
     pub fn eviction_refused(&mut self, victim: &PodUid, now: Instant) {
+        self.guarded.insert(victim.clone(), now + REPRIEVE);
+        self.give_up_on(victim);
+    }
+
+    /// `victim` could be neither evicted nor deleted, and is left alone for a while.
+    pub fn removal_failed(&mut self, victim: &PodUid, now: Instant) {
         self.spared.insert(victim.clone(), now + REPRIEVE);
+        self.give_up_on(victim);
+    }
+
+    /// Whoever waits for `victim` must choose again.
+    fn give_up_on(&mut self, victim: &PodUid) {
         for uid in self.nominees.clone() {
             if self.awaited_by(&uid).contains(&victim) {
                 self.withdraw(&uid);
@@ -84,7 +102,7 @@ impl Ledger {
         let clearance = self.without_own_promise(uid, |ledger| {
             let applicant = &ledger.waiters.get(uid)?.applicant;
             let there = ledger.cheapest(applicant, ledger.books_of(&kept, applicant), 0);
-            there.or_else(|| {
+            there.filter(|it| it.toll.breaches == 0).or_else(|| {
                 ledger.cheapest(applicant, ledger.books_of(candidates, applicant), MORE_NODES)
             })
         });
@@ -141,7 +159,7 @@ impl Ledger {
             let to_beat = best.as_ref().map(|it: &Clearance| it.toll);
             let mut scene = self.scene(node, book, applicant);
             searched += usize::from(to_beat.is_some());
-            if let Some(toll) = to_beat.filter(|_| searched > more) {
+            if let Some(toll) = to_beat.filter(|it| searched > more && it.breaches == 0) {
                 scene.candidates.retain(|it| toll.is_above(it.priority));
             }
             if !scene.leaving.is_empty() || !scene.candidates.is_empty() {
@@ -187,7 +205,15 @@ impl Ledger {
             } else if is_lower && !self.spared.contains_key(uid) {
                 let (footprint, priority, created) = (&claim.footprint, *priority, *created);
                 let budgets = self.budgets_of(standing).collect();
-                scene.candidates.push(Candidate { uid, footprint, priority, created, budgets });
+                let is_guarded = self.guarded.contains_key(uid);
+                scene.candidates.push(Candidate {
+                    uid,
+                    footprint,
+                    priority,
+                    created,
+                    budgets,
+                    is_guarded,
+                });
             }
         }
         scene
@@ -199,7 +225,7 @@ impl Ledger {
         budgets.filter(|it| Requirement::all_hold(&it.selector, |key| standing.labels.get(key)))
     }
 
-    fn is_only_promised(&self, uid: &PodUid) -> bool {
+    pub(super) fn is_only_promised(&self, uid: &PodUid) -> bool {
         self.waiters.get(uid).and_then(Waiter::stage).is_some_and(|stage| *stage != Stage::Sent)
     }
 
@@ -218,7 +244,7 @@ impl Ledger {
     }
 
     fn keep(&mut self, uid: &PodUid, clearance: Clearance, now: Instant) {
-        let Clearance { victims: mut awaited, placement, .. } = clearance;
+        let Clearance { victims: mut awaited, placement, toll } = clearance;
         let in_the_way = self.without_own_promise(uid, |ledger| ledger.in_the_way(uid, &placement));
         let (promised, leaving): (Vec<_>, Vec<_>) =
             in_the_way.into_iter().partition(|it| self.is_only_promised(it));
@@ -229,6 +255,7 @@ impl Ledger {
         self.roomier.add(self.books.hold(uid, &placement.node, holding));
         let (stage, due) = (Stage::Nominated(awaited), now + RESERVATION_LIFE);
         waiter.promise = Some(Promise { placement, stage, due });
+        waiter.breaks_budgets = toll.breaches > 0;
         self.nominees.insert(uid.clone());
         // Promises made since then have allowed for this one.
         if is_new {

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::{Gate, Ledger, PodState, Stage, Standing, Stray, Waiter, unlisted};
 use crate::books::{Holding, NodeBook, PodUid};
 use crate::inventory::Inventory;
@@ -130,8 +132,13 @@ impl Ledger {
             }
             PodState::Assigned { node, holding, standing, request } => {
                 self.books.note((standing.created, uid.clone()), &request);
+                let is_anothers =
+                    self.waiters.get(uid).is_some_and(|it| it.stage() != Some(&Stage::Sent));
                 self.forget_stray(uid);
                 self.hold(&node, holding, standing);
+                if is_anothers && self.books.overdraft(uid).is_some() {
+                    self.note_latecomer(uid, &request.tenant.namespace);
+                }
             }
             PodState::Agent { node } => {
                 self.books.set_guest(uid, None);
@@ -160,6 +167,16 @@ impl Ledger {
             .chain(self.books.guests());
         // No tombstone: a list served from a stale cache can lack a pod that lives.
         unlisted(known.cloned(), listed).iter().for_each(|uid| self.forget(uid));
+    }
+
+    /// What was only promised gives way first. The pod goes if its quota is exceeded even so.
+    fn note_latecomer(&mut self, uid: &PodUid, namespace: &str) {
+        let promised = self.waiters.iter().filter(|(uid, waiter)| {
+            waiter.applicant.request.tenant.namespace == namespace && self.is_only_promised(uid)
+        });
+        let promised: Vec<_> = promised.map(|(uid, _)| uid.clone()).sorted().collect();
+        promised.iter().for_each(|uid| self.withdraw(uid));
+        self.latecomers.insert(uid.clone());
     }
 
     fn hold(&mut self, node: &str, holding: Holding, standing: Standing) {

@@ -52,8 +52,6 @@ pub struct Stray {
     pub applicant: Applicant,
     /// What is wrong with its limits or annotations.
     pub refusal: Option<String>,
-    /// Whether a container with GPU limits has started, which our agent would not have let it.
-    pub has_run: bool,
     pub legacy: Legacy,
 }
 
@@ -64,7 +62,8 @@ impl Stray {
         sighting: Option<&Sighting>,
         devices: impl Iterator<Item = &'a Device> + Clone,
     ) -> Option<Holding> {
-        (self.has_run || sighting.is_some()).then(|| self.legacy.holding(sighting, devices))
+        (self.legacy.has_run() || sighting.is_some())
+            .then(|| self.legacy.holding(sighting, devices))
     }
 }
 

@@ -6,7 +6,7 @@ use super::fit::{self, Obstacle, fit};
 use super::misfit::{CardMisfit, Misfit};
 use super::search::{MAX_CONTAINERS, Search};
 use crate::books::{Card, NodeBook};
-use crate::inventory::{Health, Vendor};
+use crate::inventory::{Health, Mode, Vendor};
 use crate::load::Load;
 use crate::request::{Ask, ContainerAsk, Request};
 use crate::units::Compute;
@@ -21,7 +21,8 @@ pub(super) fn misfit(search: &mut Search, book: &NodeBook) -> Misfit {
         return Misfit::Crowd;
     }
     let alone = request.asks.iter().find_map(|each| misfit_alone(request, each, book));
-    alone.or_else(|| search.quota_in_the_way(book).map(Misfit::Quota)).unwrap_or(Misfit::Together)
+    let known = alone.or_else(|| search.quota_in_the_way(book).map(Misfit::Quota));
+    known.unwrap_or_else(|| if search.gives_up(book) { Misfit::GaveUp } else { Misfit::Together })
 }
 
 /// What keeps a container off the node even if it is tried alone.
@@ -101,6 +102,7 @@ fn describe(obstacle: Obstacle, Card { device, load, .. }: &Card) -> CardMisfit 
         (Obstacle::Health, Health::Unhealthy { reason }) => {
             CardMisfit::Unhealthy { reason: reason.clone() }
         }
+        (Obstacle::Mode, _) if device.mode == Mode::Mig => CardMisfit::Cut,
         (Obstacle::Kind | Obstacle::Unselected | Obstacle::Mode | Obstacle::Health, _) => {
             CardMisfit::Mode { mode: device.mode }
         }

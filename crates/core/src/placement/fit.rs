@@ -74,7 +74,9 @@ fn is_of_kind(wishes: &Wishes, ask: &Ask, device: &Device) -> bool {
             _ if ask.profile.is_some() || ask.vendor != Vendor::Nvidia => is_offered_so,
             Instances::Only => device.is_instance(),
             Instances::Never => !device.is_instance(),
-            Instances::AsLastResort => is_offered_so || ask.memory != Memory::ALL,
+            _ if ask.memory == Memory::ALL || !device.is_instance() => is_offered_so,
+            Instances::WhereAllowed => device.takes_shares,
+            Instances::AsLastResort => true,
         }
 }
 
@@ -109,5 +111,12 @@ pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
     let alone = wishes.exclusive && ask.compute < Compute::WHOLE;
     let memory = need(ask, card);
     let is_uncapped = ask.vendor == Vendor::Amd && memory < card.device.memory;
-    Share { memory, compute: ask.compute, ceiling: ask.ceiling, alone, is_uncapped }
+    Share {
+        memory,
+        compute: ask.compute,
+        ceiling: ask.ceiling,
+        alone,
+        is_uncapped,
+        profile: card.device.profile,
+    }
 }

@@ -5,7 +5,7 @@ use crate::inventory::Mode;
 use crate::quota::OverQuota;
 use crate::record::RecordError;
 use crate::units::{Compute, Mib};
-use crate::wishes::{GROUP_POLICY, NUMA_BIND};
+use crate::wishes::{GROUP_POLICY, MODE, NUMA_BIND};
 
 /// Why one card cannot take one share.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,6 +14,10 @@ pub enum CardMisfit {
     Unhealthy { reason: String },
     #[error("is in {mode} mode")]
     Mode { mode: Mode },
+    #[error(
+        "is cut into MIG instances, which a pod gets by their resource names or with the annotation {MODE}: mig"
+    )]
+    Cut,
     #[error("has {free} of memory free, of {size}")]
     Memory { free: Mib, size: Mib },
     #[error(
@@ -65,6 +69,10 @@ pub enum Misfit {
         "each container fits alone, but the cards lack the memory, compute or slots for all together"
     )]
     Together,
+    #[error(
+        "each container fits alone, but the search for a way to fit them all gave up; split the pod"
+    )]
+    GaveUp,
     #[error("a pod can have at most {MAX_CONTAINERS} containers with GPUs; split it")]
     Crowd,
 }
@@ -94,11 +102,11 @@ impl Misfit {
             Self::Unreadable(_) | Self::Unaccounted { .. } => Cause::Node,
             Self::TooFewCards { .. } | Self::Together => Cause::Cards,
             Self::Unselected { .. } | Self::Numa { .. } => Cause::Selection,
-            Self::Crowd => Cause::Request,
+            Self::Crowd | Self::GaveUp => Cause::Request,
             Self::Quota(_) => Cause::Quota,
             Self::NoRoom { nearest, .. } => match nearest {
                 CardMisfit::Unhealthy { .. } => Cause::Health,
-                CardMisfit::Mode { .. } | CardMisfit::Sibling => Cause::Selection,
+                CardMisfit::Mode { .. } | CardMisfit::Cut | CardMisfit::Sibling => Cause::Selection,
                 CardMisfit::Memory { .. } | CardMisfit::Foreign { .. } => Cause::Memory,
                 CardMisfit::Compute { .. } | CardMisfit::InUse | CardMisfit::Kept => Cause::Compute,
                 CardMisfit::Slots { .. } => Cause::Slots,

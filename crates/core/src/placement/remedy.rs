@@ -25,6 +25,8 @@ pub enum Change {
     },
     /// It does without the wish of this annotation.
     Forgo(&'static str),
+    /// It asks for MIG, and takes a whole instance.
+    TakeInstance,
     MoreQuota,
     /// These pods end.
     Outlast(Vec<PodUid>),
@@ -55,7 +57,11 @@ pub fn remedies(
     let unmetered = Tenant { namespace: String::new(), ..request.tenant.clone() };
     let unmetered = (!books.allowances(&request.tenant).is_empty())
         .then(|| (Change::MoreQuota, Request { tenant: unmetered, ..request.clone() }));
-    for (change, changed) in unmetered.into_iter().chain(wished) {
+    let on_instances = (request.wishes.instances == Instances::WhereAllowed).then(|| {
+        let wishes = Wishes { instances: Instances::Only, ..request.wishes.clone() };
+        (Change::TakeInstance, Request { wishes, ..request.clone() })
+    });
+    for (change, changed) in unmetered.into_iter().chain(wished).chain(on_instances) {
         found.extend(place(&changed).map(|node| (UNSIZED, Remedy { change, node })));
     }
     found.sort_by(|one, other| other.0.total_cmp(&one.0));
@@ -141,7 +147,14 @@ fn outlast(
     for (node, book) in open.take(MOST_NODES) {
         let candidates = book.holdings().filter_map(|(uid, holding)| {
             let footprint = holding.footprint()?;
-            Some(Candidate { uid, footprint, priority: 0, created: 0, budgets: Vec::new() })
+            Some(Candidate {
+                uid,
+                footprint,
+                priority: 0,
+                created: 0,
+                budgets: Vec::new(),
+                is_guarded: false,
+            })
         });
         let (candidates, (leaving, spoken_for)) = (candidates.collect(), Default::default());
         let scene = Scene { node, book, leaving, candidates, spoken_for };

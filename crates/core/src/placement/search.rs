@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use super::fit::{self, fit};
 use super::linked::{Candidate, best_set};
-use super::policy::{Cost, Policy, Ties};
+use super::policy::{Cost, Packing, Policy, Ties};
 use crate::assignment::{Assignment, Grant};
 use crate::books::{Card, NodeBook};
 use crate::load::Load;
-use crate::quota::{Allowance, Meter, OverQuota};
+use crate::quota::{Allowance, Kind, OverQuota};
 use crate::request::{Ask, ContainerAsk, Request, stages};
+use crate::units::Mib;
 
 /// Packing is NP-hard, and one odd pod must not stall the scheduler.
 const MAX_DEAD_ENDS: u32 = 1_000;
@@ -67,8 +68,8 @@ impl<'a> Search<'a> {
     pub(super) fn new(request: &'a Request, policy: Policy, allowances: Vec<Allowance>) -> Self {
         let spans = stages(request.containers().map(|(_, role)| role));
         let mut owners: Vec<_> = request.asks.iter().zip(spans).collect();
-        // Init containers go last, to borrow the room of the others. Large sets have first pick.
-        owners.sort_by_key(|(owner, _)| (owner.role.is_init(), Reverse(owner.ask.count)));
+        // Init containers go last, to borrow the room of the others. The large have first pick.
+        owners.sort_by_key(|(it, _)| (it.role.is_init(), Reverse((it.ask.count, it.ask.memory))));
         let stage_count = owners.iter().map(|(_, span)| span.end).max().unwrap_or(1);
         let steps = owners.into_iter().scan(0, |next, (owner, stages)| {
             let step = Step { owner, stages, first: *next };
@@ -103,21 +104,47 @@ impl<'a> Search<'a> {
         if book.unaccounted().is_some()
             || self.steps.len() > MAX_CONTAINERS
             || !self.steps.iter().all(fits_alone)
-            || !self.allowances.iter().all(|it| it.admits(self.least_charge(book, it.meter())))
+            || !self.allowances.iter().all(|it| it.admits(self.least_charge(book, it)))
         {
             return None;
         }
-        self.own.clear();
-        self.own.resize(book.cards().len() * self.stage_count, Load::default());
-        self.chosen.clear();
-        (self.dead_ends, self.link_steps) = (0, effort as u32);
-        self.descend(book, 0).then(|| {
+        (self.attempt(book, effort)
+            || self.dead_ends > MAX_DEAD_ENDS && self.attempt_evenly(book, effort))
+        .then(|| {
             let sets = self.steps.iter().map(|step| &self.chosen[step.cards()]);
             let links = sets.map(|set| book.topology().within(set)).sum();
             let wanted =
                 self.added(book).filter(|(card, _)| self.request.wants(card.device.vendor));
             self.policy.node_cost(wanted, links)
         })
+    }
+
+    fn attempt(&mut self, book: &NodeBook, effort: Effort) -> bool {
+        self.own.clear();
+        self.own.resize(book.cards().len() * self.stage_count, Load::default());
+        self.chosen.clear();
+        (self.dead_ends, self.link_steps) = (0, effort as u32);
+        self.descend(book, 0)
+    }
+
+    /// Filling one card first can leave the next more containers than it has slots.
+    fn attempt_evenly(&mut self, book: &NodeBook, effort: Effort) -> bool {
+        let even = Policy { card: Some(Packing::Spread), ..Policy::default() };
+        let own = (std::mem::replace(&mut self.policy, even), self.losses.take());
+        let fits = self.attempt(book, effort);
+        (self.policy, self.losses) = own;
+        fits
+    }
+
+    /// For a node that was refused: whether there may be a way all the same.
+    pub(super) fn gives_up(&mut self, book: &NodeBook) -> bool {
+        let left = |amount: fn(&Card) -> u64| book.cards().iter().map(amount).map(u128::from).sum();
+        let memory = |it: &Card| it.device.bookable().saturating_sub(it.load.memory).0;
+        let slots = |it: &Card| it.device.slots.saturating_sub(it.load.slots).into();
+        let adds_up = self.least(book, |_, Load { memory: Mib(it), .. }| it.into()) <= left(memory)
+            && self.least(book, |_, load| load.slots.into()) <= left(slots);
+        self.dead_ends = 0;
+        adds_up && self.run(book, Effort::Quick).is_none() && self.dead_ends > MAX_DEAD_ENDS
     }
 
     /// What the last successful run on `book` chose.
@@ -138,7 +165,7 @@ impl<'a> Search<'a> {
 
     /// For a node that was refused, though each container fits alone.
     pub(super) fn quota_in_the_way(&mut self, book: &NodeBook) -> Option<OverQuota> {
-        let needs = self.allowances.iter().map(|it| (it, self.least_charge(book, it.meter())));
+        let needs = self.allowances.iter().map(|it| (it, self.least_charge(book, it)));
         if let Some((allowance, need)) = needs.into_iter().find(|(it, need)| !it.admits(*need)) {
             return Some(allowance.refusal(Some(need)));
         }
@@ -149,17 +176,27 @@ impl<'a> Search<'a> {
     }
 
     /// What `ask` comes to on each card that has room for it alone.
-    fn shares<'b>(&'b self, book: &'b NodeBook, ask: &'b Ask) -> impl Iterator<Item = Load> {
-        let share = move |card| fit(self.request, ask, book, card, Load::default()).ok();
-        book.cards().iter().filter_map(share).map(Load::from)
+    fn shares<'b>(
+        &'b self,
+        book: &'b NodeBook,
+        ask: &'b Ask,
+    ) -> impl Iterator<Item = (Kind, Load)> {
+        let share = move |card| {
+            Some((kind(card), fit(self.request, ask, book, card, Load::default()).ok()?.into()))
+        };
+        book.cards().iter().filter_map(share)
     }
 
-    /// No choice of cards runs up less.
-    fn least_charge(&self, book: &NodeBook, meter: Meter) -> u128 {
+    fn least_charge(&self, book: &NodeBook, allowance: &Allowance) -> u128 {
+        self.least(book, |kind, load| allowance.read(kind, load))
+    }
+
+    /// No choice of cards comes to less of `measure`.
+    fn least(&self, book: &NodeBook, measure: impl Fn(Kind, Load) -> u128) -> u128 {
         let mut by_stage = vec![0; self.stage_count];
-        for step in self.steps.iter().filter(|step| step.owner.ask.vendor == meter.vendor) {
+        for step in &self.steps {
             let shares = self.shares(book, &step.owner.ask);
-            let mut charges: Vec<_> = shares.map(|load| meter.read(load)).collect();
+            let mut charges: Vec<_> = shares.map(|(kind, load)| measure(kind, load)).collect();
             charges.sort_unstable();
             let least: u128 = charges.iter().take(step.cards().len()).sum();
             by_stage[step.stages.clone()].iter_mut().for_each(|sum| *sum += least);
@@ -170,9 +207,8 @@ impl<'a> Search<'a> {
     /// A quota that the cards chosen so far would break.
     fn exceeded(&self, book: &NodeBook) -> Option<&Allowance> {
         self.allowances.iter().find(|allowance| {
-            let meter = allowance.meter();
-            let counted = self.added(book).filter(|(card, _)| card.device.vendor == meter.vendor);
-            !allowance.admits(counted.map(|(_, load)| meter.read(load)).sum())
+            let charges = self.added(book).map(|(card, load)| allowance.read(kind(card), load));
+            !allowance.admits(charges.sum())
         })
     }
 
@@ -276,12 +312,23 @@ impl<'a> Search<'a> {
         let state = |at: usize| {
             let Card { device, load, uncut, .. } = &book.cards()[at];
             let size = (device.memory, uncut, device.bookable(), device.taken_by_others());
-            let kind = (device.mode, device.slots, device.offered_profile(), device.is_instance());
+            let kind = (
+                device.mode,
+                device.slots,
+                device.profile,
+                device.offered_by_profile,
+                device.is_instance(),
+                device.takes_shares,
+            );
             let numa = device.numa.filter(|_| self.request.wishes.numa_bound);
             (size, kind, numa, load, self.row(at), self.pods_card(depth) == Some(at))
         };
         state(one) == state(other)
     }
+}
+
+fn kind(card: &Card) -> Kind {
+    (card.device.vendor, card.device.profile)
 }
 
 fn peak(loads: &[Load]) -> Load {

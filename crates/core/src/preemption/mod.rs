@@ -1,7 +1,8 @@
 //! Which pods of one node must go, so that another fits on real cards.
 //!
-//! The lowest priority comes first, then the fewest pods, and then the youngest. For a pod that
-//! asks for one card the choice is the best there is. For more cards, no victim is ever spare.
+//! As in kube-scheduler, a disruption budget is broken only as the last resort. After that the
+//! lowest priority comes first, then the fewest pods, and then the youngest. For a pod that asks
+//! for one card the choice is the best there is. For more cards, no victim is ever spare.
 
 #[cfg(test)]
 mod tests;
@@ -35,11 +36,15 @@ pub struct Candidate<'a> {
     pub priority: i32,
     pub created: i64,
     pub budgets: Vec<&'a Budget>,
+    /// Whether its eviction counts as a breach, whatever its budgets allow.
+    pub is_guarded: bool,
 }
 
 /// What a set of evictions costs. Lower is better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Toll {
+    /// How many victims go against a disruption budget.
+    pub breaches: usize,
     highest: Option<i32>,
     count: usize,
     priorities: i64,
@@ -52,8 +57,9 @@ impl Toll {
         self.highest > Some(priority)
     }
 
-    fn of(victims: &[&Candidate]) -> Self {
+    fn of(victims: &[&Candidate], scene: &Scene) -> Self {
         Self {
+            breaches: scene.breaches(victims),
             highest: victims.iter().map(|it| it.priority).max(),
             count: victims.len(),
             priorities: victims.iter().map(|it| i64::from(it.priority)).sum(),
@@ -82,12 +88,16 @@ pub struct Scene<'a> {
 }
 
 impl Scene<'_> {
-    fn allows(&self, victims: &[&Candidate]) -> bool {
-        let budgets = || victims.iter().flat_map(|it| &it.budgets);
-        budgets().all(|one| {
-            let uses = budgets().chain(&self.spoken_for).filter(|it| std::ptr::eq(*one, **it));
-            uses.count() <= one.allowed
-        })
+    fn breaches(&self, victims: &[&Candidate]) -> usize {
+        let is_breach = |(at, victim): &(usize, &&Candidate)| {
+            let earlier =
+                || victims[..*at].iter().flat_map(|it| &it.budgets).chain(&self.spoken_for);
+            let is_spent = |one: &&Budget| {
+                earlier().filter(|it| std::ptr::eq(*one, **it)).count() >= one.allowed
+            };
+            victim.is_guarded || victim.budgets.iter().any(is_spent)
+        };
+        victims.iter().enumerate().filter(is_breach).count()
     }
 }
 
@@ -95,24 +105,29 @@ type Victims<'a> = Vec<&'a Candidate<'a>>;
 
 /// The cheapest way to make room, if there is one, and it is cheaper than `to_beat`.
 pub fn clear(placer: &mut Placer, scene: &Scene, to_beat: Option<Toll>) -> Option<Clearance> {
-    let mut trial = Trial { placer, scene, book: scene.book.clone(), to_beat, best: None };
-    let evictable = scene.candidates.iter().filter(|it| scene.allows(&[it]));
-    let evictable: Victims = evictable.sorted_by_key(|it| Toll::of(&[it])).collect();
-    if !trial.fits(&evictable) {
+    let (book, unbroken) = (scene.book.clone(), to_beat.filter(|it| it.breaches == 0));
+    let mut trial = Trial { placer, scene, book, to_beat: unbroken, may_breach: false, best: None };
+    let all: Victims = scene.candidates.iter().sorted_by_key(|it| Toll::of(&[it], scene)).collect();
+    if !trial.fits(&all) {
         return None;
     }
     trial.consider(&[]);
+    let evictable: Victims = all.iter().copied().filter(|it| scene.breaches(&[it]) == 0).collect();
     for (ceiling, _) in &evictable.iter().chunk_by(|it| it.priority) {
-        if trial.best.is_some() || to_beat.is_some_and(|it| it.highest < Some(ceiling)) {
+        if trial.best.is_some() || unbroken.is_some_and(|it| it.highest < Some(ceiling)) {
             break;
         }
         trial.search(evictable.iter().copied().filter(|it| it.priority <= ceiling).collect());
+    }
+    if trial.best.is_none() && unbroken.is_none() {
+        (trial.to_beat, trial.may_breach) = (to_beat, true);
+        trial.search(all);
     }
     let victims = trial.best.take()?;
     trial.vacate(&victims);
     Some(Clearance {
         placement: trial.placer.on(scene.node, &trial.book)?,
-        toll: Toll::of(&victims),
+        toll: Toll::of(&victims, scene),
         victims: victims.iter().map(|it| it.uid.clone()).collect(),
     })
 }
@@ -122,6 +137,7 @@ struct Trial<'a, 'b, 'c> {
     scene: &'a Scene<'a>,
     book: NodeBook,
     to_beat: Option<Toll>,
+    may_breach: bool,
     best: Option<Victims<'a>>,
 }
 
@@ -139,9 +155,9 @@ impl<'a> Trial<'a, '_, '_> {
     }
 
     fn consider(&mut self, victims: &[&'a Candidate<'a>]) {
-        let toll = Toll::of(victims);
+        let toll = Toll::of(victims, self.scene);
         if self.to_beat.is_none_or(|it| toll < it)
-            && self.scene.allows(victims)
+            && (self.may_breach || toll.breaches == 0)
             && self.fits(victims)
         {
             (self.to_beat, self.best) = (Some(toll), Some(victims.to_vec()));
@@ -160,9 +176,7 @@ impl<'a> Trial<'a, '_, '_> {
         by_card.values().for_each(|of_one_card| self.narrow(of_one_card));
 
         // For several cards, whole cards are spared, the dearest first.
-        let is_over_budget = |pods: &Victims| !self.scene.allows(pods);
-        let dearest =
-            by_card.values().sorted_by_key(|pods| Reverse((is_over_budget(pods), Toll::of(pods))));
+        let dearest = by_card.values().sorted_by_key(|pods| Reverse(Toll::of(pods, self.scene)));
         let needed = self.spare(all, dearest.map(Vec::as_slice));
         self.narrow(&needed);
     }
@@ -174,7 +188,8 @@ impl<'a> Trial<'a, '_, '_> {
         }
         let enough = self.spare(all.clone(), all.chunks(1).rev());
         self.consider(&enough);
-        let is_no_lower = |best: &Toll| all.iter().all(|it| !best.is_above(it.priority));
+        let is_no_lower =
+            |best: &Toll| best.breaches == 0 && all.iter().all(|it| !best.is_above(it.priority));
         let most = self.to_beat.filter(is_no_lower).map_or(all.len(), |best| best.count);
         let subsets =
             all.iter().copied().powerset().take(MAX_SETS).take_while(|it| it.len() <= most);

@@ -47,7 +47,7 @@ impl Node {
             book.holdings().zip(&self.holders).zip(0..).map(|(((uid, holding), it), created)| {
                 let (footprint, budgets) =
                     (holding.footprint().unwrap(), Vec::from_iter(it.3.then_some(&self.budget)));
-                Candidate { uid, footprint, priority: it.2, created, budgets }
+                Candidate { uid, footprint, priority: it.2, created, budgets, is_guarded: false }
             });
         let scene = Scene {
             node: "ash",
@@ -65,13 +65,18 @@ impl Node {
     fn will_do(&self, request: &Request, victims: &[usize]) -> bool {
         let mut books = self.books.clone();
         victims.iter().for_each(|at| drop(books.release(&self.uids[*at])));
-        victims.iter().filter(|at| self.holders[**at].3).count() <= self.budget.allowed
-            && Placer::new(request, Policy::default(), &books).best(|_| true).is_some()
+        Placer::new(request, Policy::default(), &books).best(|_| true).is_some()
     }
 
-    fn toll(&self, victims: &[usize]) -> (Option<i32>, usize, i32) {
+    fn toll(&self, victims: &[usize]) -> (usize, Option<i32>, usize, i32) {
+        let covered = victims.iter().filter(|at| self.holders[**at].3).count();
         let priorities = || victims.iter().map(|at| self.holders[*at].2);
-        (priorities().max(), victims.len(), priorities().sum())
+        (
+            covered.saturating_sub(self.budget.allowed),
+            priorities().max(),
+            victims.len(),
+            priorities().sum(),
+        )
     }
 }
 
@@ -130,10 +135,11 @@ proptest! {
     #[test]
     fn for_any_pod_the_victims_make_room_and_none_is_spare(node in any_node(), request in any_request()) {
         let Some(victims) = node.victims(&request) else {
-            let unguarded: Vec<_> = node.holders.iter().positions(|it| !it.3).collect();
-            prop_assert!(!node.will_do(&request, &unguarded));
+            prop_assert!(!node.will_do(&request, &Vec::from_iter(0..node.holders.len())));
             return Ok(());
         };
+        let unguarded: Vec<_> = node.holders.iter().positions(|it| !it.3).collect();
+        prop_assert!(node.toll(&victims).0 == 0 || !node.will_do(&request, &unguarded));
         prop_assert!(node.will_do(&request, &victims));
         for spared in &victims {
             let rest: Vec<_> = victims.iter().copied().filter(|it| it != spared).collect();

@@ -2,9 +2,10 @@
 
 mod drm;
 mod kfd;
+mod product;
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 
 use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Mode, Vendor};
@@ -13,10 +14,13 @@ use aliquot_core::links::LinkKind;
 use aliquot_core::profile::Profile;
 use aliquot_core::units::Mib;
 
+use product::product;
+
 use crate::{DeviceNode, Gpu, HostRoot, Scan, Usage, links};
 
 const MODULE: &str = "/sys/module/amdgpu";
-const PRODUCT_TABLE: &str = "/usr/share/libdrm/amdgpu.ids";
+/// Where the driver counts a card's memory errors. From the MI300 on it is the second.
+const MEMORY_ERRORS: [&str; 2] = ["ras/umc_err_count", "ras/aca_umc"];
 
 #[derive(Debug, thiserror::Error)]
 #[error("no {missing}; load the amdgpu driver")]
@@ -123,7 +127,8 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
 
     let nodes: Vec<_> =
         host.drm_nodes(&kfd::drm_device(node.render_minor)).into_iter().map(device_node).collect();
-    let memory_errors = host.pci_attribute(pci, "ras/umc_err_count").unwrap_or_default();
+    let memory_errors =
+        MEMORY_ERRORS.map(|it| host.pci_attribute(pci, it).unwrap_or_default()).join("\n");
     if nodes.is_empty() || is_off_the_bus(host, pci) {
         device.fail(crate::LOST.to_owned());
     } else if memory_errors
@@ -160,20 +165,6 @@ fn profile(host: &HostRoot, pci: &str) -> Option<Profile> {
 
 fn device_id(host: &HostRoot, pci: &str) -> Option<String> {
     Some(host.pci_attribute(pci, "device")?.trim_start_matches("0x").to_owned())
-}
-
-/// From the card, or else from libdrm's table, whose lines are `device, revision, name`.
-fn product(host: &HostRoot, pci: &str) -> Option<String> {
-    host.pci_attribute(pci, "product_name").or_else(|| {
-        let hex = |text: &str| u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok();
-        let wanted = (hex(&device_id(host, pci)?)?, hex(&host.pci_attribute(pci, "revision")?)?);
-        let tables = [fs::read_to_string(PRODUCT_TABLE).ok(), host.attribute(PRODUCT_TABLE)];
-        tables.iter().flatten().flat_map(|table| table.lines()).find_map(|line| {
-            let mut cells = line.splitn(3, ',');
-            let key = (hex(cells.next()?)?, hex(cells.next()?)?);
-            cells.next().filter(|_| key == wanted).map(|name| name.trim().to_owned())
-        })
-    })
 }
 
 /// Reads what AMD's labels are made from.

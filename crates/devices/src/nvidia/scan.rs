@@ -6,6 +6,7 @@ use aliquot_core::faults::InstanceIds;
 use aliquot_core::inventory::{Device, Health, Mode, Vendor};
 use aliquot_core::labels::nvidia::Card;
 use aliquot_core::links::LinkKind;
+use aliquot_core::units::Mib;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 
 use super::facts::sysfs_address;
@@ -57,6 +58,7 @@ impl Driver {
                     memory,
                     profile,
                     parent: Some(card.id.clone()),
+                    driver_memory: Mib(0),
                     mode: Mode::Whole,
                     // The count of ECC errors does not say whose they were. The events do.
                     health: Health::Healthy,
@@ -112,6 +114,7 @@ impl Driver {
         let mut device = Device {
             pci: card.pci.clone(),
             numa: card.pci.as_deref().and_then(|address| host.numa_node(address)),
+            driver_memory: self.driver_memory(card),
             mode: if card.instances.is_some() { Mode::Mig } else { Mode::Shared },
             ..Device::new(
                 card.id.clone(),
@@ -131,6 +134,12 @@ impl Driver {
             device.fail(crate::UNCORRECTABLE.to_owned());
         }
         device
+    }
+
+    /// Drivers before 510 do not tell it apart, and count it as in use.
+    fn driver_memory(&self, card: &Card) -> Mib {
+        let memory = self.nvml.device_by_index(card.index.0).and_then(|it| it.memory_info());
+        Mib(memory.map_or(0, |it| it.reserved.div_ceil(Mib::BYTES)))
     }
 
     /// The far end of each active NVLink: a card's PCI address, or `None` for a switch.

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aliquot_cluster::node;
+use aliquot_cluster::{SETTINGS_KEY, namespace, node, pod};
+use aliquot_core::settings::Settings;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration as Webhook;
-use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Service};
 use kube::api::{ListParams, PostParams, Request};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::peers;
-use crate::live::{self, plain};
+use crate::live::{self, Mirror, plain};
 use crate::snapshot::{Rules, Snapshot, Statuses};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -34,25 +35,30 @@ pub struct Evidence {
     /// By node, each kubelet's configuration.
     pub(super) kubelets: BTreeMap<String, Result<String, String>>,
     pub(super) statuses: Statuses,
+    /// `None` with no agent, or if they cannot be parsed, which each agent reports.
+    pub(super) settings: Result<Option<Settings>, String>,
 }
 
 impl Evidence {
-    pub async fn gather(client: &Client, snapshot: &Snapshot, rules: &Rules) -> Self {
+    pub async fn gather(mirror: &Mirror, snapshot: &Snapshot, rules: &Rules) -> Self {
+        let client = &mirror.client;
         let with_gpus = snapshot.nodes.iter().filter(|node| {
             node::has_inventory(&node.metadata) || peers::offered(&rules.dialects, node).is_some()
         });
         let configz = |name| (String::clone(&name), format!("/api/v1/nodes/{name}/proxy/configz"));
         let (webhooks, all) = (Api::<Webhook>::all(client.clone()), ListParams::default());
-        let (version, webhooks, trial, kubelets, statuses) = tokio::join!(
+        let (version, webhooks, trial, kubelets, statuses, settings) = tokio::join!(
             client.apiserver_version(),
             webhooks.list(&all),
             trial(client, rules),
             live::ask_each(
                 client,
                 with_gpus.map(|node| configz(node.name_any())).collect(),
+                None,
                 PATIENCE
             ),
-            live::statuses(client, snapshot, |_| true, PATIENCE),
+            live::statuses(mirror, snapshot, |_| true, PATIENCE),
+            settings(client, snapshot),
         );
         let webhooks = webhooks.map(|list| list.items).map_err(|error| plain(&error));
         let mut orphans = Vec::new();
@@ -70,7 +76,7 @@ impl Evidence {
         }
         let kubernetes = version.map(|it| it.git_version).map_err(|error| plain(&error));
         let namespace = client.default_namespace().to_owned();
-        Self { kubernetes, webhooks, orphans, trial, namespace, kubelets, statuses }
+        Self { kubernetes, webhooks, orphans, trial, namespace, kubelets, statuses, settings }
     }
 
     pub(super) fn own_webhook(&self) -> Option<&Webhook> {
@@ -78,6 +84,13 @@ impl Evidence {
             |it: &&Webhook| it.webhooks.iter().flatten().any(|it| it.name == "pods.aliquot.dev");
         self.webhooks.iter().flatten().find(is_ours)
     }
+}
+
+async fn settings(client: &Client, snapshot: &Snapshot) -> Result<Option<Settings>, String> {
+    let Some(agent) = snapshot.component("agent").next() else { return Ok(None) };
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), &namespace(&agent.metadata));
+    let map = maps.get_opt(pod::release(agent)).await.map_err(|error| plain(&error))?;
+    Ok(map.and_then(|it| serde_saphyr::from_str(it.data?.get(SETTINGS_KEY)?).ok()))
 }
 
 async fn trial(client: &Client, rules: &Rules) -> Trial {

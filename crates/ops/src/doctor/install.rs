@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_cluster::pod;
+use aliquot_cluster::{node, pod};
 use aliquot_core::finding::Check;
+use aliquot_core::settings::KnownNode;
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 
 use super::evidence::Trial;
 use super::{Case, Notes};
@@ -32,6 +34,7 @@ pub(super) fn ailment(pod: &Pod) -> String {
 pub(super) fn check(case: &Case, notes: &mut Notes) {
     versions(case, notes);
     if !case.is_installed {
+        abandoned(case, notes);
         let advice = "Aliquot is not installed; run `aliquot doctor --host` on one";
         return notes.skip("the nodes' drivers and runtimes", None, advice);
     }
@@ -44,10 +47,49 @@ pub(super) fn check(case: &Case, notes: &mut Notes) {
         ));
     }
     webhook(case, notes);
+    idle_rules(case, notes);
+}
+
+/// The pods that were routed to an Aliquot that has since been removed.
+fn abandoned(Case { snapshot, rules, .. }: &Case, notes: &mut Notes) {
+    let waits = |it: &&Pod| {
+        let scheduler = it.spec.as_ref().and_then(|spec| spec.scheduler_name.as_ref());
+        let is_unplaced =
+            pod::node_name(it).is_none() && scheduler.is_some_and(|it| rules.profiles.contains(it));
+        is_unplaced || pod::assignment(it).is_some() && pod::is_pending(it)
+    };
+    let waiting = snapshot.pods.iter().map(|it| &**it).filter(waits).map(pod::reference);
+    let names: Vec<_> = waiting.map(|it| format!("{}/{}", it.namespace, it.name)).collect();
+    if !names.is_empty() {
+        notes.add(Check::Scheduler.problem(
+            format!("Aliquot is not installed, and pods wait for it: {}", abridged(&names, 3)),
+            "install it again, or delete the pods, so that their controllers make new ones",
+        ));
+    }
+}
+
+fn idle_rules(Case { snapshot, evidence, .. }: &Case, notes: &mut Notes) {
+    let known = snapshot.nodes.iter().map(|it| KnownNode {
+        name: it.metadata.name.as_deref().unwrap_or_default(),
+        labels: it.labels(),
+        devices: node::inventory(&it.metadata).unwrap_or_default().devices,
+    });
+    match &evidence.settings {
+        Ok(settings) => {
+            let nodes: Vec<_> = known.collect();
+            for cause in settings.iter().flat_map(|it| it.idle_rules(&nodes)) {
+                notes.add(Check::Settings.warning(
+                    cause,
+                    "unless the node is yet to come, correct the chart's `gpus` values",
+                ));
+            }
+        }
+        Err(cause) => notes.skip("the `gpus` values", None, cause),
+    }
 }
 
 fn versions(Case { snapshot, evidence, .. }: &Case, notes: &mut Notes) {
-    let ours = snapshot.component("scheduler").chain(snapshot.component("agent"));
+    let ours = ["scheduler", "agent", "plugin"].into_iter().flat_map(|it| snapshot.component(it));
     let images = Vec::from_iter(ours.filter_map(|it| image(it, 0)).collect::<BTreeSet<_>>());
     if images.len() > 1 {
         let cause = format!("Aliquot's pods run different images: {}", abridged(&images, 3));

@@ -32,6 +32,15 @@ pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, not
         let faults = devices.iter().filter_map(|it| Finding::of_card(it, &found));
         let faults: Vec<_> = faults.map(|it| it.only_warning_if(!is_lost)).collect();
         found.extend(faults);
+        if let Some(cause) = node::report(&node.metadata).ok().and_then(|it| it.stuck) {
+            let cause = format!(
+                "the node takes no GPU pods, as its agent cannot prepare containers: {cause}"
+            );
+            found.push(
+                Check::Agent
+                    .problem(cause, "see the events and logs of Aliquot's two pods on the node"),
+            );
+        }
         match agents.get(&*name) {
             Some(agent) if !pod::is_ready(agent) => found.push(Check::Agent.problem(
                 format!("the agent is not ready: {}", ailment(agent)),

@@ -20,6 +20,8 @@ use crate::snapshot::Snapshot;
 
 pub struct Mirror {
     pub client: Client,
+    /// For the agents, and when it was made.
+    pub(super) token: tokio::sync::Mutex<Option<(String, std::time::Instant)>>,
     nodes: Store<Node>,
     pods: Store<Pod>,
     quotas: Store<ResourceQuota>,
@@ -64,7 +66,7 @@ impl Mirror {
             || pods.state().iter().any(|pod| !aliquot_cluster::claim::uses(pod).is_empty());
         let claims =
             claims.map(Some).or_else(|error| if are_used() { Err(error) } else { Ok(None) })?;
-        Ok(Self { nodes, pods, quotas, claims, client })
+        Ok(Self { nodes, pods, quotas, claims, client, token: Default::default() })
     }
 
     pub fn snapshot(&self) -> Snapshot {

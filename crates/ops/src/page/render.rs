@@ -91,12 +91,21 @@ pub fn fleet(Fleet { overview, warnings }: &Fleet, search: &Search) -> Markup {
     let waiting: Vec<_> = overview.waiting.iter().filter(is_found).collect();
     let pages = nodes.len().div_ceil(NODES_A_PAGE).max(1);
     let page = search.page.min(pages - 1);
-    let (all, share) = (Totals::of(&overview.nodes), |part: Mib, of: Mib| {
-        format!("{:.0}%", percent(part.0, of.0))
-    });
+    let cards = overview.nodes.iter().flat_map(|node| &node.cards);
+    let vendors: Vec<_> = Totals::by_vendor(cards.clone()).collect();
+    let idle = vendors.iter().map(|(vendor, it)| format!("{} {vendor}", it.idle));
+    let (all, share) =
+        (Totals::of(cards), |part: Mib, of: Mib| format!("{:.0}%", percent(part.0, of.0)));
     let figures = [
         ("cards", all.cards.to_string()),
-        ("idle", all.idle.to_string()),
+        (
+            "idle",
+            if vendors.len() > 1 {
+                idle.collect::<Vec<_>>().join(", ")
+            } else {
+                all.idle.to_string()
+            },
+        ),
         ("unhealthy or cordoned", all.out.to_string()),
         ("of memory booked", share(all.booked, all.memory)),
         ("in use", all.used.map_or("–".to_owned(), |used| share(used, all.measured))),
@@ -186,5 +195,6 @@ fn account(pod: &Holder) -> String {
         .used
         .map(|it| format!(", {}{} used", it.memory, and(it.percent.map(|it| format!("{it}%")))));
     let booked = format!("{}{} booked", pod.booked.memory, and(compute.map(|it| it.to_string())));
-    format!("{}: {booked}{}", qualified(pod), used.unwrap_or_default())
+    let lapse = pod.unenforced().map(|why| format!("; not held to its share, as {why}"));
+    format!("{}: {booked}{}{}", qualified(pod), used.unwrap_or_default(), lapse.unwrap_or_default())
 }

@@ -29,6 +29,8 @@ pub struct Explanation {
     /// By container.
     pub asks: BTreeMap<String, String>,
     pub containers: BTreeMap<String, Vec<CardPlan>>,
+    /// By container, why nothing holds it to its share. Only its node's agent can say.
+    pub unenforced: BTreeMap<String, String>,
     /// The nodes that cannot take it, the commonest cause first.
     pub refusals: Vec<Refusal>,
     /// Any one of them would make it fit. The smallest is first.
@@ -99,6 +101,10 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
     let mut placer = Placer::new(request, rules.policy, &planner.books);
     let roomy = placer.rank(planner.books.nodes().filter(|(name, _)| is_open(name)));
     it.refusals = planner.refusals(&attempt);
+    if let Some(own) = it.node.as_ref().filter(|_| !it.waiting) {
+        it.refusals.iter_mut().for_each(|refusal| refusal.nodes.retain(|node| node != own));
+        it.refusals.retain(|refusal| !refusal.nodes.is_empty());
+    }
     it.summary = match (&subject.standing, &it.node, roomy.first()) {
         (Standing::Running { assignment, .. }, Some(node), _) => {
             it.containers = planner.cards(node, assignment.clone());
@@ -255,6 +261,9 @@ fn spell_change(change: Change, workloads: &[Workload]) -> String {
             format!("ask for at most {} in container {container}", amounts.join(" and "))
         }
         Change::Forgo(annotation) => format!("do without {annotation}"),
+        Change::TakeInstance => {
+            "take a whole MIG instance, with the annotation nvidia.com/vgpu-mode: mig".to_owned()
+        }
         Change::MoreQuota => "raise the namespace's quota".to_owned(),
         Change::Outlast(pods) => {
             let is_meant = |at: &usize| pods.contains(&resident(*at));

@@ -10,9 +10,9 @@ use aliquot_core::units::Mib;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
 
-use super::MAX_NODES;
 use super::host::{Host, amount};
 use super::yaml::Flaw;
+use super::{MAX_CARDS, MAX_NODES};
 
 #[derive(Deserialize)]
 pub struct Fleet {
@@ -47,12 +47,23 @@ struct GpuEntry {
 }
 
 impl Fleet {
-    pub fn hosts(&self) -> Result<Vec<(String, Host)>, Flaw> {
+    /// Adds its cards to `card_count`.
+    pub fn hosts(&self, card_count: &mut usize) -> Result<Vec<(String, Host)>, Flaw> {
         let mut hosts = Vec::new();
         for (at, entry) in self.nodes.iter().enumerate() {
             let path = format!("nodes/{at}");
             if entry.count.unwrap_or(1) > MAX_NODES - hosts.len() {
                 return Err(super::too_many_nodes().inside(&path));
+            }
+            let cards = entry.gpus.iter().flatten().map(|it| it.count.unwrap_or(1) as usize);
+            // More than a node can have is refused with its own remedy.
+            *card_count +=
+                cards.sum::<usize>().min(Inventory::MAX_DEVICES) * entry.count.unwrap_or(1);
+            if *card_count > MAX_CARDS {
+                return Err(Flaw::new(
+                    &path,
+                    format!("plan takes at most {MAX_CARDS} cards; split the fleet"),
+                ));
             }
             let names = match entry.count {
                 None => vec![entry.name.clone()],

@@ -30,6 +30,8 @@ pub struct Input {
     /// Of a live cluster's quotas. They matter once a pod of that namespace is planned.
     notes_by_namespace: BTreeMap<String, BTreeSet<String>>,
     pod_count: usize,
+    /// Those of the Fleets.
+    card_count: usize,
     /// How many of the first workloads are a live cluster's own. They count, and are not reported.
     pub(super) residents: usize,
 }
@@ -88,7 +90,8 @@ impl Input {
                     let cause = "write `apiVersion: aliquot.dev/v1` and `kind: Fleet`";
                     return Err(Flaw::new("kind", cause));
                 }
-                for (path, host) in typed::<Fleet>(object, &mut BTreeSet::new())?.hosts()? {
+                let fleet = typed::<Fleet>(object, &mut BTreeSet::new())?;
+                for (path, host) in fleet.hosts(&mut self.card_count)? {
                     self.add_host(host).map_err(|flaw| flaw.inside(&path))?;
                 }
             }
@@ -146,7 +149,8 @@ impl Input {
         let quota = quota::read(&self.dialects, &spec, &mut remarks);
         for (key, written) in spec.hard.iter().flatten() {
             amount(key, written).map_err(|flaw| flaw.inside("spec/hard"))?;
-            if quota.caps.iter().all(|cap| cap.key != *key) {
+            let is_misspelt = quota::meant_key(&self.dialects, key).is_some();
+            if !is_misspelt && quota.caps.iter().all(|cap| cap.key != *key) {
                 remarks.push(format!("{key} is left to Kubernetes, and is not applied here"));
             }
         }

@@ -24,6 +24,7 @@ pub use yaml::FileError;
 
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_NODES: usize = 50_000;
+const MAX_CARDS: usize = 1_000_000;
 const MAX_PODS: usize = 1_000_000;
 
 fn too_many_nodes() -> yaml::Flaw {

@@ -89,9 +89,10 @@ pub fn plan(input: Input, policy: Policy) -> Plan {
 
 /// A manifest has no status to show that it has run, so here a peer's record is enough.
 fn adopt(stray: &Stray, host: Option<&Host>) -> Standing {
-    let Stray { applicant, has_run, legacy, .. } = stray;
+    let (applicant, mut legacy) = (&stray.applicant, stray.legacy.clone());
+    legacy.presume_started();
     let sighting = host.and_then(|host| host.report.inherited.get(&applicant.standing.pod.uid));
-    if !has_run && sighting.is_none() && !legacy.has_record() {
+    if !legacy.has_run() && sighting.is_none() {
         return Standing::New;
     }
     let devices = host.iter().flat_map(|host| &host.inventory).flat_map(|it| &it.devices);

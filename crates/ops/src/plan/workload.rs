@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use aliquot_cluster::quota::GROUP_NAME;
 use aliquot_cluster::spec::Refused;
-use aliquot_cluster::{namespace, pod, spec};
+use aliquot_cluster::{mistakes, namespace, pod, spec};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::books::Holding;
 use aliquot_core::dialect::Dialects;
@@ -115,7 +115,9 @@ impl Workload {
         let needs = Needs::of(dialects, &spec).map_err(inside)?;
         let labels = metadata.labels.clone().unwrap_or_default();
         let company = Company::of(&namespace, labels, &spec).map_err(inside)?;
-        let request = spec::read(dialects, &metadata, &spec).map(|reading| {
+        let misplaced = mistakes::of_workload(dialects, kind, object);
+        notes.extend(misplaced.iter().map(|warning| format!("{name}: {warning}")));
+        let request = spec::review(dialects, &metadata, &spec).map(|reading| {
             notes.extend(reading.warnings.iter().map(|warning| format!("{name}: {warning}")));
             reading.request
         });

@@ -1,6 +1,8 @@
 //! The admission webhook's HTTPS server.
 
 mod review;
+mod verdict;
+mod visibility;
 
 use std::future::pending;
 use std::pin::pin;
@@ -8,21 +10,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_cluster::kubelet::{self, OutOfSlots};
+use aliquot_cluster::spec;
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::post;
 use axum::{Json, Router};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 use kube::Api;
 use kube::api::ListParams;
 use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
-use review::Verdict;
+use serde::Deserialize;
+use tokio::time::timeout;
+use verdict::Verdict;
 
 use crate::{MAX_BODY_BYTES, Scheduler, certificates, probes};
 
 /// For the calls that are under way at a stop. Cutting one off would refuse its pod.
 const DRAIN: Duration = Duration::from_secs(3);
+
+/// The API server goes on without us after two seconds.
+const NODE_PATIENCE: Duration = Duration::from_secs(1);
+
+type Call = AdmissionRequest<DynamicObject>;
+type Review = Json<AdmissionReview<DynamicObject>>;
 
 pub async fn serve(
     scheduler: Arc<Scheduler>,
@@ -34,7 +45,18 @@ pub async fn serve(
         () = &mut stop => return Ok(()),
     };
     let routes = Router::new()
-        .route("/admit", post(admit))
+        .route(
+            "/admit",
+            post(async |it: State<Arc<Scheduler>>, call| {
+                answer(call, async |call| admit(&it, &call).await).await
+            }),
+        )
+        .route(
+            "/hide-cards",
+            post(async |it: State<Arc<Scheduler>>, call| {
+                answer(call, async |call| Ok(hide_cards(&it, &call).await)).await
+            }),
+        )
         .merge(probes::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(scheduler.clone());
@@ -53,42 +75,65 @@ pub async fn serve(
     }
 }
 
-async fn admit(
-    State(scheduler): State<Arc<Scheduler>>,
-    Json(call): Json<AdmissionReview<DynamicObject>>,
-) -> Json<AdmissionReview<DynamicObject>> {
-    let response = match call.try_into() {
-        Ok(request) => respond(&scheduler, &request).await,
-        Err(error) => AdmissionResponse::invalid(error),
+async fn answer(
+    Json(review): Review,
+    judge: impl AsyncFnOnce(Call) -> Result<Verdict, String>,
+) -> Review {
+    let call: Call = match review.try_into() {
+        Ok(call) => call,
+        Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
+    };
+    let mut response = AdmissionResponse::from(&call);
+    response = match judge(call).await {
+        Err(refusal) => response.deny(refusal),
+        Ok(Verdict { patch, warnings }) => {
+            response.warnings = Some(warnings);
+            match patch.is_empty() {
+                true => response,
+                false => response
+                    .clone()
+                    .with_patch(json_patch::Patch(patch))
+                    .unwrap_or_else(|error| response.deny(error)),
+            }
+        }
     };
     Json(response.into_review())
 }
 
-async fn respond(
-    scheduler: &Scheduler,
-    request: &AdmissionRequest<DynamicObject>,
-) -> AdmissionResponse {
-    let mut response = AdmissionResponse::from(request);
-    let Verdict { patch, warnings } = match review::review(request, &scheduler.config) {
-        Ok(verdict) => verdict,
-        Err(refusal) => return response.deny(refusal),
+async fn admit(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
+    let verdict = review::review(call, &scheduler.config)?;
+    kubelets_refusal(scheduler, call, &verdict.patch)
+        .await
+        .map_or(Ok(verdict), |it| Err(it.to_string()))
+}
+
+/// It sees every pod, and refuses none.
+async fn hide_cards(scheduler: &Scheduler, call: &Call) -> Verdict {
+    let spec_of = |pod: &DynamicObject| PodSpec::deserialize(&pod.data["spec"]).ok();
+    let Some((pod, spec)) = call.object.as_ref().and_then(|it| Some((it, spec_of(it)?))) else {
+        return Verdict::default();
     };
-    let patch = json_patch::Patch(patch);
-    if let Some(refusal) = kubelets_refusal(scheduler, request, &patch).await {
-        return response.deny(refusal);
-    }
-    response.warnings = Some(warnings);
-    if patch.is_empty() {
-        return response;
-    }
-    response.clone().with_patch(patch).unwrap_or_else(|error| response.deny(error))
+    let (nodes, dialects) =
+        (Api::<Node>::all(scheduler.client.clone()), &scheduler.config.dialects);
+    let node = match visibility::pinned_node(&spec) {
+        Some(name) => timeout(NODE_PATIENCE, nodes.get(name)).await.ok().and_then(Result::ok),
+        None => None,
+    };
+    let earlier = call.old_object.as_ref().and_then(spec_of);
+    let debuggers = earlier.map(|it| it.ephemeral_containers.unwrap_or_default().len());
+    let mut verdict = visibility::hide_cards(dialects, &spec, node.as_ref(), debuggers);
+    // A mistake can be why the pod asks for no GPU, and then no other webhook sees it.
+    let reading = spec::review(dialects, &pod.metadata, &spec).ok();
+    let unseen = reading.filter(|it| it.request.is_empty() && debuggers.is_none());
+    verdict.warnings.extend(unseen.into_iter().flat_map(|it| it.warnings));
+    verdict
 }
 
 /// For a pod that names its node. If the cluster cannot be read, the kubelet has the last word.
 async fn kubelets_refusal(
     scheduler: &Scheduler,
-    request: &AdmissionRequest<DynamicObject>,
-    patch: &json_patch::Patch,
+    request: &Call,
+    patch: &[json_patch::PatchOperation],
 ) -> Option<OutOfSlots> {
     let object = request.object.as_ref().filter(|_| request.kind.kind == "Pod")?;
     let name = object.data["spec"]["nodeName"].as_str()?;

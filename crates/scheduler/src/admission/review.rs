@@ -1,47 +1,25 @@
 //! Decides what happens to a GPU pod, a workload that makes them or their quota, at `kubectl apply`.
 
-use aliquot_cluster::spec::{self, Member, PodReading};
-use aliquot_cluster::{VISIBLE_DEVICES, quota, workload};
+use aliquot_cluster::spec::{self, PodReading};
+use aliquot_cluster::{mistakes, quota, workload};
 use aliquot_core::assignment::Assignment;
 use aliquot_core::inventory::Vendor;
 use aliquot_core::record::Record;
-use aliquot_core::request::Request;
-use json_patch::jsonptr::PointerBuf;
-use json_patch::{AddOperation, PatchOperation, RemoveOperation};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceQuotaSpec};
 use kube::ResourceExt;
 use kube::core::DynamicObject;
 use kube::core::admission::AdmissionRequest;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::verdict::Verdict;
+use super::visibility;
 use crate::Config;
 
 /// The scheduler names that express no choice of a pod's author.
 const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
 
 const TASK_PRIORITY: &str = "CUDA_TASK_PRIORITY";
-
-#[derive(Debug, Default)]
-pub struct Verdict {
-    pub patch: Vec<PatchOperation>,
-    pub warnings: Vec<String>,
-}
-
-impl Verdict {
-    fn set(&mut self, parent: &str, key: &str, value: impl Into<Value>) {
-        let (path, value) = (pointer(parent, key), value.into());
-        self.patch.push(PatchOperation::Add(AddOperation { path, value }));
-    }
-
-    fn remove(&mut self, parent: &str, key: &str) {
-        self.patch.push(PatchOperation::Remove(RemoveOperation { path: pointer(parent, key) }));
-    }
-}
-
-fn pointer(parent: &str, key: &str) -> PointerBuf {
-    PointerBuf::from_tokens(parent.split('/').skip(1).chain([key]))
-}
 
 pub fn review(
     request: &AdmissionRequest<DynamicObject>,
@@ -63,9 +41,12 @@ pub fn review(
         quota::read(&config.dialects, &spec, &mut verdict.warnings);
     }
     let Some((metadata, spec)) = template_of(object) else { return Ok(verdict) };
-    match spec::read(&config.dialects, &metadata, &spec) {
+    verdict.warnings.extend(mistakes::of_workload(&config.dialects, kind, &json!(object)));
+    match spec::review(&config.dialects, &metadata, &spec) {
         Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, config)),
-        Ok(reading) => Ok(Verdict { warnings: reading.warnings, ..verdict }),
+        Ok(reading) => {
+            Ok(Verdict { warnings: [verdict.warnings, reading.warnings].concat(), ..verdict })
+        }
         Err(refused) => {
             // A workload from before Aliquot must stay free to be scaled down and deleted.
             let old = request.old_object.as_ref().and_then(template_of);
@@ -104,47 +85,22 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
 
     for member in spec::members(spec).filter(|_| request.wants(Vendor::Nvidia)) {
         let Container { name, env, .. } = member.container;
-        let void =
-            confine(member, &request, &mut verdict).then(|| (VISIBLE_DEVICES, "void".to_owned()));
+        let (pointer, has_cards) =
+            (member.pointer(), request.vendor_of(name) == Some(Vendor::Nvidia));
+        let void = visibility::take_over((name, &pointer), env.as_deref(), has_cards, &mut verdict);
         let priority = (priorities.iter().find(|(owner, _)| owner == name))
             .filter(|_| env.iter().flatten().all(|variable| variable.name != TASK_PRIORITY))
             .map(|(_, priority)| (TASK_PRIORITY, priority.to_string()));
-        let added = void.into_iter().chain(priority);
-        for (count, (name, value)) in added.enumerate() {
-            let variable = json!({"name": name, "value": value});
-            if env.is_none() && count == 0 {
-                verdict.set(&member.pointer(), "env", [variable]);
-            } else {
-                verdict.set(&format!("{}/env", member.pointer()), "-", variable);
-            }
-        }
+        verdict.add_variables(&pointer, env.as_deref(), void.into_iter().chain(priority));
     }
     verdict
 }
 
-/// NVIDIA's runtime gives a container whatever cards this variable names, and CUDA images name
-/// all. So a container with a request gets the agent's value, and any other gets `void`.
-/// Returns whether that is still to be added.
-fn confine(member: Member, request: &Request, verdict: &mut Verdict) -> bool {
-    let Container { name, env, .. } = member.container;
-    let has_cards = request.vendor_of(name).is_some();
-    let (list, mut needs_void) = (format!("{}/env", member.pointer()), !has_cards);
-    let variables = env.as_deref().unwrap_or_default().iter().enumerate().rev();
-    for (at, variable) in variables.filter(|(_, variable)| variable.name == VISIBLE_DEVICES) {
-        if needs_void && variable.value.as_deref() == Some("void") {
-            needs_void = false;
-        } else {
-            verdict.remove(&list, &at.to_string());
-            verdict.warnings.push(format!(
-                "container {name:?}: its {VISIBLE_DEVICES} is removed, as Aliquot chooses the cards"
-            ));
-        }
-    }
-    needs_void
-}
-
 #[cfg(test)]
 mod tests {
+    use aliquot_cluster::VISIBLE_DEVICES;
+    use serde_json::Value;
+
     use super::*;
 
     /// The object as it is stored, and the warnings.

@@ -1,16 +1,16 @@
 //! Decides what a claim is given, or why it must wait.
 
 use aliquot_cluster::claim::{self, Use};
-use aliquot_cluster::spec;
+use aliquot_cluster::spec::{self, BlockedMount};
 use aliquot_core::assignment::{Grant, Share};
-use aliquot_core::dra::Allocation;
+use aliquot_core::dra::{self, Allocation};
 use aliquot_core::inventory::{DeviceId, Vendor};
 use aliquot_core::units::{Compute, Mib};
 use aliquot_devices::Gpu;
 use aliquot_usage::Limits;
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::handover::decide::{Delivery, Prepared, Withheld, admitted, usable};
+use crate::handover::decide::{Delivery, Prepared, Withheld, admitted, can_load_limiter, usable};
 use crate::handover::{Token, masks};
 use crate::survey::Survey;
 use crate::tenants::Tenants;
@@ -29,7 +29,7 @@ pub enum Refused {
     )]
     Occupied { card: DeviceId, by: &'static str },
     #[error(transparent)]
-    Tangle(#[from] Tangle),
+    Mount(#[from] BlockedMount),
 }
 
 /// A container has one limits file and one mask, so these would lose a cap.
@@ -41,10 +41,6 @@ pub enum Tangle {
         "container {0:?} has a share of a GPU and several claims; put all its requests in one claim"
     )]
     Claims(String),
-    #[error(
-        "container {0:?} has only some requests of a claim for AMD compute; give it the whole claim, or one of its own"
-    )]
-    Mask(String),
 }
 
 /// `prepared` are the containers that have cards by slots.
@@ -64,7 +60,7 @@ pub fn admit(
     }
     // One pod's mistake must not hold back the others that use the claim.
     let users = tenants.pods.values().filter(|pod| !claim::uses_of(pod, claim).is_empty());
-    users.map(|pod| tangle(pod, claim, tenants, survey)).reduce(Result::or).transpose()?;
+    users.map(|pod| check_use(pod, claim, tenants, survey)).reduce(Result::or).transpose()?;
 
     let (own, by_slots) = (claim.footprint(), admitted(tenants, prepared, survey));
     if let Some(card) = by_slots.iter().find_map(|other| own.meets(other)) {
@@ -72,7 +68,8 @@ pub fn admit(
     }
     // kube-scheduler gives a deleted pod's share away while its containers may still run.
     let others = tenants.claims.iter().filter(|(other, _)| other != token);
-    let others: Vec<_> = others.map(|(_, other)| other.footprint()).collect();
+    let others = others.map(|(_, other)| other.footprint());
+    let others: Vec<_> = others.chain(tenants.lingering.footprints(survey)).collect();
     match own.overbooks(others.iter(), survey.gpus.iter().map(|gpu| &gpu.device)) {
         Some(card) => {
             Err(Refused::Occupied { card: card.clone(), by: "the claims that came before it" })
@@ -81,12 +78,13 @@ pub fn admit(
     }
 }
 
-pub fn tangle(
+/// Whether the pod's containers can start with the claim, and keep every cap.
+pub fn check_use(
     pod: &Pod,
     claim: &Allocation,
     tenants: &Tenants,
     survey: &Survey,
-) -> Result<(), Tangle> {
+) -> Result<(), Refused> {
     let has = |claim: &Allocation, is_meant: &dyn Fn(Share, &Gpu) -> bool| {
         let gpu = |id: &DeviceId| survey.gpus.iter().find(|gpu| gpu.device.id == *id);
         claim.grants(None).iter().any(|it| gpu(&it.id).is_some_and(|gpu| is_meant(it.share, gpu)))
@@ -94,28 +92,27 @@ pub fn tangle(
     let is_capped =
         |share: Share, gpu: &Gpu| share.needs_limiter(&gpu.device) || is_masked(share, gpu);
     let uses = claim::uses_of(pod, claim);
+    if has(claim, &|share, gpu| share.needs_limiter(&gpu.device)) {
+        can_load_limiter(pod, survey)?;
+    }
     for Use { container, .. } in &uses {
         let mut members = pod.spec.iter().flat_map(spec::members);
         let member = members.find(|it| it.container.name == *container);
         if member.is_some_and(|it| it.extended_resources().any(|it| tenants.dialects.covers(it))) {
-            return Err(Tangle::Limits(container.to_string()));
+            return Err(Withheld::from(Tangle::Limits(container.to_string())).into());
         }
+        member.zip(pod.spec.as_ref()).map_or(Ok(()), |(it, spec)| it.check_mounts(spec))?;
         let others = tenants.claims.iter().map(|(_, it)| it).filter(|it| it.name != claim.name);
         let mut others =
             others.filter(|it| claim::uses_of(pod, it).iter().any(|it| it.container == *container));
         if others.any(|other| has(other, &is_capped) || has(claim, &is_capped)) {
-            return Err(Tangle::Claims(container.to_string()));
-        }
-        let own = || uses.iter().filter(|it| it.container == *container);
-        let is_used = |name: &str| own().any(|it| it.request.is_none_or(|it| it == name));
-        if has(claim, &is_masked) && !claim.parts.iter().all(|part| is_used(&part.request)) {
-            return Err(Tangle::Mask(container.to_string()));
+            return Err(Withheld::from(Tangle::Claims(container.to_string())).into());
         }
     }
     Ok(())
 }
 
-/// A claim that reserves no compute gets no units of its own.
+/// Only a claim from before the least was 1% can have no compute, and so no units of its own.
 fn is_masked(share: Share, gpu: &Gpu) -> bool {
     gpu.device.vendor == Vendor::Amd
         && Compute::NONE < share.compute
@@ -134,9 +131,16 @@ pub fn delivery(
         is_masked(share, gpu)
             .then(|| masks::of_claim(gpu, share.compute, earlier.as_ref(), &others()))?
     };
-    let mut delivery = Delivery::new(&claim.grants(None), &claim.namespace, survey, units)?;
+    let mut delivery =
+        Delivery::new(&claim.grants(None), (&claim.namespace, dra::LEAST_COMPUTE), survey, units)?;
     for Grant { id, .. } in claim.parts.iter().map(|part| &part.grant) {
         delivery.parts.push(usable(survey, id)?.nodes.iter().map(Into::into).collect());
     }
+    let has_mask = delivery.limits.cards.iter().any(|card| card.compute_units.is_some());
+    // A mask goes by a card's place among those that the container can open, so it gets them all.
+    if has_mask {
+        delivery.edits.device_nodes.extend(delivery.parts.concat());
+    }
+    delivery.must_be_alone = has_mask || delivery.has_limiter;
     Ok(delivery)
 }

@@ -13,17 +13,20 @@ use std::{fs, io};
 
 use aliquot_cluster::{claim, pod};
 use aliquot_core::dra::{Allocation, Part};
+use aliquot_core::finding::{Check, Finding};
 use aliquot_core::record::Record;
 use aliquot_devices::HostRoot;
 use anyhow::{Context, ensure};
 use decide::Refused;
-use k8s_openapi::api::core::v1::Pod;
+pub use decide::{Tangle, check_use};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::Api;
 use tokio::time::sleep;
 
 use super::files::Files;
-use super::{Token, WATCH_POLL, known_runtime, prepared_entries, until_watched};
+use super::{
+    LINGERING_POLL, Token, known_runtime, prepared_entries, until_watched, with_lingering,
+};
 use crate::Agent;
 use crate::state::{if_present, replace};
 use crate::survey::Survey;
@@ -42,27 +45,65 @@ fn record(host: &HostRoot, token: &Token) -> PathBuf {
     host.locate(RECORDS).join(format!("{}.json", token.as_str()))
 }
 
-pub fn prepared(host: &HostRoot) -> anyhow::Result<Vec<(Token, Allocation)>> {
-    let names = host.names(RECORDS);
-    let mut all = Vec::new();
+/// Those whose records can be read, and the tokens of the others.
+pub fn prepared(host: &HostRoot) -> (Vec<(Token, Allocation)>, Vec<Token>) {
+    let (names, mut whole, mut damaged) = (host.names(RECORDS), Vec::new(), Vec::new());
     for token in names.iter().filter_map(|name| Token::parse(name.strip_suffix(".json")?)) {
-        let path = record(host, &token);
-        let read = || {
-            anyhow::Ok(
-                if_present(fs::read_to_string(&path))?
-                    .map(|it| Allocation::decode(&it))
-                    .transpose()?,
-            )
-        };
-        let remedy = || {
-            let file = format!("{RECORDS}/{}.json", token.as_str());
-            format!(
-                "no card is handed out while {file} cannot be read (end the claim's pods, or remove the file)"
-            )
-        };
-        all.extend(read().with_context(remedy)?.map(|it| (token, it)));
+        let text = if_present(fs::read_to_string(record(host, &token)));
+        match text.map(|text| text.map(|it| Allocation::decode(&it))) {
+            Ok(None) => {}
+            Ok(Some(Ok(claim))) => whole.push((token, claim)),
+            _ => damaged.push(token),
+        }
     }
-    Ok(all)
+    (whole, damaged)
+}
+
+/// Writes each damaged record again from its claim. Meanwhile the claim is counted by the limits
+/// of its running containers. Returns a finding for each that is left.
+pub(super) async fn mend_records(
+    agent: &Agent,
+    files: &Files<'_>,
+    tenants: &Tenants,
+    survey: &Survey,
+) -> Vec<Finding> {
+    let host = &agent.config.host;
+    let mend = async |token: &Token| {
+        for pod in tenants.pods.values() {
+            let claims = Api::<ResourceClaim>::namespaced(
+                agent.client.clone(),
+                &aliquot_cluster::namespace(&pod.metadata),
+            );
+            for name in claim::uses(pod).iter().map(|it| it.claim) {
+                let Some(claim) = claims.get_opt(name).await? else { continue };
+                let uid = claim.metadata.uid.as_deref().unwrap_or_default();
+                if Token::of_claim(uid).is_ok_and(|it| it == *token)
+                    && claim::node(&claim).is_some()
+                {
+                    let allocation = claim::allocation(&claim, &survey.inventory());
+                    return anyhow::Ok(replace(
+                        &record(host, token),
+                        allocation.encode().as_bytes(),
+                    )?);
+                }
+            }
+        }
+        ensure!(!files.has(token), "no pod uses its claim");
+        Ok(fs::remove_file(record(host, token))?)
+    };
+    let mut findings = Vec::new();
+    for token in &tenants.damaged_claims {
+        if let Err(error) = mend(token).await {
+            let cause = format!(
+                "{RECORDS}/{}.json is damaged, and is not written again: {error:#}",
+                token.as_str()
+            );
+            findings.push(
+                Check::Record.warning(cause, "once the claim's pods have ended, remove the file"),
+            );
+        }
+    }
+    findings
 }
 
 pub async fn prepare(
@@ -79,13 +120,13 @@ pub async fn prepare(
     let users = || claim.status.iter().flat_map(|it| it.reserved_for.iter().flatten());
     until_watched(agent, |it| users().any(|user| *user.uid == *pod::uid(it).0)).await?;
 
-    let (survey, began) = (agent.resurvey().await?, Instant::now());
+    let (survey, began) = (agent.current_survey().await?, Instant::now());
     let (host, allocation) = (&agent.config.host, claim::allocation(&claim, &survey.inventory()));
     let files = Files::new(host, known_runtime(&survey)?);
     agent.awaited.send_modify(|all| _ = all.insert(token.clone(), allocation.clone()));
     loop {
         let alone = agent.handover_lock.lock().await;
-        let tenants = agent.tenants()?;
+        let tenants = with_lingering(agent, &files, agent.tenants()?, &survey);
         match decide::admit(
             &token,
             &allocation,
@@ -102,7 +143,7 @@ pub async fn prepare(
                 break;
             }
         }
-        sleep(WATCH_POLL).await;
+        sleep(LINGERING_POLL).await;
     }
     agent.survey_due.notify_one();
     let handle = |(at, part)| (part, vec![token.cdi_name(), token.cdi_name_of_part(at)]);
@@ -124,24 +165,14 @@ pub(super) fn refresh(host: &HostRoot, files: &Files, tenants: &Tenants, survey:
     }
 }
 
-/// The kubelet does not ask again about a claim that it takes to be prepared. This says what is
-/// wrong for a pod that it has started on one.
-pub(super) async fn mishap(
-    agent: &Agent,
-    pod: &Pod,
-    claim: &Allocation,
-    tenants: &Tenants,
-) -> anyhow::Result<Option<String>> {
-    let survey = agent.survey.borrow().clone();
-    if let Err(tangle) = decide::tangle(pod, claim, tenants, &survey) {
-        return Ok(Some(tangle.to_string()));
-    }
+/// Whether the claim has been allocated anew. The kubelet does not ask again about one that it
+/// takes to be prepared. `None` if the API server does not say.
+pub(super) async fn is_stale(agent: &Agent, claim: &Allocation) -> Option<bool> {
     let claims = Api::<ResourceClaim>::namespaced(agent.client.clone(), &claim.namespace);
-    let now = claims.get_opt(&claim.name).await.context("reading a claim")?;
-    let parts = now.map(|it| claim::allocation(&it, &survey.inventory()).parts).unwrap_or_default();
-    Ok((!parts.is_empty() && parts != claim.parts).then(|| {
-        format!("the pod has the cards that the claim {} had for a pod that was deleted by force; delete this one too", claim.name)
-    }))
+    let now = claims.get_opt(&claim.name).await.ok()?;
+    let inventory = agent.survey.borrow().inventory();
+    let parts = now.map(|it| claim::allocation(&it, &inventory).parts).unwrap_or_default();
+    Some(!parts.is_empty() && parts != claim.parts)
 }
 
 /// Writes only what has changed.
@@ -153,7 +184,8 @@ fn write(
     survey: &Survey,
 ) -> anyhow::Result<()> {
     let others = tenants.claims.iter().filter(|(other, _)| other != token);
-    let others = || others.clone().filter_map(|(other, _)| files.limits(other)).collect();
+    let others = others.filter_map(|(other, _)| files.limits(other));
+    let others = || others.clone().chain(tenants.lingering.limits.clone()).collect();
     let delivery = decide::delivery(claim, files.limits(token), others, survey)?;
     files.write(token, delivery).context("writing the claim's CDI spec")
 }

@@ -8,8 +8,9 @@ use aliquot_core::units::{Compute, Mib};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use super::decide::{Tangle, admit, delivery};
+use super::decide::{admit, delivery};
 use super::*;
+use crate::handover::decide::Withheld;
 use crate::handover::tests::{gpu, pod};
 use crate::tenants::live;
 
@@ -48,7 +49,9 @@ fn a_claim_waits_for_whoever_still_has_its_room_and_is_prepared_again_at_once() 
     let is_occupied = |verdict| matches!(verdict, Err(Refused::Occupied { .. }));
     assert!(is_occupied(verdict(&new, std::slice::from_ref(&old), &[])));
     assert_eq!(verdict(&new, &[old.clone(), new.clone()], &[]), Ok(()));
-    assert_eq!(verdict(&claim("fits", &[("gpu", "a", 4000, 0)]), &[old], &[]), Ok(()));
+    let small = claim("small", &[("gpu", "a", 4000, 1)]);
+    assert!(is_occupied(verdict(&small, &[old], &[])), "all the compute keeps it off");
+    assert_eq!(verdict(&small, &[claim("most", &[("gpu", "a", 20000, 99)])], &[]), Ok(()));
 
     assert!(is_occupied(verdict(&new, &[], &[pod("runs", "a", 1, true)])));
     assert_eq!(
@@ -65,7 +68,8 @@ fn a_container_that_would_lose_a_cap_does_not_start() {
         let spec = json!({"resourceClaims": named, "containers": [{"name": "main", "resources": resources}]});
         [Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap())]
     };
-    let refused = |tangle: fn(String) -> Tangle| Err(Refused::Tangle(tangle("main".into())));
+    let refused =
+        |tangle: fn(String) -> Tangle| Err(Withheld::Tangle(tangle("main".into())).into());
     let both = user(json!({"claims": [{"name": "one"}, {"name": "two"}]}));
     let [share, whole] = [1000, 24000].map(|memory| [claim("one", &[("gpu", "a", memory, 0)])]);
     let second = claim("two", &[("gpu", "b", 24000, 0)]);
@@ -74,24 +78,25 @@ fn a_container_that_would_lose_a_cap_does_not_start() {
 
     let mixed = user(json!({"claims": [{"name": "two"}], "limits": {"nvidia.com/gpu": 1}}));
     assert_eq!(verdict(&second, &[], &mixed), refused(Tangle::Limits));
-
-    let some = user(json!({"claims": [{"name": "one", "request": "x"}]}));
-    let pair = |card| claim("one", &[("x", card, 1000, 10), ("y", "b", 1000, 10)]);
-    assert_eq!(verdict(&pair("amd"), &[], &some), refused(Tangle::Mask));
-    assert_eq!(verdict(&pair("a"), &[], &some), Ok(()));
 }
 
 #[test]
-fn a_damaged_record_is_named_and_never_taken_for_a_free_card() {
-    let root = tempfile::tempdir().unwrap();
-    let (host, token) = (HostRoot::new(root.path()), Token::fresh());
-    let held = claim("held", &[("gpu", "a", 1000, 10)]);
-    replace(&record(&host, &token), held.encode().as_bytes()).unwrap();
-    assert_eq!(prepared(&host).unwrap(), [(token.clone(), held)]);
+fn a_container_with_part_of_a_masked_claim_has_all_its_cards_and_no_other_spec() {
+    let give = |parts: &[_]| delivery(&claim("one", parts), None, Vec::new, &survey()).unwrap();
+    let masked = give(&[("x", "amd", 1000, 10), ("y", "b", 1000, 10)]);
+    assert_eq!(masked.edits.device_nodes.len(), 2);
+    assert!(masked.must_be_alone && give(&[("x", "a", 1000, 1)]).must_be_alone);
+    assert!(!give(&[("x", "a", 24000, 1)]).must_be_alone);
+}
 
-    replace(&record(&host, &token), b"").unwrap();
-    let message = prepared(&host).unwrap_err().to_string();
-    assert!(message.contains(&format!("{RECORDS}/{}.json", token.as_str())), "{message}");
+#[test]
+fn a_damaged_record_is_named_and_hides_no_other() {
+    let root = tempfile::tempdir().unwrap();
+    let (host, [whole, damaged]) = (HostRoot::new(root.path()), [(); 2].map(|()| Token::fresh()));
+    let held = claim("held", &[("gpu", "a", 1000, 10)]);
+    replace(&record(&host, &whole), held.encode().as_bytes()).unwrap();
+    replace(&record(&host, &damaged), b"\xff").unwrap();
+    assert_eq!(prepared(&host), (vec![(whole, held)], vec![damaged]));
 }
 
 #[test]

@@ -43,11 +43,12 @@ fn stray(applicant: Applicant, node: &str, has_run: bool) -> PodState {
         role,
         position,
         resources: vec!["nvidia.com/gpu".into()],
+        has_run,
     };
     let askers = applicant.request.containers().enumerate().map(asker).collect();
     let (name, request) = (applicant.standing.pod.name.clone(), applicant.request.clone());
     let legacy = Legacy::read(&Dialects::default(), name, askers, request, &Annotations::new());
-    let stray = Stray { node: node.into(), applicant, refusal: None, has_run, legacy };
+    let stray = Stray { node: node.into(), applicant, refusal: None, legacy };
     PodState::Unassigned(Box::new(stray))
 }
 

@@ -70,19 +70,76 @@ fn the_room_is_kept_for_the_pod_that_asked_however_long_its_victim_takes() {
     assert_eq!(verdict(&mut ledger, hawk(), later), Ok(()));
 }
 
+/// Each choice of victims, and whether it breaks a budget.
+fn choices(ledger: &mut Ledger, now: Instant) -> Vec<(String, bool)> {
+    let choice = |chore| match chore {
+        Chore::Preempt { victims, breaks_budgets, .. } => {
+            Some((victims.first()?.name.clone(), breaks_budgets))
+        }
+        _ => None,
+    };
+    ledger.chores(now).into_iter().filter_map(choice).collect()
+}
+
+#[test]
+fn a_disruption_budget_is_broken_only_as_the_last_resort() {
+    for (nodes, choice) in [(&["ash", "birch"][..], ("moth", false)), (&["birch"], ("gnat", true))]
+    {
+        let (mut ledger, now) = with_moth();
+        on_birch(&mut ledger, "gnat", now);
+        let selector = vec![Requirement::new("app", "In", Some(&["gnat".into()]))];
+        ledger.observe_budget("default", "guard", Some(Budget { selector, allowed: 0 }));
+        ledger.filter(hawk(), nodes, now).unwrap_err();
+        assert_eq!(choices(&mut ledger, now), [(choice.0.to_owned(), choice.1)]);
+    }
+}
+
+#[test]
+fn a_refusal_that_no_budget_explains_counts_as_one() {
+    let (mut ledger, now) = with_moth();
+    verdict(&mut ledger, hawk(), now).unwrap_err();
+    ledger.eviction_refused(&uid("moth"), now);
+    assert!(is_offered_room(&mut ledger, "hawk"));
+    assert_eq!(verdict(&mut ledger, hawk(), now), Err(Rejection::Nominated));
+    assert_eq!(choices(&mut ledger, now), [("moth".to_owned(), true)]);
+}
+
+#[test]
+fn a_deposed_leaders_pod_past_a_quota_is_undone_and_a_lowered_quota_ends_nothing() {
+    let undone = |ledger: &mut Ledger, now| -> Vec<String> {
+        let name = |chore| match chore {
+            Chore::UndoOverQuota { pod, .. } => Some(pod.name),
+            _ => None,
+        };
+        ledger.chores(now).into_iter().filter_map(name).collect()
+    };
+    let (mut ledger, now) = ash(&[24000]);
+    ledger.observe_quota("", "cap", quota(Dimension::Memory, 9000));
+    for name in ["elm", "fir", "oak"] {
+        ledger.observe_pod(&uid(name), PodState::Unbound(ranked(name, 0, share(4000, 0))), now);
+    }
+    ledger.bind(&uid("elm"), "ash", now).unwrap();
+    verdict(&mut ledger, ranked("yew", 0, share(4000, 0)), now).unwrap();
+    ledger.observe_pod(&uid("fir"), running("fir", 0, 0, 4000), now);
+    assert!(undone(&mut ledger, now).is_empty(), "a mere reservation gives way");
+    assert!(ledger.bind(&uid("yew"), "ash", now).is_err());
+    ledger.observe_pod(&uid("oak"), running("oak", 0, 0, 4000), now);
+    ledger.observe_pod(&uid("elm"), running("elm", 0, 0, 4000), now);
+    assert_eq!(undone(&mut ledger, now), ["oak"]);
+    ledger.observe_pod(&uid("oak"), PodState::Absent, now);
+    ledger.observe_quota("", "cap", quota(Dimension::Memory, 1000));
+    ledger.observe_pod(&uid("fir"), running("fir", 0, 0, 4000), now);
+    assert!(undone(&mut ledger, now + REPRIEVE).is_empty());
+}
+
 #[test]
 fn nobody_is_evicted_in_vain_or_against_the_rules() {
-    let guard = |ledger: &mut Ledger| {
-        let selector = vec![Requirement::new("app", "In", Some(&["moth".into()]))];
-        ledger.observe_budget("default", "guard", Some(Budget { selector, allowed: 0 }));
-    };
     let cap =
         |ledger: &mut Ledger| ledger.observe_quota("", "cap", quota(Dimension::Memory, 30000));
-    let cases: [(_, _, fn(&mut Ledger)); 5] = [
+    let cases: [(_, _, fn(&mut Ledger)); 4] = [
         ("too large anyway", ranked("hawk", 9, share(24001, 0)), |_| {}),
         ("an equal", ranked("hawk", 1, share(16000, 0)), |_| {}),
         ("it never preempts", Applicant { may_preempt: false, ..hawk() }, |_| {}),
-        ("a disruption budget", hawk(), guard),
         ("over quota", hawk(), cap),
     ];
     for (case, pod, arrange) in cases {
@@ -97,7 +154,7 @@ fn nobody_is_evicted_in_vain_or_against_the_rules() {
 fn a_victim_that_cannot_be_evicted_is_passed_over_for_a_while() {
     let (mut ledger, now) = with_moth();
     verdict(&mut ledger, hawk(), now).unwrap_err();
-    ledger.eviction_refused(&uid("moth"), now);
+    ledger.removal_failed(&uid("moth"), now);
     assert!(is_offered_room(&mut ledger, "hawk"), "it may find room elsewhere");
     assert!(matches!(verdict(&mut ledger, hawk(), now), Err(Rejection::Misfit(_))));
     assert!(verdict(&mut ledger, ranked("wren", 0, share(4000, 0)), now).is_ok());
@@ -152,12 +209,13 @@ fn two_choices_of_victims_do_not_each_spend_the_same_budget() {
     let (mut ledger, now) = with_moth();
     on_birch(&mut ledger, "gnat", now);
     ledger.observe_budget("default", "all", guard());
-    assert_eq!(ledger.amend_victims(&hawk(), vec![("ash".into(), vec![uid("hog")])]), []);
+    let offer = Offer { node: "ash".into(), victims: vec![uid("hog")], breaches: 0 };
+    assert_eq!(ledger.amend_victims(&hawk(), vec![offer])[0].breaches, 1);
     for name in ["hawk", "kite"] {
         let nodes = ["ash", "birch"];
         ledger.filter(ranked(name, 9, share(16000, 0)), &nodes, now).unwrap_err();
     }
-    assert_eq!(evicted(&mut ledger, now), ["gnat"]);
+    assert_eq!(choices(&mut ledger, now), [("gnat".into(), false), ("moth".into(), true)]);
 }
 
 #[test]
@@ -195,7 +253,11 @@ fn kube_schedulers_victims_stand_only_where_the_pod_then_gets_its_cards() {
         (30000, "hog", None),
     ];
     for (memory, offered, amended) in cases {
-        let offer = |names: &str| ("ash".to_owned(), names.split(' ').map(uid).collect());
+        let offer = |names: &str| Offer {
+            node: "ash".into(),
+            victims: names.split(' ').map(uid).collect(),
+            breaches: 0,
+        };
         let pod = ranked("hawk", 9, share(memory, 0));
         assert_eq!(
             ledger.amend_victims(&pod, vec![offer(offered)]),

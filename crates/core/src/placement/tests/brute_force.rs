@@ -34,7 +34,7 @@ impl Judge<'_> {
                 let (memory, compute) = (next.ask.memory.of(device.memory), next.ask.compute);
                 Grant {
                     id: device.id.clone(),
-                    share: Share { memory, compute, ceiling: None, alone, is_uncapped: false },
+                    share: Share { alone, ..Share::new(memory, compute) },
                 }
             };
             let mut longer = so_far.clone();

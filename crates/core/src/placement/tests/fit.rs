@@ -132,7 +132,7 @@ fn the_first_container_gives_way_to_the_second() {
 fn a_hopeless_pod_on_unequal_cards_is_refused_without_trying_every_order() {
     let sizes: Vec<u64> = (1000..1064).collect();
     let refusal = book(&mut ash(&sizes), &pod(&[(App, share(600, 0)); 65])).unwrap_err();
-    assert_eq!(refusal, Misfit::Together.to_string());
+    assert_eq!(refusal, Misfit::GaveUp.to_string());
 }
 
 #[test]
@@ -216,7 +216,7 @@ fn mig_mode_takes_the_smallest_instance_that_fits_and_all_of_it() {
         ("nvidia.com/vgpu-mode=mig", whole(1), "ash 0.1"),
         ("nvidia.com/vgpu-mode=hami-core,mig", share(4800, 0), "ash 1"),
         ("", share(4800, 0), "ash 1"),
-        ("", share(9001, 0), "ash 0.2"),
+        ("nvidia.com/vgpu-mode=hami-core,mig", share(9001, 0), "ash 0.2"),
     ];
     for (annotation, ask, expected) in cases {
         let (mut books, request) = (fleet(&[("ash", inventory.clone())]), wishing(annotation, ask));
@@ -282,4 +282,32 @@ fn overcommit_adds_room_but_no_share_exceeds_what_is_there() {
     assert!(next(share(20000, 0)).is_ok() && next(share(20000, 0)).is_ok());
     assert!(next(Ask { memory: Memory::Percent(25), ..share(1, 0) }).is_ok());
     assert!(next(share(2001, 0)).unwrap_err().contains("has 2000 MiB of memory free"));
+}
+
+#[test]
+fn a_share_takes_an_instance_only_if_it_asks_or_the_administrator_allows_it() {
+    let place = |annotations, takes_shares, offered_by_profile| {
+        let mut inventory = cards(&[40000]);
+        cut(&mut inventory, 0, &[("3g.20gb", 20000)]);
+        inventory.devices[1] =
+            Device { takes_shares, offered_by_profile, ..inventory.devices[1].clone() };
+        book(&mut fleet(&[("ash", inventory)]), &wishing(annotations, share(500, 0)))
+    };
+    for is_mixed in [true, false] {
+        assert!(place("", false, is_mixed).unwrap_err().ends_with("nvidia.com/vgpu-mode: mig"));
+        assert!(place("", true, is_mixed).is_ok());
+        assert!(place("nvidia.com/vgpu-mode=mig", false, is_mixed).is_ok());
+        assert!(place("nvidia.com/vgpu-mode=hami-core,mig", false, is_mixed).is_ok());
+        assert!(place("nvidia.com/vgpu-mode=hami-core", true, is_mixed).is_err());
+    }
+}
+
+#[test]
+fn many_containers_that_fit_are_placed_and_a_search_that_gives_up_says_so() {
+    let of = |sizes: Vec<u64>| pod(&Vec::from_iter(sizes.iter().map(|it| (App, share(*it, 0)))));
+    let twenty = of((0..20).map(|at| 3000 + 100 * at).collect());
+    assert!(book(&mut ash(&[40960; 2]), &twenty).is_ok());
+    assert!(book(&mut ash(&[39000; 2]), &twenty).unwrap_err().contains("the cards lack"));
+    // The sizes add up to the cards' exactly, but are all multiples of 100.
+    assert!(book(&mut ash(&[39550, 39450]), &twenty).unwrap_err().contains("gave up"));
 }

@@ -78,3 +78,25 @@ fn all_quotas_apply_and_each_only_to_its_scope() {
     assert!(next("low", 1).unwrap_err().contains("\"others\""));
     assert!(next("high", 51).unwrap_err().contains("\"team\""));
 }
+
+#[test]
+fn a_count_caps_cards_shares_and_instances_but_for_a_profile_with_its_own_cap() {
+    let (_, profile) = Profile::of_resource("nvidia.com/mig-1g.5gb").unwrap();
+    let by_name = app(Ask { profile: Some(profile), ..whole(1) });
+    let by_mode = wishing("nvidia.com/vgpu-mode=mig", share(500, 0));
+    let under = |caps: &[(Dimension, u128)]| {
+        let mut inventory = cards(&[40000; 3]);
+        cut(&mut inventory, 2, &[("1g.5gb", 5000); 3]);
+        let mut books = fleet(&[("ash", inventory)]);
+        for (dimension, limit) in caps {
+            books.set_quota("", &format!("{dimension:?}"), quota(*dimension, *limit));
+        }
+        let pods = [&app(whole(1)), &app(share(1, 0)), &by_mode, &by_name];
+        pods.map(|request| book(&mut books, request).is_ok())
+    };
+    let (count, of_profile) = (Dimension::Count, Dimension::CountOf(profile));
+    assert_eq!(under(&[(count, 0)]), [false; 4]);
+    assert_eq!(under(&[(count, 3)]), [true, true, true, false]);
+    assert_eq!(under(&[(of_profile, 0)]), [true, true, false, false]);
+    assert_eq!(under(&[(count, 0), (of_profile, 1)]), [false, false, true, false]);
+}

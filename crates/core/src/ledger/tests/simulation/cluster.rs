@@ -174,7 +174,7 @@ impl Cluster {
 
     pub fn evict(&mut self, uid: &PodUid) {
         if self.is_guarded(uid) {
-            self.set_budget(self.budget.allowed - 1);
+            self.set_budget(self.budget.allowed.saturating_sub(1));
         }
         self.delete(uid);
     }

@@ -183,7 +183,7 @@ impl World {
                 Chore::Assign { .. } => self.tally.assigned_late += 1,
                 Chore::Preempt { victims, .. } => self.tally.preempted += victims.len(),
                 Chore::EvictOverbooked(_) => self.tally.overbooked += 1,
-                Chore::ReadBack(_) | Chore::Explain { .. } => {}
+                Chore::ReadBack(_) | Chore::Explain { .. } | Chore::UndoOverQuota { .. } => {}
             }
             writes.extend(replica.perform(chore, &mut self.cluster, self.now));
         }

@@ -95,21 +95,25 @@ impl Replica {
                     return None;
                 };
                 let version = Some(cluster.pods[&uid].version);
-                return (!stray.has_run).then_some(Write {
+                return (!stray.legacy.has_run()).then_some(Write {
                     uid,
                     node: stray.node,
                     assignment,
                     version,
                 });
             }
-            Chore::Preempt { pod, node, victims } => {
+            Chore::Preempt { pod, node, victims, breaks_budgets } => {
                 let PodState::Unbound(own) = self.read_back(&pod.uid, cluster, now) else {
                     return None;
                 };
-                victims.iter().try_for_each(|victim| self.may_evict(victim, cluster, now))?;
+                let mut may_go = |victim, cluster: &Cluster| match breaks_budgets {
+                    true => Some(()),
+                    false => self.may_evict(victim, cluster, now),
+                };
+                victims.iter().try_for_each(|victim| may_go(victim, cluster))?;
                 cluster.edit(&pod.uid, |pod| pod.applicant.nominated = Some(node));
                 for victim in &victims {
-                    self.may_evict(victim, cluster, now)?;
+                    may_go(victim, cluster)?;
                     let standing = cluster.pods.get(&victim.uid).map(|it| &it.applicant.standing);
                     let is_fair =
                         |it: &Standing| it.is_leaving || it.priority < own.standing.priority;
@@ -120,6 +124,7 @@ impl Replica {
                     cluster.evict(&victim.uid);
                 }
             }
+            Chore::UndoOverQuota { pod, .. } => cluster.evict(&pod.uid),
             Chore::EvictOverbooked(pod) => {
                 self.may_evict(&pod, cluster, now)?;
                 cluster.evict(&pod.uid);

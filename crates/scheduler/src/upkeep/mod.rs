@@ -1,5 +1,7 @@
 //! What the leader does unasked: the ledger's chores, and offering freed room.
 
+mod removal;
+
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::{event_note, pod};
@@ -9,9 +11,8 @@ use aliquot_core::record::Record;
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder};
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
@@ -30,7 +31,12 @@ const CHORE_LIFE: Duration = Duration::from_secs(10);
 const OFFER_PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
-    tokio::try_join!(do_chores(scheduler), offer_room(scheduler)).map(drop)
+    tokio::try_join!(
+        do_chores(scheduler),
+        offer_room(scheduler),
+        removal::clear_discarded(scheduler)
+    )
+    .map(drop)
 }
 
 /// A follower has only Volcano's reservations to expire.
@@ -69,9 +75,16 @@ async fn perform(scheduler: &Scheduler, chore: &Chore) -> anyhow::Result<()> {
             let note = format!("no GPU is assigned yet, and the containers wait: {reason}");
             tell(scheduler, pod, "GPUUnassigned", &note).await
         }
-        Chore::Preempt { pod, node, victims } => preempt(scheduler, pod, node, victims).await,
+        Chore::Preempt { pod, node, victims, breaks_budgets } => {
+            removal::preempt(scheduler, pod, node, victims, *breaks_budgets).await
+        }
+        Chore::UndoOverQuota { pod, reason } => {
+            removal::delete(scheduler, pod).await?;
+            let note = format!("deleted, as it was placed during a change of leader, and {reason}");
+            tell(scheduler, pod, "GPUOverQuota", &note).await
+        }
         Chore::EvictOverbooked(pod) => {
-            evict(scheduler, pod, false).await?;
+            removal::evict(scheduler, pod, false).await?;
             let note = "evicted before it started, as its card has no room for it beside the pods that came first";
             tell(scheduler, pod, "GPUOverbooked", note).await
         }
@@ -102,7 +115,8 @@ async fn assign(
     assignment: &Assignment,
 ) -> anyhow::Result<()> {
     let found = read_back(scheduler, pod).await?;
-    let is_due = |state: &PodState| matches!(state, PodState::Unassigned(it) if !it.has_run);
+    let is_due =
+        |state: &PodState| matches!(state, PodState::Unassigned(it) if !it.legacy.has_run());
     let Some((found, _)) = found.filter(|(_, state)| is_due(state)) else { return Ok(()) };
     // With the version that was read, no other leader's assignment can be overwritten.
     let (version, record) = (found.metadata.resource_version, assignment.encode());
@@ -119,53 +133,12 @@ async fn assign(
     Ok(())
 }
 
-async fn preempt(
+pub async fn tell(
     scheduler: &Scheduler,
     pod: &PodRef,
-    node: &str,
-    victims: &[PodRef],
+    reason: &str,
+    note: &str,
 ) -> anyhow::Result<()> {
-    let Some((_, PodState::Unbound(applicant))) = read_back(scheduler, pod).await? else {
-        return Ok(());
-    };
-    // One refusal would leave the others dead in vain, so all are tried out first.
-    for victim in victims {
-        evict(scheduler, victim, true).await?;
-    }
-    // It keeps the node's CPU and memory for the pod, and tells the next leader.
-    let nomination = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
-    let (parameters, nomination) = (PatchParams::default(), Patch::Merge(nomination));
-    let nominated = pods(scheduler, pod).patch_status(&pod.name, &parameters, &nomination).await;
-    nominated.context("nominating the node")?;
-    for victim in victims {
-        evict(scheduler, victim, false).await?;
-        // The name of another tenant's pod is not the victim's to know.
-        let (uid, priority) = (&pod.uid, applicant.standing.priority);
-        let note =
-            format!("evicted from {node} to make GPU room for pod {uid}, of priority {priority}");
-        let _ = tell(scheduler, victim, "Preempted", &note).await;
-    }
-    Ok(())
-}
-
-/// The API server holds an eviction to the pod's disruption budget.
-async fn evict(scheduler: &Scheduler, pod: &PodRef, dry_run: bool) -> anyhow::Result<()> {
-    let eviction = json!({
-        "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
-    });
-    let (pods, parameters) = (pods(scheduler, pod), PostParams { dry_run, field_manager: None });
-    match pods.create_subresource("eviction", &pod.name, &parameters, &eviction).await {
-        Ok(IgnoredAny) => Ok(()),
-        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-        Err(error) => {
-            scheduler.ledger().eviction_refused(&pod.uid, Instant::now());
-            Err(error).with_context(|| format!("evicting {}/{}", pod.namespace, pod.name))
-        }
-    }
-}
-
-async fn tell(scheduler: &Scheduler, pod: &PodRef, reason: &str, note: &str) -> anyhow::Result<()> {
     tracing::info!(pod.namespace, pod.name, "{note}");
     let (type_, note, action) = (EventType::Warning, event_note(note), "Scheduling".into());
     let event = Event { type_, reason: reason.into(), note, action, secondary: None };

@@ -1,0 +1,37 @@
+//! What the agent and the scheduler share: their way to the API server, and their guarded ports.
+
+mod guard;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use axum_server::tls_rustls::RustlsConfig;
+pub use guard::guarded;
+use kube::Client;
+use kube::runtime::watcher::ExponentialBackoff;
+
+/// A call that fails is not sent again. The client's own retries last minutes, by when a daemon
+/// has taken a write for settled, and to them a disruption budget's refusal is a reason to go on.
+pub async fn connect() -> anyhow::Result<Client> {
+    let mut config = kube::Config::infer().await.context("connecting to Kubernetes")?;
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+/// For a watch that has failed. Pods wait for it after an outage, so it never pauses for long:
+/// two seconds, and up to as much again at random, so that a fleet does not return as one.
+pub fn backoff() -> ExponentialBackoff {
+    let pauses = backon::ExponentialBuilder::new().with_min_delay(Duration::from_millis(500));
+    pauses.with_max_delay(Duration::from_secs(2)).with_jitter().without_max_times().into()
+}
+
+/// With a self-signed certificate, as kube-scheduler serves its own metrics.
+pub async fn serve_https(address: SocketAddr, routes: Router) -> anyhow::Result<()> {
+    let made = rcgen::generate_simple_self_signed(["aliquot".to_owned()])?;
+    let (certificate, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+    let tls = RustlsConfig::from_pem(certificate.into(), key.into()).await?;
+    let served = axum_server::bind_rustls(address, tls).serve(routes.into_make_service()).await;
+    served.with_context(|| format!("listening on {address}"))
+}
