@@ -66,9 +66,18 @@ fn volcano_is_told_which_nodes_have_room_also_within_one_round() {
         .apply(&pods::list(&[of_volcano("a", share), of_volcano("b", share), of_volcano("c", "")]))
         .unwrap();
     let all = testbed.pods().unwrap();
+    // As Go's client sends the password in a URL.
+    let basic = "printf 'Authorization: Basic %s\\r\\n' $(printf volcano:$(kubectl get secret aliquot-volcano \
+        -n aliquot -o jsonpath={.data.token} | base64 -d) | base64 -w0)";
+    let password = testbed.shell(basic);
+    let stranger = format!("Authorization: Bearer {}\r\n", testbed.token("metrics").unwrap());
+    for (headers, refusal) in [("", "401 Unauthorized"), (&*stranger, "403 Forbidden")] {
+        let reply = testbed.post_with("127.0.0.1/8781/allocate", headers, &json!({}));
+        assert!(reply.contains(refusal), "{reply}");
+    }
     let call = |verb: &str, pod: &Value, node: &str| {
         let call = json!({"task": {"Pod": pod, "NodeName": node}, "node": {"Name": node}});
-        testbed.post(&format!("127.0.0.1/8781/{verb}"), &call)
+        testbed.post_with(&format!("127.0.0.1/8781/{verb}"), &password, &call)
     };
     let has_room = |pod, node| call("predicate", pod, node).ends_with("{}");
     testbed

@@ -137,4 +137,26 @@ fn a_fault_takes_out_one_card_and_it_returns_only_when_it_has_recovered() {
     machine.gpus[3].set("lost", false);
     testbed.change_machine(&machine).unwrap();
     await_health([true, true, false, true]);
+
+    // The next agent meets a driver that fails to start once, and then a damaged log of faults.
+    machine.rest.remove("events");
+    testbed.change_machine(&machine).unwrap();
+    for damage in ["", "echo junk > /run/aliquot/faults.json"] {
+        let agent =
+            testbed.get(&["pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"]).unwrap();
+        testbed.signal(&agent["items"][0]["status"]["containerStatuses"][0], "SIGSTOP");
+        testbed.shell(&format!("rm /usr/lib/*/nvml.facts; {damage}"));
+        testbed
+            .kubectl(&[
+                "delete",
+                "pods",
+                "-n=aliquot",
+                "-l=app.kubernetes.io/component=agent",
+                "--grace-period=1",
+            ])
+            .unwrap();
+        await_health([false; 4]);
+        testbed.change_machine(&machine).unwrap();
+        await_health([true, true, false, true]);
+    }
 }

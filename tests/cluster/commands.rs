@@ -45,7 +45,7 @@ fn one_command_shows_what_is_free_of_each_card_and_who_holds_the_rest() {
         "{table}"
     );
     let nodes = testbed.aliquot("top nodes").read().unwrap();
-    assert!(nodes.lines().nth(1).unwrap().starts_with("ash   8      2 "), "{nodes}");
+    assert!(nodes.lines().nth(1).unwrap().starts_with("ash   NVIDIA  8      2 "), "{nodes}");
 
     let held = |words| cards(&testbed, words).len();
     let counts = [

@@ -108,7 +108,7 @@ fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {
             .filter(|it| it.starts_with(char::is_numeric));
         assert_eq!(cards.count(), usize::from(!limits.is_empty()), "{name}");
     }
-    let mut batch = simple("batch", "nvidia.com/gpumem=1000");
+    let mut batch = simple("batch", "nvidia.com/gpu=1");
     batch["spec"]["schedulerName"] = json!("yunikorn");
     let webhook = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration",
         "metadata": {"name": "hami-webhook"}, "webhooks": [{"name": "vgpu.hami.io", "sideEffects": "None",
@@ -127,6 +127,7 @@ fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {
             ("other-scheduler", "yunikorn"),
             ("record", "aliquot.dev/inventory is unreadable"),
             ("agent", ""),
+            ("unenforced", "default/one-gpu"),
         ],
     );
     testbed.shell(
@@ -149,13 +150,37 @@ fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
             .join(", ");
         format!("containerd = {{default_runtime_name = '{default}', runtimes = {{{both}}}}}")
     };
-    testbed.shell("ln -s $(command -v runc) /run/nvidia-container-runtime");
+    let stand_in = env!("CARGO_BIN_EXE_stand-in-nvidia-runtime");
+    testbed.command("ln").args(["-s", stand_in, "/run/nvidia-container-runtime"]).read().unwrap();
     patient.set_containerd(&runtimes("runc"));
     patient.shows("doctor", &[("runtime-class", "NVIDIA's runtime is not its default")]);
     patient.set_containerd(&runtimes("nvidia"));
-    patient.shows("doctor", &[("visible-devices", "NVIDIA_VISIBLE_DEVICES=all")]);
+    testbed.install(&["nvidia.hideFromOtherPods=false".into()]).unwrap();
+    let mut greedy = simple("greedy", "");
+    greedy["spec"]["containers"][0]["env"] =
+        json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]);
+    // The API server takes a moment to drop the webhook.
+    let is_let_through = || {
+        let mut create = testbed.command("kubectl");
+        let stored = create
+            .args(["create", "--dry-run=server", "-o=json", "-f", "-"])
+            .feed(&greedy.to_string())?
+            .read()?;
+        Ok((!stored.contains("void")).then_some(()))
+    };
+    testbed.until("the webhook to go", is_let_through).unwrap();
+    testbed.run(&greedy);
+    patient.shows("doctor", &[("visible-devices", "default/greedy asks for no GPU")]);
+    testbed.kubectl(&["delete", "pod", "greedy"]).unwrap();
     patient.set_containerd("enable_cdi = true");
     // A kubelet that starts before containerd answers gives up.
+    patient.shows("doctor", &[]);
+
+    // An agent that cannot work closes its node, and tries again by itself.
+    let checkpoint = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
+    testbed.shell(&format!("mount --bind /etc/hostname {checkpoint}"));
+    patient.shows("doctor", &[("agent", "kubelet_internal_checkpoint")]);
+    testbed.shell(&format!("umount {checkpoint}"));
     patient.shows("doctor", &[]);
 
     let mut faulty = two_cards();
@@ -182,8 +207,10 @@ fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
 }
 
 fn in_the_install(patient @ Patient { testbed, .. }: &Patient) {
-    testbed.install(&["gpus.cards[0].mode=dra".into()]).unwrap();
-    patient.shows("doctor", &[("dra", "the cluster")]);
+    testbed
+        .install(&["gpus.cards[0].mode=dra", "gpus.nodes[0].names={ahs}"].map(String::from))
+        .unwrap();
+    patient.shows("doctor", &[("dra", "the cluster"), ("settings", "names the node ahs")]);
     let confined =
         ["agent.nodeSelector.no=such-node", "webhook.namespaceSelector.matchLabels.gpus=yes"];
     testbed.install(&confined.map(String::from)).unwrap();
@@ -209,4 +236,10 @@ fn in_the_install(patient @ Patient { testbed, .. }: &Patient) {
             ("webhook", "no GPU pod can be created"),
         ],
     );
+
+    let mut routed = simple("routed", "");
+    routed["spec"]["schedulerName"] = json!("aliquot");
+    testbed.apply(&routed.to_string()).unwrap();
+    testbed.shell("helm uninstall aliquot -n aliquot");
+    patient.shows("doctor", &[("scheduler", "pods wait for it: default/routed")]);
 }

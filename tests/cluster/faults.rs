@@ -40,6 +40,8 @@ fn survive(fault: impl Fn(&Testbed)) {
             |pod: &&Value| why_waiting(pod).is_some_and(|why| why.contains("0 MiB of memory free"));
         pods::running(all) == ROOM && all.iter().filter(is_out_of_room).count() == 2
     });
+    let failed = ["get", "events", "--field-selector=reason=UnexpectedAdmissionError", "-o=name"];
+    assert_eq!(testbed.kubectl(&failed).unwrap(), "");
     for pod in before.iter().filter(|pod| pods::is_running(pod)) {
         pods::assert_is_undisturbed(pod, &after);
     }
@@ -56,6 +58,31 @@ fn the_scheduler_is_killed() {
 #[test]
 fn the_agent_is_killed() {
     survive(|testbed| testbed.kill("agent"));
+}
+
+/// Nothing holds the kubelet back here.
+#[test]
+fn the_kubelet_dies_with_the_agent_and_then_the_node_reboots() {
+    let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1]);
+    let Some(testbed) = Testbed::with_node(&setup(machine.clone())) else { return };
+    testbed.apply(&deployment(4, &simple("plain", QUARTER)).to_string()).unwrap();
+    let before = testbed.await_pods("the pods to run", |all| pods::running(all) == 4);
+    let await_replicas = |count: usize, is_new: &dyn Fn(&Value) -> bool| {
+        let are_all = |all: &[Value]| {
+            all.len() == count && pods::running(all) == count && all.iter().all(is_new)
+        };
+        testbed.await_pods("every replica to run, and no failed pod to be left", are_all)
+    };
+
+    testbed.kill("agent");
+    testbed.restart("kubelet").unwrap();
+    testbed.kubectl(&["scale", "deployment", "plain", "--replicas=6"]).unwrap();
+    let after = await_replicas(6, &|_| true);
+    before.iter().for_each(|pod| pods::assert_is_undisturbed(pod, &after));
+
+    testbed.reboot_as(&machine);
+    let container = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
+    await_replicas(6, &|pod| after.iter().all(|it| container(it) != container(pod)));
 }
 
 #[test]

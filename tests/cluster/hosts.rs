@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use xtask::cluster::Setup;
 use xtask::shell::{Run, say};
 
+use crate::limiter::{cuda_pod, install_worker};
 use crate::pods::{self, Report, simple};
 use crate::testbed::{Testbed, one_card, setup, test_name};
 
@@ -155,6 +156,41 @@ fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() 
             "{class} ran"
         );
     }
+}
+
+#[test]
+fn where_nvidias_runtime_is_the_default_only_monitors_get_cards_unasked() {
+    let cri = "enable_cdi = true\n[plugins.\"io.containerd.grpc.v1.cri\".containerd]\ndefault_runtime_name = 'nvidia'";
+    let Some(testbed) = with_nvidias_runtime(setup(machine(DriverLayout::Host)), cri) else {
+        return;
+    };
+    testbed.move_in(&[]).unwrap();
+    install_worker(&testbed);
+    // Like every CUDA image, Aliquot's own sets NVIDIA_VISIBLE_DEVICES=all.
+    let cards = |name: &str, namespace: &str, limits: &str| {
+        let mut pod = cuda_pod(name, limits, &[]);
+        pod["metadata"] =
+            json!({"name": name, "namespace": namespace, "labels": {"hami.io/webhook": "ignore"}});
+        testbed.apply(&pod.to_string()).unwrap();
+        let running =
+            || Ok(Some(testbed.get(&["pod", name, "-n", namespace])?).filter(pods::is_running));
+        let pid = testbed.pid_of(&testbed.until("the pod to run", running).unwrap());
+        testbed
+            .shell(&format!("ls /proc/{pid}/root/dev | grep '^nvidia[0-9]' || true"))
+            .lines()
+            .count()
+    };
+    assert_eq!([cards("plain", "default", ""), cards("monitor", "kube-system", "")], [0, 2]);
+    assert_eq!(cards("share", "default", SHARE), 1);
+    testbed.await_clean_diagnosis();
+
+    // An outage blocks no pod, and the doctor names one that has got through.
+    testbed.shell("kubectl scale -n aliquot deployment --all --replicas=0
+        kubectl wait -n aliquot pods -l app.kubernetes.io/component=scheduler --for=delete --timeout=2m");
+    assert_eq!(cards("lucky", "default", ""), 2);
+    testbed.shell("kubectl scale -n aliquot deployment --all --replicas=1");
+    testbed
+        .await_output("doctor", |it| it.contains("a container of default/lucky asks for no GPU"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::pods::{self, Report, container, simple, step};
 use crate::testbed::{Testbed, one_card, setup};
 
 const WORKER: &str = "/opt/cuda-worker";
-const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
+pub const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
 const HUNDRED_MIB: &str = "cuMemAlloc_v2 &p 104857600";
 
 /// Aliquot's own image has glibc. The worker waits on its input, and runs as nobody.
@@ -84,7 +84,9 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
 
     // A new agent rewrites no file that is in use, so the containers keep their mounts and books.
     let files = || {
-        testbed.shell("stat -c '%n %i' /run/aliquot/*.so /run/aliquot/*/usage /run/aliquot/cards/*")
+        testbed.shell(
+            "stat -c '%n %i' /var/lib/aliquot/*.so /run/aliquot/*/usage /run/aliquot/cards/*",
+        )
     };
     let before = files();
     testbed

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use xtask::shell::Run;
 use xtask::tools;
 
-use crate::pods::{self, simple};
+use crate::pods::simple;
 use crate::testbed::{Testbed, has, setup, two_cards};
 
 fn shipped(name: &str) -> PathBuf {
@@ -43,7 +43,9 @@ fn start_prometheus(testbed: &Testbed) {
         testbed.until("the Service to list the agent and the scheduler", targets).unwrap();
     let config = json!({"global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [shipped("rules.yaml")],
-        "scrape_configs": [{"job_name": "aliquot", "honor_labels": true, "static_configs": [{"targets": targets}]}]});
+        "scrape_configs": [{"job_name": "aliquot", "honor_labels": true, "scheme": "https",
+            "tls_config": {"insecure_skip_verify": true}, "authorization": {"credentials": testbed.token("metrics").unwrap()},
+             "static_configs": [{"targets": targets}]}]});
     fs::write(rig.join("prometheus.json"), config.to_string()).unwrap();
     let (program, rig) = (tools::prometheus().unwrap().join("prometheus"), rig.display());
     testbed.shell(&format!(
@@ -138,14 +140,7 @@ fn each_container_has_its_own_figures_and_every_panel_has_data() {
             || Ok(query(&testbed, &expression)?.iter().any(|it| it.is_finite()).then_some(()));
         testbed.until(&format!("data for {expression}"), has_data).unwrap();
     }
-    for pod in testbed.get(&["pods", "-n=aliquot"]).unwrap()["items"].as_array().unwrap() {
-        let ports = pod["spec"]["containers"][0]["ports"].as_array().unwrap();
-        let port = &ports.last().unwrap()["containerPort"];
-        let path = format!(
-            "--raw=/api/v1/namespaces/aliquot/pods/{}:{port}/proxy/metrics",
-            pods::name(pod)
-        );
-        let text = testbed.kubectl(&["get", &path]).unwrap();
+    for text in ["agent", "scheduler"].map(|it| testbed.scrape(it)) {
         // HAMi chose that name, and promtool frowns on its ending.
         let text: String =
             text.split_inclusive('\n').filter(|it| !it.contains("hami_gpu_shared_count")).collect();
@@ -173,6 +168,7 @@ fn each_alert_fires_on_its_fault_and_none_on_a_sound_cluster() {
         ("aliquot_card_foreign_memory_bytes", 0, 9),
         ("aliquot_container_booked_memory_bytes", 100, 100),
         ("aliquot_container_used_memory_bytes", 100, 200),
+        ("aliquot_container_share_enforced", 1, 0),
         ("aliquot_scheduler_waiting_pods", 0, 1),
     ];
     let series = series.map(|(name, sound, faulty)| json!({"series": name, "values": format!("{sound}+0x90 {faulty}+0x90")}));

@@ -152,11 +152,7 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
         reported.iter_mut().flat_map(|it| &mut it.cards).for_each(|card| card.compute_units = None);
         assert_eq!(reported, limits, "{who}");
         assert!(report.lines("writable").is_empty(), "{who}");
-        assert_eq!(
-            report.lines("env"),
-            [if assignment.containers.is_empty() { "" } else { "void" }],
-            "{who}"
-        );
+        assert_eq!(report.lines("env"), ["void"], "{who}");
     }
 }
 

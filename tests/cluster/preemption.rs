@@ -51,12 +51,8 @@ fn a_share_is_made_room_for_and_the_room_is_kept() {
         || Ok((testbed.get(&["pdb", "guard"])?["status"]["currentHealthy"] == 1).then_some(()));
     testbed.until("the budget to cover moth", is_counted).unwrap();
     testbed.apply(&ranked("hawk", "high", "nvidia.com/gpumem=16000").to_string()).unwrap();
-    testbed.await_event("hawk", "has 11000 MiB of memory free");
-    let all = testbed.pods().unwrap();
-    assert!(all.iter().all(|pod| pod["metadata"]["deletionTimestamp"].is_null()));
-
-    testbed.kubectl(&["delete", "pdb", "guard"]).unwrap();
-    testbed.await_event(pods::name(&moth), "to make GPU room for pod");
+    let event = testbed.await_event(pods::name(&moth), "to make GPU room for pod");
+    assert!(event.contains("against its disruption budget"), "{event}");
     testbed.await_event("hawk", "room is kept for the pod");
     // It would fit beside moth, and would then leave hawk short.
     testbed.apply(&ranked("wren", "low", "nvidia.com/gpumem=10000").to_string()).unwrap();

@@ -182,6 +182,28 @@ impl Testbed {
         self.await_output("doctor", |it| it == "0 problems, 0 warnings\n");
     }
 
+    /// That of `agent` or `scheduler`.
+    pub fn address_of(&self, component: &str) -> String {
+        let selector = format!("-l=app.kubernetes.io/component={component}");
+        self.kubectl(&[
+            "get",
+            "pods",
+            "-n=aliquot",
+            &selector,
+            "-o=jsonpath={.items[0].status.podIP}",
+        ])
+        .unwrap()
+    }
+
+    /// The metrics of `agent` or `scheduler`.
+    pub fn scrape(&self, component: &str) -> String {
+        let port = if component == "agent" { 9394 } else { 9395 };
+        let (address, token) =
+            (format!("{}:{port}", self.address_of(component)), self.token("metrics").unwrap());
+        let reply = self.get_over_tls(&address, "/metrics", Some(&token)).unwrap();
+        reply.split_once("\r\n\r\n").unwrap().1.to_owned()
+    }
+
     /// The node's id for the process of the pod's first container.
     pub fn pid_of(&self, pod: &Value) -> u32 {
         let id = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap();
@@ -293,16 +315,22 @@ impl Testbed {
 
     /// Returns the whole reply. `target` is written as `ADDRESS/PORT/VERB`.
     pub fn post(&self, target: &str, body: &Value) -> String {
-        self.exchange("exec 3<>/dev/tcp/$0; cat >&3; cat <&3", target, body)
+        self.post_with(target, "", body)
+    }
+
+    /// Each of `headers` ends its own line.
+    pub fn post_with(&self, target: &str, headers: &str, body: &Value) -> String {
+        self.exchange("exec 3<>/dev/tcp/$0; cat >&3; cat <&3", (target, headers), body)
     }
 
     pub fn post_over_tls(&self, target: &str, body: &Value) -> String {
-        self.exchange("openssl s_client -quiet -connect ${0/\\//:} || true", target, body)
+        self.exchange("openssl s_client -quiet -connect ${0/\\//:} || true", (target, ""), body)
     }
 
-    fn exchange(&self, script: &str, target: &str, body: &Value) -> String {
+    fn exchange(&self, script: &str, (target, own): (&str, &str), body: &Value) -> String {
         let ((address, verb), body) = (target.rsplit_once('/').unwrap(), body.to_string());
-        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        let headers =
+            format!("{own}Content-Type: application/json\r\nContent-Length: {}", body.len());
         let request = format!("POST /{verb} HTTP/1.0\r\n{headers}\r\n\r\n{body}");
         self.command("bash").args(["-c", script, address]).feed(&request).unwrap().read().unwrap()
     }

@@ -63,6 +63,10 @@ fn an_upgrade_under_a_burst_disturbs_no_pod_and_an_uninstall_leaves_the_node_as_
     assert!(all.iter().all(|it| it["status"]["containerStatuses"][0]["restartCount"] == 0));
     residents.iter().for_each(|pod| pods::assert_is_undisturbed(pod, &all));
     pods::assert_no_card_is_overbooked(&testbed.inventory(), &all);
+    let failed = ["get", "events", "--field-selector=reason=UnexpectedAdmissionError", "-o=name"];
+    assert_eq!(testbed.kubectl(&failed).unwrap(), "");
+    let kubelets = testbed.log("kubelet").unwrap();
+    assert!(!kubelets.contains("Endpoint became unhealthy"), "the kubelet was left with no plugin");
     testbed.run(&simple("fir", "nvidia.com/gpumem=1000"));
     let now = libraries();
     assert!(now.starts_with(&earlier) && now.lines().count() == 2, "{earlier}{now}");
@@ -74,6 +78,8 @@ fn an_upgrade_under_a_burst_disturbs_no_pod_and_an_uninstall_leaves_the_node_as_
     testbed.shell("helm uninstall aliquot -n aliquot");
     let is_clean = || {
         let mut now = marks(&testbed);
+        let cordon = now["annotations"].as_object_mut().unwrap().remove("aliquot.dev/cordon");
+        assert!(cordon.is_some(), "a reinstall would put the card back in service");
         // The kubelet itself goes on listing a plugin's resources, with none of them to give.
         for count in Dialects::default().counts() {
             if now["allocatable"][count] == "0" {

@@ -1,7 +1,7 @@
 //! Stands in for `nvidia-container-runtime` where a test machine has none.
 //!
 //! Like the real one, it wraps runc, and at `create` applies the CDI device that
-//! `NVIDIA_VISIBLE_DEVICES` names.
+//! `NVIDIA_VISIBLE_DEVICES` names, or gives every card for `all`.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -63,6 +63,7 @@ fn main() -> anyhow::Result<()> {
         let mut config: Value = serde_json::from_slice(&fs::read(&file)?)?;
         let variables = items(&config["process"]["env"]).filter_map(Value::as_str);
         let named = variables.rev().find_map(|it| it.strip_prefix("NVIDIA_VISIBLE_DEVICES="));
+        let named = named.map(|it| if it == "all" { "nvidia.com/gpu=all" } else { it });
         if let Some(name) = named.filter(|name| name.contains('=')) {
             apply(&find_edits(name)?, &mut config)?;
             fs::write(file, config.to_string())?;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
 use kube::api::{PostParams, Request};
 use kube::{Api, Client, Config};
 use serde_json::{Value, json};
@@ -166,8 +166,15 @@ impl Caller {
 
     /// The mean of Aliquot's own timing of the calls, in milliseconds. It leaves out the transfer.
     pub async fn own_mean() -> anyhow::Result<f64> {
+        let accounts = Api::<ServiceAccount>::namespaced(Client::try_default().await?, "aliquot");
+        let made = accounts
+            .create_token_request("aliquot-metrics", &PostParams::default(), &Default::default())
+            .await?;
+        let mut config = Config::new(format!("https://{METRICS}").parse()?);
+        (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
+        config.auth_info.token = made.status.map(|it| it.token.into());
         let request = Request::new("/metrics").list(&Default::default())?;
-        let text = plain_client(METRICS)?.request_text(request).await?;
+        let text = Client::try_from(config)?.request_text(request).await?;
         let figure = |name| {
             let rest = text.split_once(&format!("_seconds_{name}{{call=\"filter\"}} "))?.1;
             rest.lines().next()?.parse::<f64>().ok()

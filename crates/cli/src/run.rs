@@ -140,3 +140,19 @@ fn is_beyond_reach(program: &OsStr) -> Option<bool> {
     file.read_exact_at(&mut loader, segment.p_offset).ok()?;
     Some(String::from_utf8_lossy(&loader).contains("ld-musl"))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_size_that_a_refusal_suggests_is_taken() {
+        for text in ["4GB", "500m", "3000", "-1"] {
+            let refusal = super::memory(text).unwrap_err();
+            let mut sizes =
+                refusal.split([' ', ',']).filter(|it| it.starts_with(|c: char| c.is_ascii_digit()));
+            assert!(
+                sizes.clone().count() > 0 && sizes.all(|it| super::memory(it).is_ok()),
+                "{refusal}"
+            );
+        }
+    }
+}

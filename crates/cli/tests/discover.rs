@@ -176,3 +176,35 @@ fn an_amd_card_that_fails_renumbers_no_other() {
         devices.iter().map(|it| (it.index.0, it.health == Health::Healthy)).collect();
     assert_eq!(states, [(1, false), (2, true)]);
 }
+
+#[test]
+fn an_mi300s_errors_and_a_virtual_functions_name_are_read() {
+    let root = tempfile::tempdir().unwrap();
+    Machine::default().with_amd("", 196_288, 1).write(root.path(), Nodes::Plain).unwrap();
+    let pci = discover(root.path(), &[]).0.devices.remove(0).pci.unwrap();
+    let card = root.path().join("sys/bus/pci/devices").join(pci);
+    for gone in ["product_name", "ras/umc_err_count"] {
+        std::fs::remove_file(card.join(gone)).unwrap();
+    }
+    let with_errors = |counts: &str| {
+        for (name, text) in [("device", "0x74b5"), ("revision", "0x00"), ("ras/aca_umc", counts)] {
+            std::fs::write(card.join(name), text).unwrap();
+        }
+        discover(root.path(), &[]).0.devices.remove(0)
+    };
+    let sound = with_errors("ue: 0\nce: 7\nde: 0\n");
+    assert_eq!((&*sound.product, sound.health), ("AMD Instinct MI300X VF", Health::Healthy));
+    assert_ne!(with_errors("ue: 1\nce: 0\nde: 0\n").health, Health::Healthy);
+}
+
+#[test]
+fn a_card_with_unified_memory_is_offered_whole() {
+    let mut machine = Machine::default().with_nvidia("NVIDIA GB10", 0, &[0]);
+    machine.gpus[0].set("memory_total_bytes", serde_json::Value::Null);
+    let (inventory, remarks) = on(&machine, &[]);
+    let card = &inventory.devices[0];
+    assert_eq!(
+        (card.mode, card.slots, card.memory.is_zero(), &*remarks),
+        (Mode::Whole, 1, false, "")
+    );
+}

@@ -51,16 +51,13 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
     };
     let top = testbed.until("top to show oak's use", is_seen).unwrap();
     let card = &top["nodes"][0]["cards"][2];
-    assert_eq!(card["booked"], json!({"memoryMiB": 6000, "computePercent": 30}));
-    assert_eq!(card["free"], json!({"memoryMiB": 2000, "computePercent": 70}));
+    assert_eq!(card["booked"], json!({"memoryMiB": 6000, "computePercent": 31}));
+    assert_eq!(card["free"], json!({"memoryMiB": 2000, "computePercent": 69}));
     assert_eq!(
         [&card["mode"], &card["pods"][0]["name"], &top["waiting"][0]["name"]],
         ["dra", "elm", "fir"]
     );
-    let metrics = testbed.shell(
-        "kubectl get --raw /api/v1/namespaces/aliquot/pods/$(kubectl get pods -n aliquot \
-         -l app.kubernetes.io/component=agent -o 'jsonpath={.items[0].metadata.name}'):9394/proxy/metrics",
-    );
+    let metrics = testbed.scrape("agent");
     let is_booked = |line: &str| {
         line.starts_with("aliquot_container_booked_memory_bytes")
             && line.contains("pod=\"oak\"")
@@ -139,6 +136,13 @@ fn the_examples_run_and_instances_and_partitions_are_devices() {
     );
     assert!(left.lines("preload").is_empty());
 
+    // The AMD card has a claim with a quarter of its units, and this one would run on them.
+    let mut unmasked = request("gpu", "amd", "memory=1Gi");
+    let expression = "device.attributes['gpu.aliquot.dev'].product.contains('MI210')";
+    unmasked["exactly"]["selectors"] = json!([{"cel": {"expression": expression}}]);
+    testbed.apply(&pods::list(&with_claim(simple("unmasked", ""), &[unmasked]))).unwrap();
+    testbed.await_event("unmasked", "cannot allocate all claims");
+
     let mut partition = request("gpu", "amd", "");
     let expression = "device.attributes['gpu.aliquot.dev'].profile == 'cpx_nps4'";
     partition["exactly"]["selectors"] = json!([{"cel": {"expression": expression}}]);
@@ -186,4 +190,37 @@ fn a_full_card_does_not_keep_claims_from_the_cards_after_it() {
         run(&testbed, &with_claim(simple(name, ""), &[pair]));
         assert_eq!(minors(&testbed, name, "main"), cards);
     }
+}
+
+#[test]
+fn all_the_compute_keeps_others_off_and_a_second_claim_lifts_no_cap() {
+    let Some(testbed) = start(&dra_setup(two_cards())) else { return };
+    run(&testbed, &claimant("alone", "memory=1000Mi compute=100"));
+    let user = |name: &str, claims: &[&str]| {
+        let mut pod = simple(name, "");
+        pod["spec"]["resourceClaims"] =
+            claims.iter().map(|it| json!({"name": it, "resourceClaimName": it})).collect();
+        pod["spec"]["containers"][0]["resources"]["claims"] =
+            claims.iter().map(|it| json!({"name": it})).collect();
+        pod
+    };
+    for (name, amounts) in [("small", "memory=500Mi"), ("large", "memory=9000Mi")] {
+        let spec = json!({"devices": {"requests": [request("gpu", "nvidia", amounts)]}});
+        let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "metadata": {"name": name}, "spec": spec});
+        run(&testbed, &[claim, user(name, &[name])]);
+        assert_ne!(minors(&testbed, name, "main"), minors(&testbed, "alone", "main"));
+    }
+
+    // The kubelet has both prepared, and asks the agent nothing.
+    testbed.apply(&user("both", &["small", "large"]).to_string()).unwrap();
+    testbed.await_event("both", "put all its requests in one claim");
+    testbed.await_event("both", "/etc/aliquot/.share-");
+
+    let records = || testbed.shell("cat /var/lib/aliquot/claims/*");
+    let whole = records();
+    testbed.shell("for it in /var/lib/aliquot/claims/*; do echo junk > $it; done");
+    testbed
+        .until("the records to be written again", || Ok((records() == whole).then_some(())))
+        .unwrap();
+    run(&testbed, &claimant("later", "memory=1000Mi"));
 }

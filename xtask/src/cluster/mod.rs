@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, os, thread};
 
+use aliquot_core::record::Record;
+use aliquot_core::report::Report;
 use aliquot_sim::{Machine, Nodes};
 use anyhow::{Context, anyhow, bail};
 use rig::Rig;
@@ -70,12 +72,12 @@ impl Cluster {
     pub fn move_in(&self, values: &[String]) -> anyhow::Result<()> {
         self.install(values)?;
         self.await_scheduler()?;
-        let agent =
-            ["rollout", "status", "daemonset/aliquot-agent", "-n", NAMESPACE, "--timeout=9s"];
+        let agent = ["rollout", "status", "daemonset", "-n", NAMESPACE, "--timeout=9s"];
         self.until("the agent to be ready", || self.kubectl(&agent).map(Some))?;
         self.until("the agent to publish its cards", || {
             let node = self.get(&["node", NODE])?;
-            Ok(node["metadata"]["annotations"].get("aliquot.dev/inventory").map(drop))
+            let report = node["metadata"]["annotations"][Report::NAME].as_str().map(Report::decode);
+            Ok(report.transpose()?.filter(|it| it.stuck.is_none()).map(drop))
         })
     }
 
@@ -112,10 +114,31 @@ impl Cluster {
         command
     }
 
+    /// For one of the chart's accounts, such as `metrics`.
+    pub fn token(&self, account: &str) -> anyhow::Result<String> {
+        let name = format!("aliquot-{account}");
+        Ok(self
+            .kubectl(&["create", "token", &name, "-n", NAMESPACE, "--duration=48h"])?
+            .trim()
+            .to_owned())
+    }
+
+    /// Returns the whole reply. `address` has its port.
+    pub fn get_over_tls(
+        &self,
+        address: &str,
+        path: &str,
+        token: Option<&str>,
+    ) -> anyhow::Result<String> {
+        let header = token.map(|it| format!("Authorization: Bearer {it}\r\n")).unwrap_or_default();
+        let mut client = self.command("sh");
+        client.args(["-c", "openssl s_client -quiet -connect $0 || true", address]);
+        client.feed(&format!("GET {path} HTTP/1.0\r\n{header}\r\n"))?.read()
+    }
+
     /// Writes one for the chart's account, which alone may write an assignment.
     pub fn schedulers_kubeconfig(&self) -> anyhow::Result<PathBuf> {
-        let create = ["create", "token", "aliquot-scheduler", "-n", NAMESPACE, "--duration=48h"];
-        let users = json!([{"name": "admin", "user": {"token": self.kubectl(&create)?.trim()}}]);
+        let users = json!([{"name": "admin", "user": {"token": self.token("scheduler")?}}]);
         let admins = fs::read_to_string(self.rig.directory().join("kubeconfig"))?;
         let (all_but_users, _) = admins.split_once("users:").context("it has no users")?;
         let kubeconfig = self.rig.directory().join("scheduler.kubeconfig");
@@ -125,6 +148,15 @@ impl Cluster {
 
     /// Installs the chart, or upgrades it.
     pub fn install(&self, values: &[String]) -> anyhow::Result<()> {
+        self.install_from(crate::project(), values)
+    }
+
+    /// The same, from any checkout of the project.
+    pub fn install_from(
+        &self,
+        checkout: impl AsRef<Path>,
+        values: &[String],
+    ) -> anyhow::Result<()> {
         let mut helm = self.command("helm");
         helm.args([
             "upgrade",
@@ -134,7 +166,7 @@ impl Cluster {
             NAMESPACE,
             "--create-namespace",
         ]);
-        let chart = crate::project().join("charts/aliquot");
+        let chart = checkout.as_ref().join("charts/aliquot");
         helm.arg(&chart).arg("--set=image.repository=localhost/aliquot");
         helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
         helm.arg(format!(

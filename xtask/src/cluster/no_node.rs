@@ -75,10 +75,9 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
 
 /// The webhook answers sooner, and the books start afresh when the replica takes the lead.
 pub fn await_lead(cluster: &Cluster) -> anyhow::Result<()> {
-    let scrape =
-        r"exec 3<>/dev/tcp/127.0.0.1/9395; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3";
+    let token = cluster.token("metrics")?;
     cluster.until("the scheduler to lead", || {
-        let metrics = cluster.command("bash").args(["-c", scrape]).read()?;
+        let metrics = cluster.get_over_tls("127.0.0.1:9395", "/metrics", Some(&token))?;
         Ok(metrics.contains("\naliquot_scheduler_leader 1").then_some(()))
     })
 }

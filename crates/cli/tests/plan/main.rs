@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod input;
+mod mistakes;
 mod preferences;
 mod rules;
 

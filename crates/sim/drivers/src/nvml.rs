@@ -245,7 +245,8 @@ fn memory_v2(device: Handle) -> Result<MemoryV2, Code> {
         .fact("memory_total_bytes")
         .or_else(|_| device.fact("memory_mib").map(|it: u64| it << 20))?;
     let used: u64 = processes(device).map(|Process(_, bytes, _)| bytes).sum();
-    Ok(MemoryV2(2 << 24 | 40, [total, 0, total.saturating_sub(used), used]))
+    let reserved: u64 = device.fact("memory_reserved_bytes").unwrap_or(0);
+    Ok(MemoryV2(2 << 24 | 40, [total, reserved, total.saturating_sub(reserved + used), used]))
 }
 
 /// The id, the bytes in use, and the ids of its MIG instance.
