@@ -160,7 +160,10 @@ fn an_uncorrectable_memory_error_costs_only_its_own_card() {
         devices.iter().map(|it| it.health == Health::Healthy).collect::<Vec<_>>(),
         [false, true, true, false]
     );
-    assert_eq!(devices[2].product, "AMD GPU 740f", "a card with no name goes by its PCI id");
+    assert_eq!(
+        devices[2].product, "AMD Instinct MI210",
+        "a card with no name is known by its PCI id"
+    );
 }
 
 #[test]

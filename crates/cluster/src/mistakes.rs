@@ -15,8 +15,9 @@ const KAI: [(&str, &str); 3] = [
     ("gpu-fraction-num-devices", "nvidia.com/gpu"),
 ];
 
-/// The vendors' resources for virtual machines, which only look like ours.
-const PASSTHROUGH: [&str; 3] = ["nvidia.com/pgpu", "amd.com/gpu_vf", "amd.com/gpu_pf"];
+/// These only look like ours: the vendors' resources for virtual machines, and a note of Volcano's.
+const LOOKALIKES: [&str; 4] =
+    ["nvidia.com/pgpu", "amd.com/gpu_vf", "amd.com/gpu_pf", "volcano.sh/vgpu-node"];
 
 const MIG: &str = "nvidia.com/mig";
 
@@ -47,12 +48,12 @@ pub(crate) fn meant<'a>(
     };
     let near = known.clone().filter_map(|key| Some((distance(&key)?, key)));
     let nearest = near.min_by_key(|(distance, _)| *distance)?.1;
-    known.into_iter().all(|key| key != written).then_some(nearest)
+    known.chain(LOOKALIKES).all(|key| key != written).then_some(nearest)
 }
 
 /// For a resource that Aliquot does not read.
 pub(crate) fn meant_resource(dialects: &Dialects, written: &str) -> Option<String> {
-    if dialects.covers(written) || PASSTHROUGH.contains(&written) {
+    if dialects.covers(written) {
         return None;
     }
     let profile = written.strip_prefix(MIG).map(|it| it.trim_start_matches(['_', '.']));

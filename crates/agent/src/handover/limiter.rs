@@ -20,8 +20,12 @@ pub const PRELOAD_FILE: &str = "ld.so.preload";
 /// A directory of ours that is not mounted `noexec`. The runtime drops that flag for most
 /// containers, but the kernel does not let it for one in a user namespace.
 pub fn executable_directory(host: &HostRoot) -> Option<&'static str> {
+    // Our own mounts keep the flags that the host's had when we started.
+    let root = host.locate("/proc/1").join("root");
     let allows_it = |directory: &&str| {
-        let nearest = Path::new(directory).ancestors().find_map(|it| statvfs(host.locate(it)).ok());
+        let nearest = Path::new(directory)
+            .ancestors()
+            .find_map(|it| statvfs(root.join(it.strip_prefix("/").ok()?)).ok());
         nearest.is_some_and(|it| !it.f_flag.contains(StatVfsMountFlags::NOEXEC))
     };
     [STATE_DIRECTORY, LASTING_DIRECTORY].into_iter().find(allows_it)
