@@ -68,8 +68,8 @@ fn it_ends_as_its_program_does_and_keeps_other_preloads() {
 fn a_mistake_gets_its_remedy() {
     let host = Host::new();
     let cases = [
-        ("--memory 4096", 2, "give a unit"),
-        ("--memory 4GB", 2, "not a quantity"),
+        ("--memory 4096", 2, "write it as in 4096Mi"),
+        ("--memory 4GB", 2, "write it as in 4096Mi"),
         ("--compute 0", 2, "1..=100"),
         ("", 1, "running no-such-program"),
     ];

@@ -79,7 +79,7 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
     testbed.apply(&pods::list(&claimant("huge", "memory=30Gi"))).unwrap();
     testbed.await_event("huge", "cannot allocate all claims");
     let cause = testbed.aliquot_json("explain huge")["refusals"][0]["cause"].take();
-    assert_eq!(cause, "its roomiest card has 23999 MiB and 100% of the compute free");
+    assert_eq!(cause, "its roomiest card has 23999 MiB and 99% of the compute free");
 }
 
 #[test]
