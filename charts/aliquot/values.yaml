@@ -17,7 +17,7 @@ gpus:
   # ignoredXids: [...] replaces the list of the Xids that say nothing of a card's health.
   # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
   uncappedNamespaces: []
-  # hardComputeCap: true holds every share to its compute, also on a card that is otherwise idle.
+  # hardComputeCap: true holds every share that has compute to it, also on a card that is otherwise idle.
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
   cards: []
   # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.

@@ -58,6 +58,9 @@ fn a_share_is_made_room_for_and_the_room_is_kept() {
     testbed.apply(&ranked("wren", "low", "nvidia.com/gpumem=10000").to_string()).unwrap();
     testbed.await_event("wren", "has 0 MiB of memory free");
     assert_eq!(testbed.get(&["pod", "hawk"]).unwrap()["status"]["nominatedNodeName"], "ash");
+    testbed.await_output("explain hawk", |it| {
+        it.contains("has preempted on ash") && !it.contains("make it fit")
+    });
 
     testbed.kill_container(&moth["status"]["containerStatuses"][0]);
     let all = testbed.await_pods("hawk to run", |all| pods::names_running(all) == ["gnat", "hawk"]);

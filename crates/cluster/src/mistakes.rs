@@ -2,7 +2,7 @@
 
 use aliquot_core::dialect::Dialects;
 use aliquot_core::wishes;
-use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::core::v1::{EnvVar, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
@@ -29,16 +29,19 @@ pub(crate) fn meant<'a>(
     let parts = |key: &str| {
         let (domain, name) = key.split_once('/').unwrap_or(("", key));
         let owner = domain.split('.').next().unwrap_or_default().to_lowercase();
-        (owner, name.to_lowercase().replace(['-', '_', '.'], ""))
+        let name = name.to_lowercase().replace(['-', '_', '.'], "");
+        let is_memory = !owner.is_empty() && ["mem", "memory", "vram", "gpuvram"].contains(&&*name);
+        (owner, if is_memory { "gpumem".to_owned() } else { name })
     };
     let (owner, name) = parts(written);
-    let is_peers = owner.is_empty() || known.clone().any(|it| parts(it).0 == owner);
+    let is_peers =
+        ["", "hami", "aliquot"].contains(&&*owner) || known.clone().any(|it| parts(it).0 == owner);
     let distance = |key: &&str| {
         let (own, proper) = parts(key);
         let typos = strsim::osa_distance(&name, &proper);
         // Every name begins with `gpu`, so only a longer stem tells anything.
         let is_cut = name.len().min(proper.len()) > 5
-            && (name.starts_with(&proper) || proper.starts_with(&name));
+            && (name.starts_with(&proper) || proper.starts_with(&name) || proper.ends_with(&name));
         let is_near = typos <= if proper.len() > 5 { 2 } else { 1 };
         match strsim::osa_distance(&owner, &own) {
             0 if is_near || is_cut => Some((0, typos)),
@@ -51,15 +54,25 @@ pub(crate) fn meant<'a>(
     known.chain(LOOKALIKES).all(|key| key != written).then_some(nearest)
 }
 
-/// For a resource that Aliquot does not read.
+/// For a resource with the two numbers of a MIG profile, and not its spelling.
+pub(crate) fn meant_profile(written: &str) -> Option<String> {
+    let rest = written.strip_prefix(MIG)?.to_lowercase();
+    let numbers: Vec<_> =
+        rest.split(|it: char| !it.is_ascii_digit()).filter(|it| !it.is_empty()).collect();
+    let ([slices, size], letters) =
+        (numbers.try_into().ok()?, rest.replace(|it: char| !it.is_alphabetic(), ""));
+    let proper = format!("{MIG}-{slices}g.{size}gb");
+    (["g", "gg", "ggb", "ggi", "ggib", "gb"].contains(&&*letters) && proper != written)
+        .then_some(proper)
+}
+
+/// For a resource that no node offers.
 pub(crate) fn meant_resource(dialects: &Dialects, written: &str) -> Option<String> {
-    if dialects.covers(written) {
-        return None;
-    }
-    let profile = written.strip_prefix(MIG).map(|it| it.trim_start_matches(['_', '.']));
-    let profile = profile.filter(|it| it.starts_with(|first: char| first.is_ascii_digit()));
-    let by_profile = profile.map(|it| format!("{MIG}-{it}"));
-    by_profile.or_else(|| meant(written, dialects.resources()).map(String::from))
+    let partition = written.starts_with("amd.com/").then(|| written.replace("px-nps", "px_nps"));
+    let by_name = || meant(written, dialects.resources()).filter(|_| !dialects.covers(written));
+    meant_profile(written)
+        .or(partition.filter(|it| it != written))
+        .or_else(|| by_name().map(String::from))
 }
 
 fn is_wish(key: &str) -> bool {
@@ -83,6 +96,20 @@ fn of_annotation(dialects: &Dialects, key: &str) -> Option<String> {
     Some(format!("annotation {key}: {advice}"))
 }
 
+/// Those of HAMi's library.
+fn of_variable(EnvVar { name, value, .. }: &EnvVar) -> Option<String> {
+    let is_policy = |it: &str| ["default", "force", "disable"].contains(&&*it.to_lowercase());
+    let advice = match (name.trim_end_matches(|it: char| it == '_' || it.is_ascii_digit()), value) {
+        ("CUDA_DEVICE_MEMORY_LIMIT", _) => "in its resources.limits, write nvidia.com/gpumem",
+        ("CUDA_DEVICE_SM_LIMIT", _) => "in its resources.limits, write nvidia.com/gpucores",
+        (spec::UTILIZATION_POLICY, Some(value)) if !is_policy(value) => {
+            "for a hard cap, set it to force"
+        }
+        _ => return None,
+    };
+    Some(format!("its {name} is ignored; {advice}"))
+}
+
 /// For a pod or a pod template, whether or not it gets a GPU.
 pub fn of_pod(dialects: &Dialects, metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
     let annotations = metadata.annotations.iter().flatten();
@@ -97,6 +124,8 @@ pub fn of_pod(dialects: &Dialects, metadata: &ObjectMeta, spec: &PodSpec) -> Vec
         }
     }
     for spec::Member { container, .. } in spec::members(spec) {
+        let advice = container.env.iter().flatten().filter_map(of_variable);
+        found.extend(advice.map(|it| format!("container {:?}: {it}", container.name)));
         let lists = container.resources.iter().flat_map(|it| [&it.limits, &it.requests]);
         let names = lists.flatten().flat_map(|list| list.keys());
         for name in std::collections::BTreeSet::from_iter(names) {
@@ -150,11 +179,28 @@ mod tests {
     }
 
     #[test]
+    fn a_variable_of_hamis_that_does_nothing_is_told_what_does() {
+        let advice = |name: &str, value: &str| {
+            of_variable(&from_value(json!({"name": name, "value": value})).unwrap())
+        };
+        assert!(
+            advice("CUDA_DEVICE_MEMORY_LIMIT_0", "2000m").unwrap().ends_with("nvidia.com/gpumem")
+        );
+        assert!(advice(spec::UTILIZATION_POLICY, "forced").unwrap().ends_with("set it to force"));
+        assert_eq!(advice(spec::UTILIZATION_POLICY, "FORCE"), None);
+    }
+
+    #[test]
     fn each_mistake_is_told_what_to_write() {
         let cases = [
             ("annotation", "nvidia.com/gpumem", "move it to a container's resources.limits"),
             ("annotation", "nvidia.com/gpu-memory", "resources.limits, write nvidia.com/gpumem"),
             ("annotation", "gpu-memory", "write nvidia.com/gpumem, in MiB"),
+            ("annotation", "nvidia.com/gputype", "write nvidia.com/use-gputype"),
+            ("limit", "nvidia.com/vram", "write nvidia.com/gpumem"),
+            ("limit", "hami.io/gpumem", "write nvidia.com/gpumem"),
+            ("limit", "nvidia.com/mig-1g-10gb", "write nvidia.com/mig-1g.10gb"),
+            ("limit", "amd.com/cpx-nps4", "write amd.com/cpx_nps4"),
             ("annotation", "gpu-fraction", "write nvidia.com/gpumem-percentage, from 1 to 100"),
             ("annotation", "amd.com/nouse-gpuuuid", "write amd.com/nouse-gpu-uuid"),
             ("annotation", "nvidia.com/use-gpuindex", "write nvidia.com/use-gpuindexes"),

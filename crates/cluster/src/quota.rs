@@ -2,7 +2,7 @@
 
 use aliquot_core::dialect::Dialects;
 use aliquot_core::quantity::Quantity;
-use aliquot_core::quota::{Cap, Quota, Scopes, Tenant};
+use aliquot_core::quota::{Cap, Dimension, Quota, Scopes, Tenant};
 use aliquot_core::requirement::Requirement;
 use aliquot_core::wishes::GROUP_POLICY;
 use k8s_openapi::api::core::v1::{PodSpec, ResourceQuotaSpec, ResourceRequirements};
@@ -13,8 +13,11 @@ use crate::{mistakes, spec};
 /// Volcano's controllers put it on the pods of a PodGroup.
 pub const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
 
-/// No cluster has this many MiB, and `1G` is the least that anyone writes as bytes.
+/// No cluster has this many MiB. Below it, only a suffix such as `Mi` shows that bytes are meant.
 const MEANT_AS_BYTES: u128 = 1_000_000_000;
+
+/// In MiB. No program starts in less, so it was meant as GiB.
+const LEAST_USEFUL: u128 = 100;
 
 /// Kubernetes makes a pod's request and limit of a GPU equal, so all three spellings mean the same.
 fn resource_of(key: &str) -> &str {
@@ -37,22 +40,37 @@ pub fn meant_key(dialects: &Dialects, key: &str) -> Option<String> {
 pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<String>) -> Quota {
     let mut caps = Vec::new();
     for (key, written) in spec.hard.iter().flatten() {
-        let Some((meter, unit)) = dialects.meter(resource_of(key)) else {
+        // The cap is on what was meant, as one on the profile that was written would hold nothing.
+        let profile = mistakes::meant_profile(resource_of(key));
+        warnings.extend(
+            profile.iter().map(|it| format!("{key}: it is read as {it}; write limits.{it}")),
+        );
+        let Some((meter, unit)) = dialects.meter(profile.as_deref().unwrap_or(resource_of(key)))
+        else {
             let advice = meant_key(dialects, key);
             warnings.extend(advice.map(|proper| format!("{key}: it caps no GPU; write {proper}")));
             continue;
         };
         // The API server takes no malformed quantity, and none may mean "no cap".
         let quantity: Quantity = written.0.parse().unwrap_or_default();
-        let units = quantity.thousandths();
-        if units / 1000 >= MEANT_AS_BYTES {
-            let meant = quantity.bytes_in_units(unit);
-            warnings.push(format!(
-                "{key}: {} looks like bytes, and caps nothing; write {meant}",
-                written.0
-            ));
+        let mut limit = quantity.thousandths().saturating_mul(unit.into()) / 1000;
+        let is_bytes = quantity.thousandths() / 1000 >= MEANT_AS_BYTES || written.0.ends_with("Mi");
+        match meter.dimension {
+            Dimension::Memory if is_bytes => {
+                let meant = quantity.bytes_in_units(unit);
+                limit = meant.saturating_mul(unit.into());
+                warnings.push(format!(
+                    "{key}: {} is read as bytes, and so as {limit} MiB; write {meant}",
+                    written.0
+                ));
+            }
+            Dimension::Memory if (1..LEAST_USEFUL).contains(&limit) => {
+                warnings
+                    .push(format!("{key}: it counts MiB; for {limit} GiB write {}", limit * 1024));
+            }
+            _ => {}
         }
-        caps.push(Cap { key: key.clone(), meter, limit: units.saturating_mul(unit.into()) / 1000 });
+        caps.push(Cap { key: key.clone(), meter, limit });
     }
     let named = spec.scopes.iter().flatten().map(|scope| Requirement::new(scope, "Exists", None));
     let selected = spec.scope_selector.iter().flat_map(|it| it.match_expressions.iter().flatten());
@@ -91,13 +109,12 @@ fn scopes(spec: &PodSpec) -> Scopes {
 
 #[cfg(test)]
 mod tests {
-    use aliquot_core::quota::Dimension;
     use serde_json::{from_value, json};
 
     use super::*;
 
     fn read_key(key: &str) -> (Option<Dimension>, String) {
-        let (spec, mut warnings) = (from_value(json!({"hard": {key: "2"}})).unwrap(), Vec::new());
+        let (spec, mut warnings) = (from_value(json!({"hard": {key: "200"}})).unwrap(), Vec::new());
         let quota = read(&Dialects::default(), &spec, &mut warnings);
         (quota.caps.first().map(|it| it.meter.dimension), warnings.concat())
     }
@@ -122,6 +139,27 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn bytes_and_a_misspelt_profile_cap_what_was_meant() {
+        let cases = [
+            ("limits.nvidia.com/gpumem", "4Gi", 4096, "write 4096"),
+            ("limits.nvidia.com/gpumem", "512Mi", 512, "write 512"),
+            ("limits.tencent.com/vcuda-memory", "1Gi", 1024, "write 4"),
+            ("limits.nvidia.com/gpumem", "32", 32, "for 32 GiB write 32768"),
+            ("requests.nvidia.com/mig-1g.10g", "1", 1, "write limits.nvidia.com/mig-1g.10gb"),
+        ];
+        for (key, value, limit, advice) in cases {
+            let (spec, mut warnings) =
+                (from_value(json!({"hard": {key: value}})).unwrap(), Vec::new());
+            let caps = read(&Dialects::default(), &spec, &mut warnings).caps;
+            assert!(
+                caps[0].limit == limit && warnings.concat().ends_with(advice),
+                "{caps:?} {warnings:?}"
+            );
+        }
+        assert_eq!(read_key("nvidia.com/mig-1g-10gb").0, read_key("nvidia.com/mig-1g.10gb").0);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use crate::{mistakes, quota, thousandths};
 
-const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
+pub(crate) const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 
 /// A container, and where the spec has it.
 #[derive(Clone, Copy, Debug)]

@@ -40,12 +40,23 @@ pub struct Ask {
     pub ceiling: Option<Compute>,
     /// Whether it takes the same card as the pod's other asks that have this set.
     pub on_pods_card: bool,
+    /// Whether it is only a count, which the administrator's defaults have made a share.
+    pub is_by_default: bool,
 }
 
 impl Ask {
     pub fn whole(vendor: Vendor, profile: Option<Profile>, count: u32) -> Self {
         let (memory, compute) = (Memory::ALL, Compute::WHOLE);
-        Self { vendor, profile, count, memory, compute, ceiling: None, on_pods_card: false }
+        Self {
+            vendor,
+            profile,
+            count,
+            memory,
+            compute,
+            ceiling: None,
+            on_pods_card: false,
+            is_by_default: false,
+        }
     }
 
     pub fn is_whole(&self) -> bool {

@@ -149,6 +149,7 @@ impl Dialect {
             self.by_cards(count, &written, circumstances, warnings)
         };
         if let Memory::Amount(amount) = ask.memory
+            && written.amount.is_some()
             && !PLAUSIBLE_MEMORY.contains(&amount)
         {
             let (memory, unit) = (&self.memory, self.unit());
@@ -175,7 +176,7 @@ impl Dialect {
             }
             _ => {
                 let (ignored, count) = (memory.or(compute)?, &self.count);
-                let warning = format!("it gets no GPU, as {ignored} needs a {count} above 0");
+                let warning = format!("it gets no GPU, as {ignored} needs {count} to be above 0");
                 reading.warnings.push(warning);
                 None
             }
@@ -215,6 +216,7 @@ impl Dialect {
             if is_partial && named.or(default).is_none() {
                 warnings.push(format!("{cores} alone books all of the card's memory, so no other pod can join it; add {mem}, in {unit}"));
             } else if written.compute.is_none()
+                && named.is_some()
                 && memory != Memory::ALL
                 && compute == Compute::WHOLE
             {
@@ -226,6 +228,7 @@ impl Dialect {
             compute,
             ceiling: (is_forced && is_partial).then_some(compute),
             on_pods_card: self.one_card_per_pod && count == 1 && memory != Memory::ALL,
+            is_by_default: named.is_none() && written.compute.is_none() && default.is_some(),
             ..Ask::whole(self.vendor, None, count)
         }
     }

@@ -143,7 +143,7 @@ fn what_is_valid_but_surely_a_mistake_gets_a_warning() {
         (HAMI, "gpumem=500 gpumem-percentage=1", "nvidia.com/gpumem-percentage is ignored"),
         (HAMI, "gpucores=101", "cut to 100"),
         (HAMI, "gpumem=16", "asks for 16 MiB"),
-        (AMD, "gpumem=4000", "needs a amd.com/gpu"),
+        (AMD, "gpumem=4000", "needs amd.com/gpu to be above 0"),
         (VOLCANO, "vgpu-memory=500 vgpu-memory-percentage=1", "volcano.sh/vgpu-memory is ignored"),
         (VOLCANO, "vgpu-cores=50", "it gets no GPU"),
         (TKESTACK, "core=30 memory=4096", "asks for 1048576 MiB"),

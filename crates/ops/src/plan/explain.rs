@@ -120,6 +120,13 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
         (_, _, Some(node)) => {
             format!("waits, though {node} has room for it: {}", holdup(pod, snapshot, rules))
         }
+        _ if let Some(node) =
+            pod.status.as_ref().and_then(|it| it.nominated_node_name.as_ref()) =>
+        {
+            format!(
+                "waits for the pods that it has preempted on {node} to end, and their room is kept for it"
+            )
+        }
         _ => {
             let of_cards = remedies(request, rules.policy, &planner.books, is_open).into_iter();
             let spell = |it: aliquot_core::placement::Remedy| Remedy {

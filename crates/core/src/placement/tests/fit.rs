@@ -303,6 +303,18 @@ fn a_share_takes_an_instance_only_if_it_asks_or_the_administrator_allows_it() {
 }
 
 #[test]
+fn a_bare_count_still_gets_an_instance_under_single_when_there_is_a_default_memory() {
+    let place = |offered_by_profile| {
+        let mut inventory = cards(&[40000]);
+        cut(&mut inventory, 0, &[("3g.20gb", 20000)]);
+        inventory.devices[1].offered_by_profile = offered_by_profile;
+        let bare = Ask { is_by_default: true, ..share(4000, 0) };
+        book(&mut fleet(&[("ash", inventory)]), &wishing("", bare)).is_ok()
+    };
+    assert_eq!([false, true].map(place), [true, false]);
+}
+
+#[test]
 fn many_containers_that_fit_are_placed_and_a_search_that_gives_up_says_so() {
     let of = |sizes: Vec<u64>| pod(&Vec::from_iter(sizes.iter().map(|it| (App, share(*it, 0)))));
     let twenty = of((0..20).map(|at| 3000 + 100 * at).collect());
