@@ -39,7 +39,8 @@ fn lost_limits_come_back_and_a_deleted_pods_room_is_kept_until_its_containers_en
     );
 
     // The shares add up to the card's nominal size.
-    let elm = testbed.run(&simple("elm", "nvidia.com/gpumem=22000 nvidia.com/gpucores=30"));
+    let elm = simple("elm", "nvidia.com/gpumem=22000 nvidia.com/gpucores=30");
+    let elm = testbed.run(&pods::with_image(elm, xtask::image::STATIC));
     let card = Report::of(&testbed, "elm", "main").limits().unwrap().cards.remove(0);
     assert_eq!((card.memory_mib + 1960, card.ceiling_thousandths), (24000 - 480, Some(300)));
 

@@ -97,7 +97,7 @@ fn before_the_install(patient @ Patient { testbed, .. }: &Patient) {
 fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {
     // With CDI on and runc the default, the variable gives nothing.
     for (name, limits) in [("no-gpu", ""), ("one-gpu", "nvidia.com/gpumem=1000")] {
-        let mut greedy = simple(name, limits);
+        let mut greedy = crate::pods::with_image(simple(name, limits), xtask::image::STATIC);
         greedy["spec"]["containers"][0]["env"] =
             json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]);
         testbed.run(&greedy);

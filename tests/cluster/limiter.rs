@@ -4,10 +4,11 @@ use std::fs;
 
 use aliquot_sim::Machine;
 use serde_json::{Value, json};
-use xtask::shell::Run;
+use xtask::image;
+use xtask::shell::{Run, say};
 
 use crate::pods::{self, Report, container, simple, step};
-use crate::testbed::{Testbed, one_card, setup};
+use crate::testbed::{Testbed, one_card, setup, two_cards};
 
 const WORKER: &str = "/opt/cuda-worker";
 pub const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &c 0; cuCtxSetCurrent $c";
@@ -18,7 +19,7 @@ pub fn cuda_pod(name: &str, limits: &str, lines: &[&str]) -> Value {
     let mut pod = simple(name, limits);
     let main = &mut pod["spec"]["containers"][0];
     (main["image"], main["command"], main["stdin"]) =
-        (json!(xtask::image::NAME), json!([WORKER]), json!(true));
+        (json!(image::NAME), json!([WORKER]), json!(true));
     main["args"] = json!(lines);
     main["env"] = json!([{"name": "CUDA_DISABLE_CONTROL", "value": "true"}, {"name": "ALIQUOT_LIMITS", "value": "/dev/null"}]);
     main["securityContext"] = json!({"runAsUser": 65534, "readOnlyRootFilesystem": true});
@@ -79,7 +80,7 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
     assert!(log("calm", 2).contains("\n0 10 "));
     assert_eq!(fill(&testbed, "calm", START), "2 24", "the cap is for both of its processes");
 
-    testbed.run(&simple("static", "nvidia.com/gpumem=1000"));
+    testbed.run(&pods::with_image(simple("static", "nvidia.com/gpumem=1000"), image::STATIC));
     testbed.await_event("static", "is not held to its share");
 
     // A new agent rewrites no file that is in use, so the containers keep their mounts and books.
@@ -152,8 +153,52 @@ fn only_shares_get_the_limiter_and_amd_shares_get_disjoint_masks() {
         &[step("warm-up", &part(50))],
         &[container("main", &part(25))],
     ));
-    assert!(pods::assignment(&first).containers["main"][0].share.is_uncapped);
+    let report = Report::of(&testbed, pods::name(&first), "main");
+    assert_eq!(
+        (report.lines("preload ").len(), report.limits().unwrap().cards[0].kfd_id),
+        (1, Some(1))
+    );
     assert_eq!([mask("first", "warm-up"), mask("first", "main")], ["0:0-51", "0:0-25"]);
     testbed.run(&simple("second", &part(50)));
     assert_eq!(mask("second", "main"), "0:52-103");
+}
+
+#[test]
+fn a_driver_that_can_cap_a_cgroup_does_so_beside_the_limiter_and_the_commands_say_which_holds() {
+    let mut machine = two_cards();
+    machine.gpus[0].set("cgroup_limits", true);
+    let Some(testbed) = Testbed::with_node(&setup(machine.clone())) else { return };
+    let run = |name: &str, image: &str, card: usize, more: &str| {
+        let mut pod =
+            pods::with_image(simple(name, &format!("nvidia.com/gpumem=1000{more}")), image);
+        pod["metadata"]["annotations"] = json!({"nvidia.com/use-gpuuuid": machine.gpus[card].uuid});
+        testbed.run(&pod);
+    };
+    run("both", "busybox:1.37", 0, " nvidia.com/priority=0");
+    run("kernel", image::STATIC, 0, "");
+    run("library", image::PRELOADING, 1, "");
+    assert_eq!(Report::of(&testbed, "both", "main").limits().unwrap().cards[0].priority, Some(0));
+    testbed.await_event("library", "set LD_PRELOAD to \"libm.so.6\"");
+
+    if testbed
+        .shell("ls /sys/fs/cgroup/cgroup.controllers /sys/fs/cgroup/*/cgroup.controllers || true")
+        .is_empty()
+    {
+        return say("SKIPPED: the kernel's caps, as this host has no cgroups of version 2");
+    }
+    for command in ["top -o wide", "top pods -o wide"] {
+        testbed.await_output(command, |it| {
+            let holder = |pod: &str| {
+                it.lines()
+                    .find(|line| line.contains(pod))
+                    .and_then(|it| it.split_whitespace().last())
+            };
+            ["/both", "/kernel", "/library"].map(holder)
+                == ["kernel+limiter", "kernel", "limiter"].map(Some)
+        });
+    }
+    testbed.await_output("doctor", |it| {
+        it.contains("Held by the kernel and the limiter: 1 container on ash\n")
+            && it.ends_with("0 problems, 0 warnings\n")
+    });
 }

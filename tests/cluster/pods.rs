@@ -143,17 +143,24 @@ pub fn assert_holds_its_record(testbed: &Testbed, inventory: &Inventory, pod: &V
             memory_mib: share.memory.0,
             compute_thousandths: share.compute.0,
             ceiling_thousandths: share.ceiling.map(|it| it.0),
-            compute_units: None,
+            ..CardLimit::default()
         };
         let limits =
             (!grants.is_empty()).then(|| Limits { cards: grants.iter().map(limit).collect() });
         let mut reported = report.limits();
-        // Which units it gets depends on its neighbours.
-        reported.iter_mut().flat_map(|it| &mut it.cards).for_each(|card| card.compute_units = None);
+        // These are not in the assignment, and have tests of their own.
+        for card in reported.iter_mut().flat_map(|it| &mut it.cards) {
+            (card.compute_units, card.priority, card.kfd_id) = (None, None, None);
+        }
         assert_eq!(reported, limits, "{who}");
         assert!(report.lines("writable").is_empty(), "{who}");
         assert_eq!(report.lines("env"), ["void"], "{who}");
     }
+}
+
+pub fn with_image(mut pod: Value, image: &str) -> Value {
+    pod["spec"]["containers"][0]["image"] = json!(image);
+    pod
 }
 
 /// How many cards one limit asks for, worked out without the product's own code.

@@ -179,7 +179,9 @@ impl Testbed {
     }
 
     pub fn await_clean_diagnosis(&self) {
-        self.await_output("doctor", |it| it == "0 problems, 0 warnings\n");
+        self.await_output("doctor", |it| {
+            it.lines().filter(|line| !line.starts_with("Held by ")).eq(["0 problems, 0 warnings"])
+        });
     }
 
     /// That of `agent` or `scheduler`.

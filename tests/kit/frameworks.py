@@ -1,9 +1,10 @@
-"""PyTorch and JAX worker for kit.py. It speaks the same line protocol as probe.cu."""
+"""PyTorch, JAX and vLLM worker for kit.py. It speaks the same line protocol as probe.cu."""
 import itertools
 import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 
 MIB = 1 << 20
@@ -91,10 +92,25 @@ def jax_start():
     return {"platform": device.platform, "pool_mib": device.memory_stats()["bytes_limit"] // MIB}
 
 
+def vllm_start():
+    """With its default settings, on a small model of random weights, so that nothing is downloaded."""
+    import vllm
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": 512, "intermediate_size": 1024,
+              "num_attention_heads": 8, "num_hidden_layers": 4, "vocab_size": 8192, "max_position_embeddings": 1024,
+              "torch_dtype": "float16"}
+    with tempfile.TemporaryDirectory() as model:
+        with open(f"{model}/config.json", "w") as file:
+            json.dump(config, file)
+        held.append(vllm.LLM(model, load_format="dummy", skip_tokenizer_init=True))
+    sampling = vllm.SamplingParams(max_tokens=16, ignore_eos=True, detokenize=False)
+    answer = held[-1].generate({"prompt_token_ids": [1, 2, 3]}, sampling)
+    return {"version": vllm.__version__, "tokens": len(answer[0].outputs[0].token_ids)}
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "torch":
         import torch
-    commands = {f.__name__: f for f in (init, info, fill, fork_fill, load, step, jax_start)}
+    commands = {f.__name__: f for f in (init, info, fill, fork_fill, load, step, jax_start, vllm_start)}
     for line in sys.stdin:
         name, *args = line.split()
         try:

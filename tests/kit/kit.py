@@ -1,4 +1,4 @@
-"""Conformance and benchmark kit for a preloaded GPU limiter. Start it through run.sh.
+"""Conformance and benchmark kit for a preloaded GPU limiter. Start it by `cargo xtask kit`.
 
 This process is never preloaded: it is the observer, and reads the truth from NVML.
 It needs GPU 0 to itself. Each Tenant stands for one container.
@@ -24,7 +24,7 @@ import pynvml
 HERE = os.path.dirname(os.path.abspath(__file__))
 CHUNK = 128  # MiB per allocation
 SLACK = 32  # MiB over the cap that still counts as held
-SECTIONS = ("memory", "processes", "reports", "overhead", "share", "mixed", "pairs")
+SECTIONS = ("memory", "processes", "reports", "overhead", "share", "mixed", "pairs", "ranks", "lending", "priority", "vllm")
 workers, rows = [], []
 
 
@@ -34,7 +34,8 @@ class Failure(Exception):
 
 class Worker:
     def __init__(self, program, env):
-        argv = ([sys.executable, f"{HERE}/frameworks.py", program] if program in ("torch", "jax")
+        python = args.jax_python if program == "jax" else sys.executable
+        argv = ([python, f"{HERE}/frameworks.py", program] if program in ("torch", "jax", "vllm")
                 else [f"{args.build}/{program}"])
         self.log = tempfile.TemporaryFile(dir=args.build)  # noqa: SIM115 - it lives as long as the worker
         self.process = subprocess.Popen(argv, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
@@ -53,9 +54,9 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             print(command, file=self.process.stdin, flush=True)
 
-    def receive(self):
+    def receive(self, patience=0):
         try:
-            answer = self.answers.get(timeout=args.timeout + args.settle + args.seconds)
+            answer = self.answers.get(timeout=patience + args.timeout + args.settle + args.seconds)
         except queue.Empty:
             answer = {"error": "no answer in time"}
         if "error" in answer:
@@ -75,12 +76,14 @@ class Worker:
 
 
 class Tenant:
-    def __init__(self, share=100, cap=None, native=False):
+    def __init__(self, share=100, cap=None, native=False, flags=()):
+        """A share of 0 names no compute. Only Aliquot takes `flags`, which are those of `aliquot run`."""
         self.env = dict(os.environ)
         if args.aliquot and not native:
-            run = [args.aliquot, "run", f"--memory={cap or args.cap}Mi", f"--compute={share}", "env", "-0"]
-            shown = subprocess.check_output(run, env={**self.env, "TMPDIR": args.build}, text=True)
-            self.env = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
+            compute = [f"--compute={share}"] if share else []
+            run = [args.aliquot, "run", f"--memory={cap or args.cap}Mi", *compute, *flags, "env", "-0"]
+            variables = subprocess.check_output(run, env={**self.env, "TMPDIR": args.build}, text=True)
+            self.env = dict(entry.split("=", 1) for entry in variables.split("\0") if entry)
         elif args.preload and not native:
             values = {"mib": cap or args.cap, "pct": share, "dir": tempfile.mkdtemp(dir=args.build), "node": args.build}
             self.env.update(entry.format(**values).split("=", 1) for entry in args.env)
@@ -107,18 +110,27 @@ def stop_workers():
         time.sleep(0.02)
 
 
+def shown(row):
+    mark = {True: "ok", False: "MISS", None: ""}[row.get("ok")]
+    return f"{mark:<5}{row['name']:<38} {row['text']}"
+
+
 def case(name, test, *test_args, **test_kwargs):
-    """Runs one test, which returns (text for the table, data for the JSON file)."""
+    """Runs one test, which returns (text for the table, data for the JSON file, with "ok" if it has a target)."""
     if args.match and not any(word in name for word in args.match):
         return
     try:
         text, data = test(*test_args, **test_kwargs)
     except Failure as failure:
-        text, data = f"ERROR {failure}", {"error": str(failure)}
+        text, data = f"ERROR {failure}", {"error": str(failure), "ok": False}
     finally:
         stop_workers()
     rows.append({"name": name, "text": text, **data})
-    print(f"{name:<34} {text}", flush=True)
+    print(shown(rows[-1]), flush=True)
+    with open(args.report, "w") as out:
+        missed = sum(row.get("ok") is False for row in rows)
+        table = "\n".join([*(f"{key}: {value}" for key, value in setup.items()), "", *map(shown, rows)])
+        out.write(f"Limiter kit: {missed} of {len(rows)} rows missed their target.\n\n```text\n{table}\n```\n")
     if args.json:
         with open(args.json, "w") as out:
             out.write(f'{{"setup": {json.dumps(setup)},\n"rows": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}\n")
@@ -127,7 +139,7 @@ def case(name, test, *test_args, **test_kwargs):
 def verdict(answer):
     seen = used_mib()
     word = "held" if seen <= args.cap + SLACK else "OVER" if is_limited else "no cap"
-    return f"{word}: observer {seen} MiB, granted {answer['got_mib']}, code {answer['code']}", {**answer, "seen_mib": seen}
+    return f"{word}: observer {seen} MiB, granted {answer['got_mib']}, code {answer['code']}", {**answer, "seen_mib": seen, "ok": word != "OVER"}
 
 
 def fill(worker, path="malloc", chunk=CHUNK):
@@ -183,7 +195,7 @@ def processes():
         before = fill(holder)["got_mib"]
         holder.kill()
         after = fill(heir or tenant.start())["got_mib"]
-        return f"{'reused' if after >= before else 'LOST'}: {before} MiB before, {after} after", {"before": before, "after": after}
+        return f"{'reused' if after >= before else 'LOST'}: {before} MiB before, {after} after", {"ok": after >= before}
 
     def fork_exit():
         worker = Tenant().start()
@@ -194,7 +206,7 @@ def processes():
 
     def captures():
         failed = Tenant(share=50).start().ask("capture 100")["failed"]
-        return f"{failed} of 100 failed", {"failed": failed}
+        return f"{failed} of 100 failed", {"ok": failed == 0}
 
     case("processes four at once", together)
     case("processes 3 join a full cap", late_contexts)
@@ -215,11 +227,11 @@ def reports():
     def smi():
         tenant = Tenant()
         tenant.start().ask(f"fill malloc {CHUNK} 1024")
-        shown = subprocess.run(["nvidia-smi", "-i", "0", "--format=csv,noheader,nounits",
+        figures = subprocess.run(["nvidia-smi", "-i", "0", "--format=csv,noheader,nounits",
                                 "--query-gpu=memory.total,memory.used,memory.free,memory.reserved"],
                                env=tenant.env, capture_output=True, text=True, timeout=args.timeout,
                                check=False).stdout.strip()
-        return f"total, used, free, reserved = {shown}; observer used {used_mib()}", {}
+        return f"total, used, free, reserved = {figures}; observer used {used_mib()}", {}
 
     def jax():
         answer = {**Tenant().spawn("jax").ask("jax_start"), "seen_mib": used_mib()}
@@ -279,8 +291,8 @@ def rate(curve, start, end):
     return (done(end) - done(start)) / (end - start)
 
 
-def start_load(tenant, kind):
-    worker = tenant.start({"matmul": "torch", "train": "torch", "ptsz": "probe_ptsz"}.get(kind, "probe"))
+def start_load(tenant, kind, **env):
+    worker = tenant.start({"matmul": "torch", "train": "torch", "ptsz": "probe_ptsz"}.get(kind, "probe"), **env)
     if kind in ("matmul", "train"):
         worker.ask(f"load {kind} 0")
     return worker
@@ -293,13 +305,15 @@ def native_rate(kind):
     return rate(curve, 0.5, 3.5)
 
 
-def run_loads(*loads, one_tenant=False):
-    """Runs (kind, share) loads side by side; gives each one's throughput as % of native running alone."""
-    natives = [native_rate(kind) for kind, _ in loads]
-    tenants = [Tenant(loads[0][1])] * len(loads) if one_tenant else [Tenant(share) for _, share in loads]
-    group = [start_load(tenant, kind) for tenant, (kind, _) in zip(tenants, loads)]
+def run_loads(*loads, within=3, longest_stall_ms=None):
+    """Runs (kind, tenant, target) loads side by side; gives each one's throughput as % of native running alone."""
+    natives = [native_rate({"rank": "long", "trickle": "short"}.get(kind, kind)) for kind, *_ in loads]
+    meeting = os.memfd_create("meeting")
+    os.ftruncate(meeting, 4096)
+    group = [start_load(tenant, kind, KIT_MEETING=f"/proc/{os.getpid()}/fd/{meeting}", KIT_RANK=str(rank))
+             for rank, (kind, tenant, _) in enumerate(loads)]
     end = args.settle + args.seconds
-    for worker, (kind, _) in zip(group, loads):
+    for worker, (kind, *_) in zip(group, loads):
         worker.send(f"load {kind} {end}")
     results = []
     for worker, native in zip(group, natives):
@@ -309,28 +323,70 @@ def run_loads(*loads, one_tenant=False):
         results.append({"pct": round(100 * rate(curve, args.settle, end) / native, 1), "native_per_s": round(native, 1),
                         "stall_ms": round(1000 * max(b - a for a, b in itertools.pairwise(moves))),
                         "by_second": [round(100 * rate(curve, t, t + 1) / native) for t in range(int(end))]})
-    return " + ".join(f"{r['pct']} % (longest stall {r['stall_ms']} ms)" for r in results), {"loads": results}
+    os.close(meeting)
+    is_met = all(abs(r["pct"] - target) <= within and r["stall_ms"] <= (longest_stall_ms or r["stall_ms"])
+                 for r, (*_, target) in zip(results, loads))
+    text = " + ".join(f"{r['pct']} % for {target} (longest stall {r['stall_ms']} ms)" for r, (*_, target) in zip(results, loads))
+    return text, {"loads": results, "ok": is_met if is_limited else None}
+
+
+def capped(kind, pct):
+    return kind, Tenant(pct), pct
+
+
+def bursting(pct, *flags):
+    return Tenant(pct, flags=("--burst", *flags))
 
 
 def share():
     for kind in ("short", "long", "graph"):
         for pct in (10, 25, 50, 75):
-            case(f"share {kind} {pct}", run_loads, (kind, pct))
+            case(f"share {kind} {pct}", run_loads, capped(kind, pct))
 
 
 def mixed():
     for kind in ("flood", "ptsz", "matmul", "train"):
-        case(f"mixed {kind} 25", run_loads, (kind, 25))
+        case(f"mixed {kind} 25", run_loads, capped(kind, 25))
 
 
 def pairs():
     for a, b in (("short", "short"), ("long", "long"), ("graph", "graph"), ("long", "short")):
-        case(f"pairs {a} 25 + {b} 75", run_loads, (a, 25), (b, 75))
-    case("pairs one tenant, 2 processes, 50", run_loads, ("short", 50), ("short", 50), one_tenant=True)
+        case(f"pairs {a} 25 + {b} 75", run_loads, capped(a, 25), capped(b, 75))
+    case("pairs one tenant, 2 processes, 50", run_loads, *[("short", Tenant(50), 25)] * 2)
+
+
+def ranks():
+    """Both are on the one card, so their shares cannot pass 50."""
+    for pct in (25, 40):
+        step_ms = 2000 / native_rate("long") * 100 / pct
+        case(f"ranks {pct} + {pct}", run_loads, capped("rank", pct), capped("rank", pct), within=5,
+             longest_stall_ms=step_ms + 250)
+
+
+def lending():
+    case("lending 30 beside a trickle", run_loads, ("long", bursting(30), 100), ("trickle", bursting(30), 0), within=5)
+    case("lending 75 beside no compute", run_loads, ("long", bursting(75), 75), ("long", Tenant(0), 25))
+    case("lending 20 beside 60", run_loads, ("long", bursting(20), 25), ("long", bursting(60), 75))
+
+
+def priority():
+    case("priority 10 above 30", run_loads, ("long", bursting(10, "--priority=0"), 70), ("long", bursting(30), 30))
+
+
+def vllm():
+    def start(cap):
+        worker = Tenant(0, cap).spawn("vllm")
+        worker.send("vllm_start")
+        answer, seen = worker.receive(patience=300), used_mib()
+        is_sized = cap / 2 <= seen <= cap + SLACK or not is_limited
+        return f"{answer['version']} gave {answer['tokens']} tokens; observer {seen} MiB", {"ok": is_sized}
+
+    for cap in (3072, 8192):
+        case(f"vllm on {cap} MiB", start, cap)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="run.sh", description=__doc__)
+    parser = argparse.ArgumentParser(prog="cargo xtask kit", description=__doc__)
     parser.add_argument("--build", required=True, help=argparse.SUPPRESS)
     limiter = parser.add_mutually_exclusive_group()
     limiter.add_argument("--aliquot", help="the binary whose limiter is under test; leave out for a native run")
@@ -344,6 +400,8 @@ if __name__ == "__main__":
     parser.add_argument("--settle", type=float, default=3, help="seconds of load before a share is measured")
     parser.add_argument("--seconds", type=float, default=5, help="seconds over which a share is measured")
     parser.add_argument("--timeout", type=float, default=60, help="seconds to wait for a worker")
+    parser.add_argument("--jax-python", default=sys.executable, help="the Python that has JAX")
+    parser.add_argument("--report", default="aliquot-kit-report.md", help="where to write the report")
     parser.add_argument("--json", help="also write the results here")
     args = parser.parse_args()
     is_limited = bool(args.aliquot or args.preload)
@@ -353,8 +411,11 @@ if __name__ == "__main__":
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     idle_mib = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used >> 20
     setup = {"gpu": pynvml.nvmlDeviceGetName(gpu), "driver": pynvml.nvmlSystemGetDriverVersion(),
-             "limiter": os.path.basename(args.aliquot or args.preload or "none"), "env": args.env,
-             "cap_mib": args.cap, "settle_s": args.settle, "window_s": args.seconds}
+             "limiter": subprocess.check_output([args.aliquot, "--version"], text=True).strip() if args.aliquot
+             else os.path.basename(args.preload or "none"), "env": args.env,
+             "kernel": os.uname().release, "cap_mib": args.cap, "settle_s": args.settle, "window_s": args.seconds}
     print(json.dumps(setup), flush=True)
     for section in args.only:
         globals()[section]()
+    print(f"Paste {os.path.abspath(args.report)} into a bug report.")
+    sys.exit(any(row.get("ok") is False for row in rows))

@@ -38,9 +38,12 @@ pub fn symbols(library: &Path, are_defined: bool) -> BTreeMap<String, (String, S
 }
 
 #[test]
-fn it_needs_only_glibc_2_17_and_exports_only_hooks() {
+fn it_needs_only_the_libc_of_glibc_2_17_and_exports_only_hooks() {
     let host = Host::new();
-    for (name, (file, version)) in symbols(&host.limiter, false) {
+    // That one is weak.
+    for (name, (file, version)) in
+        symbols(&host.limiter, false).into_iter().filter(|it| it.0 != "dlvsym")
+    {
         let minor: u32 = version
             .strip_prefix("GLIBC_2.")
             .expect(&name)
@@ -49,16 +52,19 @@ fn it_needs_only_glibc_2_17_and_exports_only_hooks() {
             .unwrap()
             .parse()
             .unwrap();
-        assert!(
-            minor <= 17 && ["libc.so.6", "libdl.so.2", "libpthread.so.0"].contains(&&*file),
-            "{name} {file} {version}"
-        );
+        assert!(minor <= 17 && file == "libc.so.6", "{name} {file} {version}");
     }
     let mut exports = symbols(&host.limiter, true);
     exports.retain(|name, _| !name.starts_with("cu") && !name.starts_with("nvml"));
-    assert_eq!(exports.into_keys().collect::<Vec<_>>(), ["dlsym"]);
+    assert_eq!(
+        exports.into_keys().collect::<Vec<_>>(),
+        ["__asan_default_options", "dlsym", "fopen", "fopen64", "ioctl"]
+    );
     let loaded = Command::new("ldd").arg(&host.limiter).read().unwrap();
-    assert!(!["cuda", "nvidia", "gcc"].iter().any(|name| loaded.contains(name)), "{loaded}");
+    assert!(
+        !["cuda", "nvidia", "gcc", "libdl", "libpthread"].iter().any(|name| loaded.contains(name)),
+        "{loaded}"
+    );
 }
 
 #[test]
@@ -68,17 +74,51 @@ fn a_program_starts_on_the_real_glibc_2_17() {
     }
     let prefix = xtask::tools::conda("glibc-2.17", &["sysroot_linux-64=2.17"]).unwrap();
     let (host, root) = (Host::new(), prefix.with_file_name("x86_64-conda-linux-gnu/sysroot"));
-    let mut command = Command::new(root.join("lib64/ld-linux-x86-64.so.2"));
-    command
-        .arg("--library-path")
-        .arg(root.join("lib64"))
-        .arg(root.join("usr/bin/getconf"))
-        .arg("GNU_LIBC_VERSION");
-    let output = command.env("LD_PRELOAD", &host.limiter).env("LD_BIND_NOW", "1").output().unwrap();
-    assert_eq!(
-        [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap()),
-        ["glibc 2.17\n", ""]
+    let run = |program: &Path, arguments: &[&str]| {
+        let (mut command, libraries) =
+            (Command::new(root.join("lib64/ld-linux-x86-64.so.2")), root.join("lib64"));
+        command.arg("--library-path").arg(libraries).arg(program).args(arguments);
+        let output =
+            command.env("LD_PRELOAD", &host.limiter).env("LD_BIND_NOW", "1").output().unwrap();
+        [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
+    };
+    assert_eq!(run(&root.join("usr/bin/getconf"), &["GNU_LIBC_VERSION"]), ["glibc 2.17\n", ""]);
+    // It has no libdl, and reads the file by `fopen`.
+    assert!(
+        run(&root.join("usr/bin/getent"), &["-s", "files", "passwd", "root"])[0]
+            .starts_with("root:")
     );
+}
+
+#[test]
+fn programs_with_a_sanitiser_start() {
+    let host = Host::new();
+    for sanitiser in ["address", "thread", "leak", "undefined"] {
+        let (program, mut compile) = (host.root().join(sanitiser), Command::new("cc"));
+        compile.args(["-xc", "-", &format!("-fsanitize={sanitiser}"), "-o"]).arg(&program);
+        let source = "#include <stdio.h>\nint main(void) { return fclose(fopen(\"/dev/null\", \"r\")) + 7; }";
+        compile.feed(source).unwrap().read().unwrap();
+        // Older sanitisers cannot start under a newer kernel's random addresses.
+        let words = ["setarch", "-R", program.to_str().unwrap()];
+        assert_eq!(shown(&[&host.limiter], &words), "exit status: 7  ", "{sanitiser}");
+    }
+}
+
+#[test]
+#[ignore = "it fetches several gigabytes"]
+fn with_no_gpu_pytorch_gets_as_far_as_without_it() {
+    let python = xtask::tools::python("pytorch-1", &["torch", "numpy"]).unwrap();
+    let script = "import torch\nprint(torch.version.cuda, torch.ones(9).sum(), torch.cuda.device_count())\ntorch.cuda.init()";
+    let (host, words) = (Host::new(), [python.to_str().unwrap(), "-c", script]);
+    let native = shown(&[], &words);
+    assert!(native.contains("tensor(9.) 0") && native.contains("NVIDIA driver"), "{native}");
+    assert_eq!(shown(&[&host.limiter], &words), native);
+
+    // On the stand-in its runtime makes all its lookups, and stops at the driver's private tables.
+    let [native, capped] = [host.native(), host.capped(1000)]
+        .map(|it| it.command(&python).args(&words[1..]).output().unwrap());
+    assert!(String::from_utf8_lossy(&native.stderr).contains("Error 801"), "{native:?}");
+    assert_eq!(capped, native);
 }
 
 /// All that a command shows, with these libraries preloaded and no driver.

@@ -187,7 +187,7 @@ fn memory_that_is_only_kept_for_reuse_is_won_back_before_a_refusal() {
     ));
     let round = format!("cuMemAllocAsync &p {large} $stream; cuMemFreeAsync $p $stream");
     worker.must(&format!("loop 3 {round}; cuStreamSynchronize $stream"));
-    assert_eq!(worker.free_and_total(), [ROOM - 1600, CAP]);
+    assert_eq!(worker.free_and_total(), [ROOM - 1600, ROOM]);
 
     // Each graph frees what it allocates, so they all run in the same memory.
     worker.must(&format!(
@@ -261,7 +261,7 @@ fn host_memory_and_imported_memory_cost_nothing() {
         "cuIpcOpenMemHandle_v2 &p; cuMemImportFromShareableHandle &h; cuMemAddressReserve &q",
     );
     importer.must(&format!("cuMemMap $q {} 0 $h 0", 1000 * MIB));
-    assert_eq!(importer.free_and_total(), [ROOM - CONTEXT_MIB - 1000, CAP]);
+    assert_eq!(importer.free_and_total(), [ROOM - CONTEXT_MIB - 1000, ROOM]);
     importer.must("cuIpcCloseMemHandle $p; cuMemUnmap $q 1; cuMemRelease $h");
     assert_eq!(exporter.fill_up(), ROOM - CONTEXT_MIB - 1000);
 }
@@ -284,7 +284,7 @@ fn a_cap_follows_its_card_when_cards_are_hidden_or_swapped() {
         worker.fill(&format!("cuMemCreate &h {} [1,{}] 0", 100 * MIB, 1 + (1u64 << 32))),
         30
     );
-    assert_eq!(worker.free_and_total(), [1000 - CONTEXT_MIB, 1000]);
+    assert_eq!(worker.free_and_total(), [1000 - CONTEXT_MIB; 2]);
 }
 
 #[test]
@@ -292,7 +292,7 @@ fn the_share_is_reported_and_never_more_than_the_card_has_free() {
     let host = Host::new();
     let tenant = host.capped(CAP);
     let mut worker = tenant.start().then(&format!("cuMemAlloc_v2 &p {}", 200 * MIB));
-    assert_eq!(worker.free_and_total(), [ROOM - 200, CAP]);
+    assert_eq!(worker.free_and_total(), [ROOM - 200, ROOM]);
     let mut smi = tenant.spawn();
     assert_eq!([smi.nvml(0), smi.nvml(1)], [[CAP, ROOM - 200, 500], [CARD_MIB, CARD_MIB, 0]]);
     smi.nvml(0);
@@ -304,7 +304,58 @@ fn the_share_is_reported_and_never_more_than_the_card_has_free() {
     // On an overcommitted card a neighbour can take what was promised. Only the late allocation fails.
     let neighbour = host.capped(CARD_MIB);
     let mut early = neighbour.start().then(&format!("cuMemAlloc_v2 &p {}", (CARD_MIB - 900) * MIB));
-    assert_eq!((worker.free_and_total(), smi.nvml(0)[1], worker.fill_up()), ([100, CAP], 100, 100));
+    assert_eq!(
+        (worker.free_and_total(), smi.nvml(0)[1], worker.fill_up()),
+        ([100, ROOM], 100, 100)
+    );
     early.must("cuMemFree_v2 $p");
     assert_eq!(worker.fill_up(), ROOM - 300);
+}
+
+#[test]
+fn vllms_check_at_start_passes_on_a_small_share_also_with_nccl() {
+    let host = Host::new();
+    let nccl = host.root().join("libnccl.so.2");
+    let mut link = std::process::Command::new("cc");
+    assert!(
+        link.args(["-shared", "-xc", "/dev/null", "-Wl,-soname,libnccl.so.2", "-o"])
+            .arg(&nccl)
+            .status()
+            .unwrap()
+            .success()
+    );
+    for (cap, buffers) in [(1024, 0), (2048, 0), (3072, 400), (8192, 1500)] {
+        let tenant = host.capped(cap);
+        let mut worker = tenant.start();
+        if buffers > 0 {
+            worker.must(&format!("keep nccl dlopen '{} 1", nccl.display()));
+            worker.must(&format!("cuMemAlloc_v2 &p {}", buffers * MIB));
+        }
+        // It demands that its default of 0.92 of the total is free, and then fills that much.
+        let [free, total] = worker.free_and_total();
+        assert!(free * 100 >= total * 92, "{free} of {total} MiB");
+        assert_eq!([total, worker.fill_up()], [cap - CONTEXT_MIB - buffers; 2]);
+    }
+}
+
+#[test]
+fn a_slow_nvml_is_seldom_asked_except_near_the_cap() {
+    let host = Host::with(|machine| machine.gpus[0].set("process_list_microseconds", 4500));
+    let tenant = host.capped(CAP);
+    let mut worker = tenant.start().then("cuGraphCreate &graph 0");
+    let calls = [
+        "cuMemGetInfo_v2 &free &total",
+        "cuGraphInstantiateWithFlags &runnable $graph 0",
+        "cuModuleLoadData &module [4096]; cuModuleUnload $module",
+        "cuMemAlloc_v2 &p 99999999999",
+    ];
+    let mut asked = |line: &str| {
+        let before = worker.must("nvmlSimProcessLists &count").words[0];
+        (0..200).for_each(|_| _ = worker.ask(line));
+        worker.must("nvmlSimProcessLists &count").words[0] - before
+    };
+    let counts = calls.map(&mut asked);
+    assert!(counts.iter().all(|it| *it <= 10), "{counts:?}");
+    worker.fill(&format!("cuModuleLoadData &module [{}]", 2 * MIB));
+    assert_eq!(host.used_mib(0), CAP);
 }

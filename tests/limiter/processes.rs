@@ -20,7 +20,7 @@ fn three_hundred_processes_at_once_share_one_cap() {
     assert!((cap * 2 / 3..=cap).contains(&host.used_mib(0)), "{}", host.used_mib(0));
 
     drop(all);
-    assert_eq!(tenant.start().free_and_total(), [cap - CONTEXT_MIB, cap]);
+    assert_eq!(tenant.start().free_and_total(), [cap - CONTEXT_MIB; 2]);
 }
 
 #[test]
@@ -110,9 +110,7 @@ fn a_broken_file_stops_no_program_and_is_spoken_of() {
     };
     for content in [None, Some(&b"of a later version"[..])] {
         let (total, said) = outcome("usage", content);
-        assert!(total == 1000 && said.contains("capped on its own"), "{said}");
-        let (total, said) = outcome("limits", content);
-        assert!(total == CARD_MIB && said.contains("no cap holds"), "{said}");
-        assert_eq!(outcome("cards", content), (1000, String::new()));
+        assert!(total == 700 && said.contains("capped on its own"), "{said}");
+        assert_eq!(outcome("cards", content), (700, String::new()));
     }
 }

@@ -51,7 +51,10 @@ fn each_hook_is_a_symbol_of_the_real_driver_and_a_miss_is_passed_on() {
         .spawn()
         .then("keep cuda dlopen 'libcuda.so.1 1")
         .then("keep nvml dlopen 'libnvidia-ml.so.1 1");
-    for hook in symbols(&host.limiter, true).into_keys().filter(|it| it != "dlsym") {
+    for hook in symbols(&host.limiter, true)
+        .into_keys()
+        .filter(|it| it.starts_with("cu") || it.starts_with("nvml"))
+    {
         worker.must(&format!(
             "keep found dlsym ${} '{hook}",
             if hook.starts_with("cu") { "cuda" } else { "nvml" }
@@ -83,4 +86,28 @@ fn the_cap_holds_by_every_route() {
         .start()
         .then(&format!("keep library dlopen '{} 258", example("links_driver").display()));
     assert_eq!(worker.fill(&format!("linked_allocation {}", 100 * MIB)), 7);
+}
+
+#[test]
+fn each_variant_of_a_hooked_function_has_the_name_by_which_it_is_looked_up() {
+    let hooks = symbols(&Host::new().limiter, true);
+    for row in include_str!("../../crates/sim/cuda/proc-address-595.45.04.tsv").lines().skip(1) {
+        let (name, variants) = row.split_once('\t').unwrap();
+        let variants = variants.split([' ', '\t']).filter_map(|it| Some(it.split_once('=')?.1));
+        assert!(
+            variants.filter(|it| hooks.contains_key(*it)).all(|it| it.starts_with(name)),
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn a_library_whose_variables_have_the_drivers_names_runs_and_is_capped() {
+    let host = Host::new();
+    let tenant = host.capped(1000);
+    let mut worker = tenant
+        .spawn()
+        .then(&format!("keep library dlopen '{} 258", example("keeps_namesakes").display()));
+    worker.must("namesake_load");
+    assert_eq!(worker.then(START).fill(&format!("namesake_allocation {}", 100 * MIB)), 7);
 }

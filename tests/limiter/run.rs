@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
 
+use crate::compute::assert_percents;
 use crate::workers::*;
 
 fn run(host: &Host, flags: &str) -> Command {
@@ -22,17 +22,26 @@ fn run(host: &Host, flags: &str) -> Command {
 
 #[test]
 fn both_caps_hold_on_every_card_and_for_children() {
-    let host = Host::new();
+    let (_alone, host) = (alone(), Host::new());
     let mut command = run(&host, "--memory 1Gi --compute 25");
     command.args(["sh", "-c", Worker::PROGRAM]).env("CUDA_VISIBLE_DEVICES", "1");
     let mut worker = Worker::new(&mut command).then(START);
     assert_eq!((worker.fill_up(), host.used_mib(1)), (1024 - CONTEXT_MIB, 1024));
     let mut workers = [load(worker, "long")];
-    assert!(percents(&mut workers, Duration::from_secs(2))[0] < 50.0);
+    assert_percents(&mut workers, &[25.0]);
     workers[0].send("exit");
 
     let mut uncapped = Worker::new(run(&host, "--compute 25").arg(Worker::PROGRAM)).then(START);
     assert_eq!(uncapped.free_and_total(), [CARD_MIB - CONTEXT_MIB, CARD_MIB]);
+}
+
+#[test]
+fn runs_that_burst_divide_the_card_by_their_priorities() {
+    let (_alone, host) = (alone(), Host::new());
+    let mut workers = ["--compute 10 --burst --priority 0", "--compute 20 --burst"].map(|flags| {
+        load(Worker::new(run(&host, flags).arg(Worker::PROGRAM)).then(START), "flood")
+    });
+    assert_percents(&mut workers, &[80.0, 20.0]);
 }
 
 #[test]

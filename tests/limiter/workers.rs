@@ -1,13 +1,15 @@
 //! A simulated machine, its containers, and the processes in them.
 
+use std::cell::Cell;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use aliquot_sim::{Machine, Nodes};
+use aliquot_sim::{DriverLayout, Machine, Nodes};
 use tempfile::TempDir;
 
 pub const MIB: u64 = 1 << 20;
@@ -19,7 +21,30 @@ pub const CARD_MIB: u64 = 120_000;
 
 pub const START: &str = "cuInit 0; cuDevicePrimaryCtxRetain &context 0; cuCtxSetCurrent $context; cuStreamCreate &stream 0";
 
+/// The tests that measure a share need the processors, so they run apart from all others.
+static MACHINE: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Before the test's first `Host`.
+pub fn alone() -> RwLockWriteGuard<'static, ()> {
+    HAS_TURN.set(true);
+    MACHINE.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[track_caller]
+pub fn until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_so() {
+        assert!(began.elapsed() < Duration::from_secs(60), "waited in vain for {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 pub struct Host {
+    _turn: Option<RwLockReadGuard<'static, ()>>,
     root: TempDir,
     pub ids: Vec<String>,
     pub limiter: PathBuf,
@@ -47,18 +72,29 @@ pub struct Answer {
 
 impl Host {
     pub fn new() -> Self {
-        let (root, machine) = (
-            tempfile::tempdir().unwrap(),
-            Machine::default().with_nvidia("NVIDIA H200", CARD_MIB, &[0, 1]),
-        );
+        Self::with(|_| {})
+    }
+
+    pub fn with(change: impl FnOnce(&mut Machine)) -> Self {
+        // A test's later hosts go by the turn of its first.
+        let _turn = (!HAS_TURN.replace(true))
+            .then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
+        let root = tempfile::tempdir().unwrap();
+        let mut machine = Machine::default().with_nvidia("NVIDIA H200", CARD_MIB, &[0, 1]);
+        change(&mut machine);
         machine.write(root.path(), Nodes::Plain).unwrap();
         fs::create_dir(root.path().join("cards")).unwrap();
         let limiter = aliquot_limiter_carrier::install(root.path()).unwrap();
-        Self { root, ids: machine.gpus.into_iter().map(|gpu| gpu.uuid).collect(), limiter }
+        Self { _turn, root, ids: machine.gpus.into_iter().map(|gpu| gpu.uuid).collect(), limiter }
     }
 
     pub fn root(&self) -> &Path {
         self.root.path()
+    }
+
+    /// The stand-in for `libcuda.so.1`.
+    pub fn driver(&self) -> PathBuf {
+        self.root().join(format!(".{}/libcuda.so.1", DriverLayout::Host.library_directory()))
     }
 
     pub fn native(&self) -> Tenant<'_> {
@@ -92,6 +128,12 @@ impl Host {
     }
 }
 
+impl Drop for Host {
+    fn drop(&mut self) {
+        HAS_TURN.set(HAS_TURN.get() && self._turn.is_none());
+    }
+}
+
 impl Tenant<'_> {
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
@@ -106,6 +148,15 @@ impl Tenant<'_> {
 
     pub fn spawn(&self) -> Worker {
         Worker::new(&mut self.command(Worker::PROGRAM))
+    }
+
+    /// The code of each line, and what the process wrote to standard error.
+    pub fn run(&self, lines: &[&str]) -> (Vec<u64>, String) {
+        let output = self.command(Worker::PROGRAM).args(lines).output().unwrap();
+        let code = |line: &str| line.split(' ').next().unwrap().parse().unwrap();
+        let [answers, said] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        (answers.lines().map(code).collect(), said)
     }
 
     /// With a context on its first card, and a stream.
@@ -218,6 +269,14 @@ pub fn load(mut worker: Worker, kind: &str) -> Worker {
         "short" => format!("{short}; cuStreamSynchronize $stream"),
         "long" => format!("2* {long}; cuStreamSynchronize $stream"),
         "flood" => long,
+        "grid" => {
+            "cuLaunch 3000000; cuLaunchGrid 3000000 1 1; cuLaunchGridAsync 3000000 1 1 $stream"
+                .to_owned()
+        }
+        "several" => {
+            let stream = worker.must("cuStreamCreate &stream 0").words[0];
+            format!("cuLaunchCooperativeKernelMultiDevice [5000000,0,0,0,0,{stream},0] 1 0")
+        }
         "legacy" => format!("10* {}; cuStreamSynchronize 0", launch(400_000, "0")),
         "fleeting" => {
             worker.must("cuEventCreate &done 0");

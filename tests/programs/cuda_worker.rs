@@ -6,7 +6,7 @@
 //! to words, `[1,2]`. The answer is the first code that is not 0, the rounds completed, the
 //! nanoseconds taken, and what the last call left in its variables and words.
 //!
-//! `route NAME` says how symbols are found, `describe $x` names an address, and `fork` leaves the
+//! `route NAME` says how symbols are found, or `route $x` in which library.  `describe $x` names an address, and `fork` leaves the
 //! conversation to a child until `exit`.
 #![allow(unsafe_code)]
 
@@ -75,7 +75,11 @@ impl Worker {
         let is_of_driver = ["cu", "nvml", "sim"].iter().any(|start| symbol.starts_with(start));
         // SAFETY: all are C strings.
         let by_dlsym = |name: &str| unsafe {
-            let library = if is_of_driver { dlopen(library.as_ptr(), GLOBAL_AND_LAZY) } else { 0 };
+            let library = match self.route.strip_prefix('$').and_then(|it| self.variables.get(it)) {
+                _ if !is_of_driver => 0,
+                Some(chosen) => chosen.load(Relaxed),
+                None => dlopen(library.as_ptr(), GLOBAL_AND_LAZY),
+            };
             CString::new(name)
                 .map(|name| dlsym(if self.route == "export" { 0 } else { library }, name.as_ptr()))
         };

@@ -16,10 +16,7 @@ pub fn run() -> anyhow::Result<()> {
     let lint = |program: &str, arguments: &str| {
         Command::new(linters.join(program)).args(arguments.split(' ')).current_dir(project()).show()
     };
-    lint(
-        "shellcheck",
-        "--external-sources --check-sourced .ci/run tests/rig/cluster.sh tests/kit/run.sh",
-    )?;
+    lint("shellcheck", "--external-sources --check-sourced .ci/run tests/rig/cluster.sh")?;
     lint("ruff", "check --no-cache --quiet")?;
     lint("mypy", "--strict --cache-dir=/dev/null xtask/conda.py")?;
     lint_cuda(&linters, "tests/kit/probe.cu")?;

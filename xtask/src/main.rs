@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod demo;
+mod kit;
 
 use std::env;
 use std::path::PathBuf;
@@ -25,9 +26,9 @@ enum Task {
     Test,
     /// Build the OCI image, with no Docker
     Image,
-    /// Judge the limiter on this machine's GPU 0, which must be idle
+    /// Judge the limiter on this machine's GPU 0, which must be idle, and write a report
     Kit {
-        /// Flags for tests/kit/run.sh, as in --only memory share
+        /// Flags for tests/kit/kit.py, as in --only memory share
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
     },
@@ -74,10 +75,7 @@ fn main() -> ExitCode {
         Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
         Task::Test => check::run(),
         Task::Image => build_image(),
-        Task::Kit { flags } => build().and_then(|binary| {
-            let mut kit = Command::new(project().join("tests/kit/run.sh"));
-            kit.arg("--aliquot").arg(binary).args(flags).show()
-        }),
+        Task::Kit { flags } => kit::check_gpu().and_then(|()| kit::run(&build()?, &flags)),
         Task::Bench(bench) => build().and_then(|binary| bench.run(&binary)),
     };
     if let Err(error) = &outcome {

@@ -1,4 +1,4 @@
-//! Programs from conda-forge and Debian, unpacked into the user's cache. No system package changes.
+//! Programs from conda-forge, Debian and PyPI, unpacked into the user's cache. No system package changes.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -62,6 +62,11 @@ pub fn node_packages() -> anyhow::Result<PathBuf> {
     )
 }
 
+/// A root that holds a busybox which loads glibc, as that of the official image does.
+pub fn dynamic_busybox() -> anyhow::Result<PathBuf> {
+    debian("busybox-1", Wanted::Alone, &["busybox"])
+}
+
 /// A root that holds the libraries of Aliquot's image.
 pub fn image_packages() -> anyhow::Result<PathBuf> {
     debian(
@@ -69,6 +74,19 @@ pub fn image_packages() -> anyhow::Result<PathBuf> {
         Wanted::Alone,
         &["libc6", "libgcc-s1", "libdrm2", "libdrm-amdgpu1", "libdrm-common"],
     )
+}
+
+/// A Python with these packages from PyPI.
+pub fn python(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+    let home = cached(name, |home| {
+        Command::new("python3").args(["-m", "venv"]).arg(home).read()?;
+        Command::new(home.join("bin/pip"))
+            .args(["install", "--quiet", "--no-cache-dir"])
+            .args(packages)
+            .read()
+            .map(drop)
+    })?;
+    Ok(home.join("bin/python"))
 }
 
 /// Fills a directory of the cache once, also when several processes ask at the same time.

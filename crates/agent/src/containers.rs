@@ -26,6 +26,8 @@ pub struct Mounts {
     pub token: Option<Token>,
     /// Whether the host has deleted files that it needs, so that a new process would not be capped.
     pub is_broken: bool,
+    /// Whether it was given the limiter.
+    pub preloads: bool,
 }
 
 impl Mounts {
@@ -44,7 +46,7 @@ impl Mounts {
         let preloads =
             all().any(|(source, point)| point == PRELOAD_PATH && source.contains(token.as_str()));
         let lacks_library = preloads && !has(&format!("{LIMITS_DIRECTORY}/{NAME_PREFIX}"));
-        Self { token: Some(token), is_broken: deleted.is_some() || lacks_library }
+        Self { token: Some(token), is_broken: deleted.is_some() || lacks_library, preloads }
     }
 }
 
@@ -97,7 +99,7 @@ mod tests {
             let line = |(source, point): &(&str, &str)| {
                 format!("9 1 0:5 {source} {point} ro - tmpfs tmpfs rw\n")
             };
-            let Mounts { token: found, is_broken } =
+            let Mounts { token: found, is_broken, .. } =
                 Mounts::read(&mounts.iter().map(line).collect::<String>());
             (found.as_ref() == Some(&token), is_broken)
         };

@@ -29,7 +29,7 @@ pub async fn serve(agent: &Arc<Agent>) -> anyhow::Result<()> {
 fn latest(agent: &Agent) -> Status {
     let (mut status, found) = (agent.status.borrow().clone(), agent.enforcement.borrow().clone());
     status.findings.extend(found.findings);
-    Status { unenforced: found.unenforced, ..status }
+    Status { unenforced: found.unenforced, held_by: found.held_by, ..status }
 }
 
 async fn scrape(agent: Shared) -> impl axum::response::IntoResponse {

@@ -93,6 +93,7 @@ struct Agent {
     handover_lock: Mutex<()>,
     /// Rung when the pods, the kubelet's checkpoint or the survey have changed.
     handover_due: Notify,
+    inspection_due: Notify,
     survey_due: Notify,
     publication_due: Notify,
 }
@@ -232,6 +233,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         awaited: watch::Sender::default(),
         handover_lock: Mutex::default(),
         handover_due: Notify::new(),
+        inspection_due: Notify::new(),
         survey_due: Notify::new(),
         publication_due: Notify::new(),
         config,

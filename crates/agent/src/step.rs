@@ -40,7 +40,9 @@ pub async fn keep_in_step(agent: &Agent) -> anyhow::Result<()> {
             agent.survey_due.notify_one();
         }
         let patience = if is_settled { SURVEY_PERIOD } else { RETRY_PERIOD };
-        let _ = timeout(patience, agent.handover_due.notified()).await;
+        if timeout(patience, agent.handover_due.notified()).await.is_ok() {
+            agent.inspection_due.notify_one();
+        }
     }
 }
 

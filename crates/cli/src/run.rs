@@ -35,9 +35,15 @@ pub struct Arguments {
     /// The most memory of each card, for the program and its children together, as in 4Gi
     #[arg(long, value_name = "SIZE", value_parser = memory)]
     memory: Option<Mib>,
-    /// The most of each card's time, in percent
+    /// The most of each NVIDIA card's time, in percent
     #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(1..=100))]
     compute: Option<u8>,
+    /// Reserve that compute, as a pod does, and also use time that other runs leave
+    #[arg(long, requires = "compute")]
+    burst: bool,
+    /// Spare time goes to the lowest number first, as with nvidia.com/priority [default: 1]
+    #[arg(long, value_name = "NUMBER")]
+    priority: Option<u16>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -48,7 +54,9 @@ fn memory(text: &str) -> Result<Mib, String> {
     memory.ok_or("it is not a size of 1Mi or more; write it as in 4096Mi or 4Gi".into())
 }
 
-pub fn run(Arguments { memory, compute, command }: &Arguments) -> anyhow::Result<()> {
+pub fn run(
+    Arguments { memory, compute, burst, priority, command }: &Arguments,
+) -> anyhow::Result<()> {
     let (program, arguments) = command.split_first().context("name a program")?;
     let mut command = Command::new(program);
     if Path::new(LIMITS_DIRECTORY).join(LIMITS_FILE).exists() {
@@ -61,8 +69,9 @@ pub fn run(Arguments { memory, compute, command }: &Arguments) -> anyhow::Result
             id: ANY_CARD.to_owned(),
             memory_mib: memory.map_or(ALL_MEMORY, |it| it.0),
             compute_thousandths: compute.unwrap_or(0),
-            ceiling_thousandths: compute,
-            compute_units: None,
+            ceiling_thousandths: compute.filter(|_| !burst),
+            priority: *priority,
+            ..CardLimit::default()
         };
         let home = env::temp_dir().join(format!("aliquot-{}", rustix::process::geteuid().as_raw()));
         let (library, limits) = set_up(&std::path::absolute(&home)?, &Limits { cards: vec![card] })

@@ -22,6 +22,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 /// The variable from which NVIDIA's container runtime learns what to give a container.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
+/// As in HAMi, `nvidia.com/priority` becomes this variable, which a container may also set itself.
+pub const TASK_PRIORITY: &str = "CUDA_TASK_PRIORITY";
+
 /// Carries a token to an agent through the API server's proxy, which drops `Authorization`.
 pub const TOKEN_HEADER: &str = "x-aliquot-token";
 

@@ -12,7 +12,7 @@ use aliquot_core::ledger::{PodRef, PodState};
 use aliquot_core::load::{Footprint, Load};
 use aliquot_core::placement::room;
 use aliquot_core::profile::Profile;
-use aliquot_core::status::{CardUse, Status, Use};
+use aliquot_core::status::{CardUse, Enforcer, Status, Use};
 use aliquot_core::units::{Compute, Mib};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::Serialize;
@@ -85,6 +85,8 @@ pub struct Occupant {
     pub used: Option<Use>,
     /// Why nothing holds it to its share, if its agent says so.
     pub unenforced: Option<String>,
+    #[serde(rename = "heldBy")]
+    pub held_by: Vec<Enforcer>,
 }
 
 impl Holder {
@@ -232,7 +234,9 @@ fn holder(
         let booked = Amount { memory: share.memory, compute: share.compute };
         let used = used.map(|used| of_container(used, &pod.uid, name));
         let unenforced = status.and_then(|it| it.unenforced.get(&pod.uid)?.get(name)).cloned();
-        Some(Occupant { name: name.clone(), position, booked, used, unenforced })
+        let held_by =
+            status.and_then(|it| it.held_by.get(&pod.uid)?.get(name).cloned()).unwrap_or_default();
+        Some(Occupant { name: name.clone(), position, booked, used, unenforced, held_by })
     };
     let containers: Vec<_> = assignment.containers.iter().filter_map(occupant).collect();
     Some(Holder {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::{Device, DeviceId, Vendor};
+use crate::inventory::{Device, DeviceId};
 use crate::profile::Profile;
 use crate::record::Record;
 use crate::units::{Compute, Mib};
@@ -22,9 +22,6 @@ pub struct Share {
     /// Whether it keeps everyone else off the card, though it takes only a part.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub alone: bool,
-    /// Whether its memory is only booked, as nothing can yet hold a program to part of an AMD card's.
-    #[serde(rename = "memoryUncapped", default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_uncapped: bool,
     /// That of its MIG instance or partition, which a quota can cap.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub profile: Option<Profile>,
@@ -32,7 +29,7 @@ pub struct Share {
 
 impl Share {
     pub fn new(memory: Mib, compute: Compute) -> Self {
-        Self { memory, compute, ceiling: None, alone: false, is_uncapped: false, profile: None }
+        Self { memory, compute, ceiling: None, alone: false, profile: None }
     }
 
     pub fn whole(device: &Device) -> Self {
@@ -44,10 +41,10 @@ impl Share {
         self.alone || self.compute >= Compute::WHOLE
     }
 
-    /// A whole card has nothing to hold, and a MIG instance holds itself.
+    /// A whole card has nothing to hold, and a MIG instance or a partition holds itself.
     pub fn needs_limiter(self, device: &Device) -> bool {
         let is_part = self.memory < device.memory || self.compute < Compute::WHOLE;
-        device.vendor == Vendor::Nvidia && !device.is_instance() && is_part
+        !device.is_instance() && is_part
     }
 }
 

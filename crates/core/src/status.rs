@@ -35,6 +35,21 @@ pub struct CardUse {
     pub pods: BTreeMap<PodUid, BTreeMap<String, Use>>,
 }
 
+/// What holds a container to its share.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Enforcer {
+    /// By the container's cgroup, and for memory only.
+    Kernel,
+    Limiter,
+    /// One of a later release.
+    #[serde(other)]
+    Other,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
     /// Those whose driver answers.
@@ -43,6 +58,9 @@ pub struct Status {
     /// By pod and container, why nothing holds it to its share.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unenforced: BTreeMap<PodUid, BTreeMap<String, String>>,
+    /// By pod and container, for each running one that has a share.
+    #[serde(rename = "heldBy", default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub held_by: BTreeMap<PodUid, BTreeMap<String, Vec<Enforcer>>>,
 }
 
 impl Record for Status {

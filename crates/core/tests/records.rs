@@ -18,7 +18,9 @@ const ASSIGNMENT_V1: &str = include_str!("samples/assignment-v1.json");
 #[test]
 fn version_1_records_open_whole() {
     assert_eq!(Inventory::decode(INVENTORY_V1).unwrap().encode(), INVENTORY_V1.trim());
-    assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), ASSIGNMENT_V1.trim());
+    // That remark is no longer true of any share.
+    let assignment = ASSIGNMENT_V1.trim().replace(r#","memoryUncapped":true"#, "");
+    assert_eq!(Assignment::decode(ASSIGNMENT_V1).unwrap().encode(), assignment);
     assert_eq!(Allocation::decode(CLAIM_V1).unwrap().encode(), CLAIM_V1.trim());
     assert_eq!(Report::decode(REPORT_V1).unwrap().encode(), REPORT_V1.trim());
     assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());

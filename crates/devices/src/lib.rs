@@ -36,11 +36,13 @@ pub struct Gpu {
     pub instance: Option<InstanceIds>,
     /// For an AMD card.
     pub compute_units: Option<Layout>,
+    /// For an AMD card, its `gpu_id`.
+    pub kfd_id: Option<u32>,
 }
 
 impl Gpu {
     pub fn new(device: Device, nodes: Vec<DeviceNode>) -> Self {
-        Self { device, nodes, instance: None, compute_units: None }
+        Self { device, nodes, instance: None, compute_units: None, kfd_id: None }
     }
 }
 

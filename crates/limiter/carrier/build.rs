@@ -1,7 +1,8 @@
 //! Builds the limiter for glibc 2.17, whatever the glibc of this machine.
 //!
 //! A preloaded library with one unmet symbol version stops every process. So it is linked against
-//! empty libraries that have only the symbols below, where and as glibc 2.17 has them.
+//! an empty libc that has only the symbols below, as glibc 2.17 has them. It needs no other part of
+//! glibc, as small images leave those out.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -10,31 +11,19 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-/// Each library, and its symbols by their version on x86-64. On arm64 all are of 2.17.
-const GLIBC: [(&str, &[(&str, &str)]); 3] = [
-    ("libdl.so.2", &[("2.2.5", "dlerror dlopen dlvsym")]),
+const LIBC: &str = "libc.so.6";
+
+/// By their version on x86-64. On arm64 all are of 2.17.
+const SYMBOLS: [(&str, &str); 4] = [
     (
-        "libpthread.so.0",
-        &[(
-            "2.2.5",
-            "pthread_create pthread_detach pthread_getspecific pthread_key_create pthread_mutex_lock \
-             pthread_mutex_unlock pthread_setspecific pthread_sigmask sem_init sem_post sem_wait",
-        )],
+        "2.2.5",
+        "__cxa_atexit __errno_location abort bcmp calloc close dl_iterate_phdr fclose fcntl fmemopen fread \
+         free getpid lseek madvise malloc memcmp memmove memset mmap mprotect nanosleep open posix_fallocate \
+         pread pthread_mutex_lock pthread_mutex_unlock pwrite read realloc sigprocmask strdup strlen syscall write",
     ),
-    (
-        "libc.so.6",
-        &[
-            (
-                "2.2.5",
-                "__cxa_atexit __errno_location abort bcmp calloc close fcntl free getpid lseek malloc \
-                 memcmp memmove memset mmap nanosleep open posix_fallocate read realloc strdup strlen write",
-            ),
-            ("2.3.2", "__register_atfork"),
-            ("2.14", "memcpy"),
-            ("2.16", "getauxval"),
-            ("2.17", "clock_gettime secure_getenv"),
-        ],
-    ),
+    ("2.14", "memcpy"),
+    ("2.16", "getauxval"),
+    ("2.17", "clock_gettime secure_getenv"),
 ];
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -58,28 +47,18 @@ fn main() -> Outcome {
     limiter.args(env::var("RUSTC_LINKER").map(|it| format!("-Clinker={it}")));
     // Symbolic, so that a hook's address is ours even if the program has a function of that name.
     limiter.args(["-Clink-arg=-nostartfiles", "-Clink-arg=-Wl,-Bsymbolic,-z,defs"]);
-    for (name, symbols) in GLIBC {
-        let library = out.join(name);
-        write_empty_library(&linker, &library, name, symbols, target.starts_with("x86_64"))?;
-        limiter.arg(format!("-Clink-arg={}", library.display()));
-    }
-    run(&mut limiter)?;
+    write_empty_libc(&linker, &out.join(LIBC), target.starts_with("x86_64"))?;
+    run(limiter.arg(format!("-Clink-arg={}", out.join(LIBC).display())))?;
     let digest = hex::encode(&Sha256::digest(fs::read(out.join("liblimiter.so"))?)[..8]);
     println!("cargo::rustc-env=LIMITER_DIGEST={digest}");
     Ok(())
 }
 
-fn write_empty_library(
-    linker: &str,
-    library: &Path,
-    name: &str,
-    symbols: &[(&str, &str)],
-    is_x86: bool,
-) -> Outcome {
-    let names = || symbols.iter().flat_map(|(_, names)| names.split(' '));
+fn write_empty_libc(linker: &str, library: &Path, is_x86: bool) -> Outcome {
+    let names = || SYMBOLS.iter().flat_map(|(_, names)| names.split(' '));
     let node = |version: &str, names: String| format!("GLIBC_{version} {{ {names}; }};\n");
     let versions: String = if is_x86 {
-        symbols.iter().map(|(version, names)| node(version, names.replace(' ', "; "))).collect()
+        SYMBOLS.iter().map(|(version, names)| node(version, names.replace(' ', "; "))).collect()
     } else {
         node("2.17", names().collect::<Vec<_>>().join("; "))
     };
@@ -90,7 +69,7 @@ fn write_empty_library(
     )?;
     fs::write(&script, versions)?;
     let mut link = Command::new(linker);
-    link.args(["-shared", "-nostdlib", "-fno-builtin", "-w", &format!("-Wl,-soname,{name}")]);
+    link.args(["-shared", "-nostdlib", "-fno-builtin", "-w", &format!("-Wl,-soname,{LIBC}")]);
     run(link
         .args(["-Xlinker", "--version-script", "-Xlinker"])
         .arg(script)

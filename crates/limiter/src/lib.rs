@@ -1,4 +1,4 @@
-//! The library that is preloaded into programs that have part of an NVIDIA card. First it does no
+//! The library that is preloaded into programs that have part of a GPU. First it does no
 //! harm, and then it holds the cap.
 //!
 //! `ffi` is the whole boundary, and the rest is safe code. `carrier/build.rs` builds it with
@@ -10,7 +10,9 @@
 
 extern crate alloc;
 
+mod amd;
 mod compute;
 mod ffi;
 mod memory;
 mod process;
+mod time;

@@ -3,57 +3,66 @@
 
 use alloc::format;
 use alloc::string::String;
+use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering};
 
-use aliquot_usage::activity::{self, Activity, Identity};
+use aliquot_usage::activity::Identity;
 use aliquot_usage::usage::{self, MAX_PROCESSES, Usage};
 use aliquot_usage::{
-    ANY_CARD, CARDS_DIRECTORY, CardLimit, LIMITS_DIRECTORY, LIMITS_FILE, Limits, USAGE_FILE,
+    ANY_CARD, CARDS_DIRECTORY, CardLimit, LIMITS_DIRECTORY, LIMITS_FILE, LIMITS_VARIABLE, Limits,
+    USAGE_FILE,
 };
 
-use crate::compute::{Meter, Throttle};
+use crate::amd::Amd;
+use crate::compute::{Gate, Meter};
 use crate::ffi::driver;
-use crate::ffi::os::{self, Errno, File, Shared};
-use crate::ffi::sync::{Lazy, Mutex};
+use crate::ffi::os::{self, Errno, File};
+use crate::ffi::sync::Lazy;
 use crate::ffi::types::{Device, Handle};
 use crate::memory::Memory;
 
 const MAX_ORDINALS: usize = 64;
 
-static PROCESS: Lazy<Option<Process>> = Lazy::new();
+static PROCESS: Lazy<Process> = Lazy::new();
 
 pub struct Process {
-    limits: Limits,
+    pub limits: Limits,
     /// That of the limits file, with its slash.
-    directory: &'static [u8],
+    directory: Vec<u8>,
     usage: &'static Usage,
     /// `None` if the usage is this process's alone.
-    usage_file: Option<File>,
-    /// POSIX locks do not keep one process's threads apart.
-    reaping: Mutex<()>,
+    usage_path: Option<Vec<u8>>,
+    has_refused: AtomicBool,
     pub slot: usize,
     pub identity: Identity,
     cards: [Lazy<Option<Card>>; MAX_ORDINALS],
     pub memory: Memory,
     pub meter: Meter,
+    pub amd: Amd,
 }
 
-/// A card that has a limit.
+/// An NVIDIA card that has a limit.
 pub struct Card {
     pub device: Device,
     pub id: String,
     /// `None` if its memory is not capped.
     pub cap: Option<u64>,
     pub row: &'static usage::Card,
-    pub throttle: Throttle,
+    pub gate: Gate,
     /// NVML's handle, from the first context on.
     pub nvml: Lazy<Option<Handle>>,
 }
 
-/// `None` if the process has no limits.
+/// `None` while its limits cannot be read.
 #[inline]
 pub fn current() -> Option<&'static Process> {
-    PROCESS.get_or_make(|| Some(Process::start()))?.as_ref()
+    PROCESS.get_or_make(|| Process::start().ok())
+}
+
+/// Says why not, as the program's own message would blame the driver.
+pub fn may_use_gpus() -> bool {
+    let explain = |cause| os::warn(format_args!("no GPU can be used, as {cause}"));
+    PROCESS.get_or_make(|| Process::start().map_err(explain).ok()).is_some()
 }
 
 /// A child has none of its parent's memory, locks or threads, and starts afresh if it needs to.
@@ -63,40 +72,43 @@ extern "C" fn after_fork() {
 
 impl Process {
     #[cold]
-    fn start() -> Option<Self> {
+    fn start() -> Result<Self, String> {
         static KNOWS_OF_FORKS: AtomicBool = AtomicBool::new(false);
         if !KNOWS_OF_FORKS.swap(true, Ordering::Relaxed) {
             os::in_child_of_fork(after_fork);
         }
         let (path, limits) = read_limits()?;
-        let directory = path
-            .get(..path.iter().rposition(|it| *it == b'/').map_or(0, |at| at.saturating_add(1)))?;
-        let shared = Usage::map(&[directory, USAGE_FILE.as_bytes()].concat());
-        let claimed = shared.filter(|(usage, _)| usage.version.adopt(usage::VERSION)).and_then(
-            |(usage, file)| {
-                Some((usage, (0..MAX_PROCESSES).find(|slot| file.try_lock(*slot))?, Some(file)))
-            },
-        );
-        let (usage, slot, usage_file) = claimed.or_else(|| {
+        let name = path.rsplit(|it| *it == b'/').next().unwrap_or_default();
+        let directory = path.strip_suffix(name).unwrap_or_default();
+        let usage_path = [directory, USAGE_FILE.as_bytes()].concat();
+        // The mapping keeps the lock, so a program that closes its descriptors is not taken for dead.
+        let claimed = File::shared(&usage_path).and_then(|file| {
+            let usage = file.map_usage().filter(|it| it.version.adopt(usage::VERSION))?;
+            Some((usage, (0..MAX_PROCESSES).find(|slot| file.try_lock(*slot))?, Some(usage_path)))
+        });
+        let on_its_own = || {
             os::warn(format_args!(
                 "the file {USAGE_FILE:?} beside the limits cannot be shared, so this process is capped on its own; check that it is writable"
             ));
-            Some((Usage::private()?, 0, None))
-        })?;
+            Some((os::private_usage()?, 0, None))
+        };
+        let (usage, slot, usage_path) =
+            claimed.or_else(on_its_own).ok_or("host memory is short")?;
         usage.clear(slot);
         // Process ids repeat between containers.
         let process = (os::now() ^ u64::from(os::pid()).rotate_right(22)).max(1);
-        Some(Self {
+        Ok(Self {
             limits,
-            directory,
+            directory: directory.to_vec(),
             usage,
-            usage_file,
-            reaping: Mutex::default(),
+            usage_path,
+            has_refused: false.into(),
             slot,
             identity: Identity { process, tenant: usage.tenant(process) },
             cards: [const { Lazy::new() }; MAX_ORDINALS],
             memory: Memory::default(),
             meter: Meter::new(),
+            amd: Amd::default(),
         })
     }
 
@@ -105,71 +117,97 @@ impl Process {
         let open = || {
             let uuid = u128::from_be_bytes(driver::uuid(device)?);
             driver::look_up_all();
-            Some(self.limit(uuid).map(|(limit, row)| {
+            Some(self.limit_of(uuid).map(|(limit, row)| {
                 let id = spelt(uuid);
-                let throttle = Throttle::new(limit, self.activity(&id));
-                Card { device, id, cap: cap(limit), row, throttle, nvml: Lazy::new() }
+                let activity =
+                    [&self.directory, format!("{CARDS_DIRECTORY}/{id}").as_bytes()].concat();
+                let gate = Gate::new(limit, activity);
+                Card { device, id, cap: cap(limit), row, gate, nvml: Lazy::new() }
             }))
         };
         self.cards.get(usize::try_from(device).ok()?)?.get_or_make(open)?.as_ref()
     }
 
+    /// Those that the program has used.
+    pub fn cards(&self) -> impl Iterator<Item = &'static Card> {
+        self.cards.iter().filter_map(|it| it.get()?.as_ref())
+    }
+
     /// The memory cap of the card with this id, and the container's use of it.
     pub fn cap_of(&self, id: &str) -> Option<(u64, &'static usage::Card)> {
-        let (limit, row) = self.limit(parsed(id)?)?;
+        let (limit, row) = self.limit_of(parsed(id)?)?;
         Some((cap(limit)?, row))
     }
 
     /// Gives back what dead processes held.
     pub fn reap(&self, row: &usage::Card) {
-        let Some(file) = &self.usage_file else { return };
-        let _alone = self.reaping.lock();
-        for slot in row.holders().filter(|slot| *slot != self.slot && file.try_lock(*slot)) {
-            self.usage.clear(slot);
-            file.unlock(slot);
+        for slot in row.holders().filter(|slot| *slot != self.slot) {
+            let locked =
+                self.usage_path.as_deref().and_then(File::shared).filter(|it| it.try_lock(slot));
+            locked.inspect(|_| self.usage.clear(slot));
         }
     }
 
-    fn limit(&self, uuid: u128) -> Option<(&CardLimit, &'static usage::Card)> {
-        let mut cards = self.limits.cards.iter();
-        let limit = cards
-            .clone()
-            .find(|it| parsed(&it.id) == Some(uuid))
-            .or_else(|| cards.find(|it| it.id == ANY_CARD))?;
-        Some((limit, self.usage.card(uuid).or_else(|| Usage::private()?.card(uuid))?))
+    /// For a request that has found no room. That can come of dead processes, or of a race with a
+    /// sibling, which then backs out too.
+    pub fn try_again(&self, row: &usage::Card, attempt: impl Fn() -> bool) -> bool {
+        const PAUSE: u64 = 200_000;
+        (0..3).any(|round: u64| {
+            os::sleep(round.saturating_mul((self.identity.process % PAUSE).saturating_add(PAUSE)));
+            self.reap(row);
+            attempt()
+        })
     }
 
-    /// Without the file the share still holds, but it cannot allow for neighbours.
-    fn activity(&self, id: &str) -> Option<&'static Activity> {
-        let (activity, file) = Activity::map(
-            &[self.directory, format!("{CARDS_DIRECTORY}/{id}").as_bytes()].concat(),
-        )?;
-        file.close();
-        activity.version.adopt(activity::VERSION).then_some(activity)
+    /// A program's own message would blame the card, so the first refusal says what happened.
+    pub fn explain_refusal(&self, card: &str, bytes: u64, row: &usage::Card, cap: u64) {
+        if !self.has_refused.swap(true, Ordering::Relaxed) {
+            let [more, used, cap] = [bytes, row.used(), cap].map(|bytes| bytes.div_ceil(1 << 20));
+            os::warn(format_args!(
+                "{more} MiB more of {card} is refused, as {used} MiB of the cap of {cap} MiB is in use"
+            ));
+        }
+    }
+
+    /// The limit for which `is_its` holds, or else the one for any card. `key` tells the card's row.
+    pub fn limit(
+        &self,
+        key: u128,
+        is_its: impl Fn(&CardLimit) -> bool,
+    ) -> Option<(&CardLimit, &'static usage::Card)> {
+        let mut cards = self.limits.cards.iter();
+        let limit =
+            cards.clone().find(|it| is_its(it)).or_else(|| cards.find(|it| it.id == ANY_CARD))?;
+        Some((limit, self.usage.card(key).or_else(|| os::private_usage()?.card(key))?))
+    }
+
+    fn limit_of(&self, uuid: u128) -> Option<(&CardLimit, &'static usage::Card)> {
+        self.limit(uuid, |it| parsed(&it.id) == Some(uuid))
     }
 }
 
 /// The container's file comes first, so that no variable can lift its limits.
-fn read_limits() -> Option<(&'static [u8], Limits)> {
-    let mut path = &*format!("{LIMITS_DIRECTORY}/{LIMITS_FILE}").into_bytes().leak();
-    let mut content = os::read(path);
-    if content == Err(Errno::NOT_FOUND) {
-        path = os::named_limits()?;
-        content = os::read(path);
+fn read_limits() -> Result<(Vec<u8>, Limits), String> {
+    let mut path = format!("{LIMITS_DIRECTORY}/{LIMITS_FILE}").into_bytes();
+    let mut content = os::read(&path);
+    if let Some(named) = os::named_limits().filter(|_| content == Err(Errno::NOT_FOUND)) {
+        (path, content) = (named.to_vec(), os::read(named));
     }
     let limits = match content {
         Ok(content) => {
             String::from_utf8_lossy(&content).parse().map_err(|error| format!("{error}"))
         }
-        Err(Errno(number)) => Err(format!("it cannot be read (errno {number})")),
+        Err(Errno(number)) => Err(format!(
+            "errno {number}; in a pod they are put back within seconds, and under `aliquot run` keep {LIMITS_VARIABLE} set"
+        )),
     };
-    let warn = |cause| {
-        os::warn(format_args!("no cap holds, as {}: {cause}", String::from_utf8_lossy(path)))
-    };
-    Some((path, limits.map_err(warn).ok()?))
+    let explain =
+        |cause| format!("the limits in {} cannot be read: {cause}", String::from_utf8_lossy(&path));
+    let limits = limits.map_err(explain)?;
+    Ok((path, limits))
 }
 
-fn cap(limit: &CardLimit) -> Option<u64> {
+pub fn cap(limit: &CardLimit) -> Option<u64> {
     limit.memory_mib.checked_mul(1 << 20)
 }
 

@@ -3,9 +3,9 @@
 use aliquot_cluster::view::{Amount, CardView, Holder, NodeView, Occupant};
 use aliquot_core::finding::Check;
 use aliquot_core::inventory::{DeviceId, Index, Mode, Vendor};
-use aliquot_core::status::Use;
+use aliquot_core::status::{Enforcer, Use};
 use aliquot_core::units::{Compute, Mib};
-use aliquot_ops::doctor::{Diagnosis, Located};
+use aliquot_ops::doctor::{Diagnosis, Located, Shares};
 use aliquot_ops::overview::{Overview, Waiting};
 use aliquot_ops::plan::{CardPlan, Explanation, Refusal, Remedy};
 use serde_json::{Value, json};
@@ -23,8 +23,14 @@ fn documented(command: &str) -> Option<Value> {
 fn top_has_the_documented_fields() {
     let amount = |memory, it| Amount { memory: Mib(memory), compute: Compute::from_percent(it) };
     let (booked, used) = (amount(8000, 30), Some(Use { memory: Mib(3500), percent: Some(20) }));
-    let containers =
-        vec![Occupant { name: "main".into(), position: 0, booked, used, unenforced: None }];
+    let containers = vec![Occupant {
+        name: "main".into(),
+        position: 0,
+        booked,
+        used,
+        unenforced: None,
+        held_by: vec![Enforcer::Kernel, Enforcer::Limiter],
+    }];
     let pod = Holder { namespace: "ml".into(), name: "notebook".into(), booked, used, containers };
     let card = CardView {
         uuid: DeviceId(CARD.into()),
@@ -77,6 +83,8 @@ fn explain_has_the_documented_fields() {
 fn doctor_has_the_documented_fields() {
     let finding = Check::Card.problem(SENTENCE, SENTENCE);
     let findings = vec![Located { finding, nodes: vec!["ash".into()] }];
-    let diagnosis = Diagnosis { findings, unchecked: vec![SENTENCE.into()] };
+    let shares =
+        vec![Shares { held_by: vec![Enforcer::Limiter], containers: 3, nodes: vec!["ash".into()] }];
+    let diagnosis = Diagnosis { findings, unchecked: vec![SENTENCE.into()], shares };
     assert_eq!(Some(json!(diagnosis)), documented("doctor"));
 }

@@ -1,5 +1,5 @@
 //! What the agent and the limiter share: the limits file, and the layouts of the two files that
-//! processes map. The limiter is loaded into every process, so this needs no standard library.
+//! processes write. The limiter is loaded into every process, so this needs no standard library.
 #![no_std]
 
 extern crate alloc;
@@ -10,7 +10,7 @@ pub mod usage;
 
 use core::sync::atomic::{AtomicU64, Ordering};
 
-pub use limits::{ALL_MEMORY, ANY_CARD, BadLine, CardLimit, Limits};
+pub use limits::{ALL_MEMORY, ANY_CARD, BadLine, CardLimit, DEFAULT_PRIORITY, Limits};
 
 /// Where a container finds its limits, read-only.
 pub const LIMITS_DIRECTORY: &str = "/etc/aliquot";
@@ -27,7 +27,7 @@ pub const CARDS_DIRECTORY: &str = "cards";
 
 /// The first word of a mapped file. All zeroes is an empty file of any version.
 ///
-/// The limiters of several releases map the same files, so a new layout needs a new file name.
+/// The limiters of several releases use the same files, so a layout can only grow at its end.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Version(AtomicU64);

@@ -23,6 +23,9 @@ pub const ANY_CARD: &str = "*";
 /// The memory of a line that caps none.
 pub const ALL_MEMORY: u64 = u64::MAX;
 
+/// As in HAMi.
+pub const DEFAULT_PRIORITY: u16 = 1;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CardLimit {
     pub id: String,
@@ -33,6 +36,16 @@ pub struct CardLimit {
     pub ceiling_thousandths: Option<u32>,
     /// Those of an AMD card that it may use, as in `0-37,76-113`.
     pub compute_units: Option<String>,
+    /// For the card's spare time. 0 is the highest.
+    pub priority: Option<u16>,
+    /// The `gpu_id` by which AMD's driver knows the card.
+    pub kfd_id: Option<u32>,
+}
+
+impl CardLimit {
+    pub fn is_for_amd(&self) -> bool {
+        self.kfd_id.is_some() || self.id == ANY_CARD
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,10 +75,14 @@ impl fmt::Display for Limits {
                 compute_thousandths,
                 ceiling_thousandths,
                 compute_units,
+                priority,
+                kfd_id,
             } = card;
             write!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")?;
             ceiling_thousandths.iter().try_for_each(|it| write!(f, " ceilingThousandths={it}"))?;
             compute_units.iter().try_for_each(|it| write!(f, " computeUnits={it}"))?;
+            priority.iter().try_for_each(|it| write!(f, " priority={it}"))?;
+            kfd_id.iter().try_for_each(|it| write!(f, " kfdId={it}"))?;
             writeln!(f)
         })
     }
@@ -92,5 +109,7 @@ fn card(line: &str) -> Option<CardLimit> {
         compute_thousandths: value("computeThousandths=")?.parse().ok()?,
         ceiling_thousandths: value("ceilingThousandths=").map(str::parse).transpose().ok()?,
         compute_units: value("computeUnits=").map(String::from),
+        priority: value("priority=").map(str::parse).transpose().ok()?,
+        kfd_id: value("kfdId=").map(str::parse).transpose().ok()?,
     })
 }

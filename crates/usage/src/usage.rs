@@ -1,7 +1,7 @@
 //! What the processes of one container hold of its cards.
 //!
 //! There is no lock and no running total. A process writes only its own slot, with one store, so
-//! it may be killed anywhere. It owns the slot while it holds a POSIX lock on the byte of that
+//! it may be killed anywhere. It owns the slot while it holds a lock on the byte of that
 //! number, which the kernel drops at its death.
 
 use core::sync::atomic::AtomicU64;

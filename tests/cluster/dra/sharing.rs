@@ -34,7 +34,10 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
     // Each has two processes, and each of those a context of 300 MiB.
     assert_eq!(["oak", "elm"].map(|pod| fill(&testbed, pod, start)), ["2 34", "2 14"]);
 
-    let fir = with_claim(simple("fir", ""), &of_the_large_a10("memory=3000Mi"));
+    let fir = with_claim(
+        pods::with_image(simple("fir", ""), xtask::image::STATIC),
+        &of_the_large_a10("memory=3000Mi"),
+    );
     testbed.apply(&pods::list(&fir)).unwrap();
     testbed.await_event("fir", "cannot allocate all claims");
     let explanation = testbed.aliquot("explain fir").read().unwrap();

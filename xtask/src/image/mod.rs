@@ -1,4 +1,4 @@
-//! Aliquot's image, and the three others that the test cluster needs because it pulls none.
+//! Aliquot's image, and the others that the test cluster needs because it pulls none.
 
 mod oci;
 
@@ -14,14 +14,21 @@ use crate::tools;
 
 pub const NAME: &str = concat!("localhost/aliquot:", env!("CARGO_PKG_VERSION"));
 
+/// A static busybox, which is also the sandbox image, and one with an `/etc/ld.so.preload` of its own.
+pub const STATIC: &str = "localhost/pause:test";
+pub const PRELOADING: &str = "localhost/preloading:test";
+
 /// glibc, for loading the host's NVML, and libdrm. It has no shell.
 fn base() -> anyhow::Result<Image> {
-    let is_needed = |path: &Path| {
+    libraries(|path| {
         let is_library = path.iter().any(|part| part == "lib" || part == "lib64");
         is_library && path.iter().all(|part| part != "gconv")
             || path.starts_with("usr/share/libdrm")
             || path.ends_with("copyright")
-    };
+    })
+}
+
+fn libraries(is_needed: impl Fn(&Path) -> bool) -> anyhow::Result<Image> {
     let mut image = Image::default();
     image.tree(&tools::image_packages()?, is_needed)?;
     for directory in ["lib", "lib64"] {
@@ -55,14 +62,31 @@ pub fn for_tests(binary: &Path, directory: &Path) -> anyhow::Result<()> {
     scheduler.file("usr/local/bin/kube-scheduler", tools::kubernetes()?.join("kube-scheduler"));
     scheduler.write(&name, json!({}), &directory.join("kube-scheduler.tar"))?;
 
-    let program = tools::busybox(&tools::node_packages()?).context("no busybox was unpacked")?;
-    let mut busybox = Image::default();
-    for applet in Command::new(&program).arg("--list").read()?.lines() {
-        busybox.link(format!("bin/{applet}"), "busybox");
-    }
-    busybox.file("bin/busybox", program);
-    let config = json!({"Cmd": ["sleep", "inf"]});
-    busybox.write("localhost/pause:test", config.clone(), &directory.join("pause.tar"))?;
+    let program = |root: &Path| tools::busybox(root).context("no busybox was unpacked");
+    let (fixed, dynamic) =
+        (program(&tools::node_packages()?)?, program(&tools::dynamic_busybox()?)?);
+    let applets = Command::new(&fixed).arg("--list").read()?;
+    let write = |mut image: Image, program: &Path, name: &str, archive: &str| {
+        for applet in applets.lines() {
+            image.link(format!("bin/{applet}"), "busybox");
+        }
+        image.file("bin/busybox", program);
+        image.write(name, json!({"Cmd": ["sleep", "inf"]}), &directory.join(archive))
+    };
+    write(Image::default(), &fixed, STATIC, "pause.tar")?;
+    let mut preloading = busybox_libraries()?;
+    let list = directory.join("ld.so.preload");
+    std::fs::write(&list, "libm.so.6\n")?;
+    preloading.file("etc/ld.so.preload", list);
+    write(preloading, &dynamic, PRELOADING, "preloading.tar")?;
     // Under the name that `examples/` use, so that they run unchanged.
-    busybox.write("docker.io/library/busybox:1.37", config, &directory.join("busybox.tar"))
+    write(busybox_libraries()?, &dynamic, "docker.io/library/busybox:1.37", "busybox.tar")
+}
+
+/// Like the official image, it has no `libdl.so.2`.
+fn busybox_libraries() -> anyhow::Result<Image> {
+    let is_needed = |name: &str| {
+        ["ld-linux", "libc.so", "libm.so", "libresolv.so"].iter().any(|it| name.starts_with(it))
+    };
+    libraries(|path| path.file_name().is_some_and(|name| is_needed(&name.to_string_lossy())))
 }

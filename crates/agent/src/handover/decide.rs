@@ -1,7 +1,7 @@
 //! Decides what a container is given, or why it must wait.
 
-use aliquot_cluster::VISIBLE_DEVICES;
 use aliquot_cluster::pod::{self, footprint};
+use aliquot_cluster::{TASK_PRIORITY, VISIBLE_DEVICES, spec};
 use aliquot_core::assignment::{Grant, Share};
 use aliquot_core::books::PodUid;
 use aliquot_core::inventory::{DeviceId, Health};
@@ -60,6 +60,8 @@ impl Delivery {
             compute_thousandths: share.compute.0,
             ceiling_thousandths: hard_cap(share).or(share.ceiling).map(|ceiling| ceiling.0),
             compute_units: units(gpu, *share).filter(|_| is_capped),
+            priority: None,
+            kfd_id: gpu.kfd_id.filter(|_| share.needs_limiter(&gpu.device)),
         };
         let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
         edits.env.extend(masks::variable(&limits, &gpus));
@@ -124,6 +126,8 @@ pub fn delivery(
     let mut delivery = Delivery::new(grants, (&namespace, Compute::NONE), survey, units)?;
     if delivery.has_limiter {
         can_load_limiter(pod, survey)?;
+        let priority = task_priority(pod, &entry.container);
+        delivery.limits.cards.iter_mut().for_each(|card| card.priority = priority);
     }
     let mut uses =
         tenants.claims.iter().flat_map(|(_, claim)| aliquot_cluster::claim::uses_of(pod, claim));
@@ -148,6 +152,14 @@ pub fn delivery(
         }
     }
     Ok(delivery)
+}
+
+fn task_priority(pod: &Pod, container: &str) -> Option<u16> {
+    let member =
+        pod.spec.iter().flat_map(spec::members).find(|it| it.container.name == container)?;
+    let variable = member.container.env.iter().flatten().rfind(|it| it.name == TASK_PRIORITY)?;
+    let priority: u128 = variable.value.as_ref()?.trim().parse().ok()?;
+    Some(priority.try_into().unwrap_or(u16::MAX))
 }
 
 pub fn can_load_limiter(pod: &Pod, survey: &Survey) -> Result<(), Withheld> {

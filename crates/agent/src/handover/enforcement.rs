@@ -1,23 +1,24 @@
-//! Looks into the running containers: puts back the limits that the host has lost, and finds the
-//! shares that nothing enforces and the cards that nobody asked for.
+//! Looks into the running containers: puts back the limits that the host has lost, adds the kernel's
+//! caps, and finds what holds each share, and the cards that nobody asked for.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
+use std::time::Duration;
 
 use aliquot_cluster::{claim, namespace, pod, spec};
 use aliquot_core::assignment::Grant;
 use aliquot_core::books::PodUid;
 use aliquot_core::dra::Allocation;
 use aliquot_core::finding::{Check, Finding};
-use aliquot_core::inventory::Vendor;
-use aliquot_core::units::Compute;
+use aliquot_core::status::Enforcer;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::EventType;
 use kube::{Resource, ResourceExt};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::files::Files;
-use super::{Token, claims, ffi};
+use super::lapse::Lapse;
+use super::{PRELOAD_PATH, Token, cgroup, claims, ffi, limiter};
 use crate::containers::{self, Container};
 use crate::survey::Survey;
 use crate::tenants::Tenants;
@@ -26,46 +27,15 @@ use crate::{Agent, SURVEY_PERIOD, events};
 /// Such a file has the id that a container's pod was last told of, so that a new agent repeats no event.
 const TOLD_PREFIX: &str = "inspected-";
 
+/// It looks again when a pod changes, but not sooner than this.
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Debug, Default)]
 pub struct Enforcement {
     /// By pod and container.
     pub unenforced: BTreeMap<PodUid, BTreeMap<String, String>>,
+    pub held_by: BTreeMap<PodUid, BTreeMap<String, Vec<Enforcer>>>,
     pub findings: Vec<Finding>,
-}
-
-/// Why nothing holds a container to its share.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-enum Lapse {
-    #[error("its namespace is one of gpus.uncappedNamespaces")]
-    Exempt,
-    #[error("nothing can cap its memory on an AMD card")]
-    AmdMemory,
-    #[error("no program in it has loaded the limiter")]
-    Unloaded,
-    #[error("its limits were removed from the host, and cannot be put back: {0}")]
-    Lost(String),
-    #[error("it has the cards that its claim had for a pod that was deleted by force")]
-    StaleClaim,
-}
-
-impl Lapse {
-    fn remedy(&self) -> &'static str {
-        match self {
-            Self::Exempt => {
-                "if that is not meant, take the namespace off the list and delete the pod"
-            }
-            Self::AmdMemory => {
-                "watch its use in `aliquot top`, or give it a whole card or a partition"
-            }
-            Self::Unloaded => "a static or musl program cannot, so use an image with glibc",
-            Self::Lost(_) | Self::StaleClaim => "delete the pod",
-        }
-    }
-
-    /// The others are no news to the pod's owner.
-    fn needs_event(&self) -> bool {
-        !matches!(self, Self::Exempt | Self::AmdMemory)
-    }
 }
 
 /// One container's cards, by slots or by one claim.
@@ -88,17 +58,34 @@ impl Holder<'_> {
         self.claim.map(|it| it.grants(None)).or_else(assigned).unwrap_or_default()
     }
 
-    /// What follows from the settings and the vendor alone.
-    fn foreseen_lapse(&self, survey: &Survey, has_limiter: bool) -> Option<Lapse> {
-        let is_exempt = survey.uncapped_namespaces.contains(&namespace(&self.pod.metadata));
-        self.grants().iter().find_map(|Grant { id, share }| {
-            let device = survey.gpus.iter().map(|gpu| &gpu.device).find(|it| it.id == *id)?;
-            let has_part = share.memory < device.memory;
-            match is_exempt && !has_limiter && (has_part || share.compute < Compute::WHOLE) {
-                true => (!device.is_instance()).then_some(Lapse::Exempt),
-                false => (has_part && device.vendor == Vendor::Amd).then_some(Lapse::AmdMemory),
-            }
-        })
+    fn has_share(&self, survey: &Survey) -> bool {
+        let is_share = |it: &Grant| {
+            survey
+                .gpus
+                .iter()
+                .any(|gpu| gpu.device.id == it.id && it.share.needs_limiter(&gpu.device))
+        };
+        self.grants().iter().any(is_share)
+    }
+
+    /// Sends the event once for each run of the container. `kind` tells it from the others.
+    async fn tell(
+        &self,
+        agent: &Agent,
+        files: &Files<'_>,
+        kind: &str,
+        (reason, note): (&str, String),
+    ) {
+        let (uid, container, id) =
+            (pod::uid(self.pod), self.container, self.running_id().unwrap_or_default());
+        let told =
+            files.directory(self.token).join(format!("{TOLD_PREFIX}{kind}{uid}-{container}"));
+        let note = format!("container {container:?} {note}");
+        if !fs::read_to_string(&told).is_ok_and(|last| last == id)
+            && warn(agent, self.pod, reason, &note).await
+        {
+            _ = fs::write(&told, id);
+        }
     }
 }
 
@@ -121,6 +108,8 @@ fn holders(tenants: &Tenants) -> Vec<Holder<'_>> {
 struct Inspector {
     /// The ids of the containers in which the limiter was seen.
     loaded: HashSet<String>,
+    /// Those of the containers that the kernel caps.
+    capped: HashSet<String>,
     /// Those of the containers whose limits could not be put back at the last try.
     broken: HashSet<String>,
     /// By container id, whether its claim was prepared for an earlier allocation.
@@ -136,7 +125,9 @@ pub async fn keep_watch(agent: &Agent) -> anyhow::Result<()> {
             Ok(found) => _ = agent.enforcement.send_replace(found),
             Err(error) => tracing::warn!("looking into the containers: {error:#}; trying again"),
         }
-        sleep(SURVEY_PERIOD).await;
+        sleep(LEAST_PAUSE).await;
+        _ = timeout(SURVEY_PERIOD.saturating_sub(LEAST_PAUSE), agent.inspection_due.notified())
+            .await;
     }
 }
 
@@ -150,33 +141,55 @@ impl Inspector {
         let running = containers::running(&agent.config.host);
         let is_running = |id: &String| holders.iter().any(|it| it.running_id() == Some(id));
         self.loaded.retain(is_running);
+        self.capped.retain(is_running);
         self.broken.retain(is_running);
         self.stale.retain(|id, _| is_running(id));
         self.told.retain(|uid| tenants.pods.contains_key(uid));
 
         let (mut found, mut lapses) = (Enforcement::default(), BTreeMap::<_, BTreeSet<_>>::new());
-        for holder @ Holder { token, pod, container, .. } in &holders {
+        for holder @ Holder { pod, container, .. } in &holders {
             let Some(id) = holder.running_id() else {
                 self.explain_wait(agent, holder, &tenants, &survey).await;
                 continue;
             };
-            let inside = running.iter().filter(|it| it.cgroups.name(id));
-            let seen = self.seen_lapse(agent, &files, holder, id, inside.collect()).await;
-            let Some(lapse) =
-                seen.or_else(|| holder.foreseen_lapse(&survey, files.has_limiter(token)))
-            else {
-                continue;
-            };
-            let told =
-                files.directory(token).join(format!("{TOLD_PREFIX}{}-{container}", pod::uid(pod)));
-            if lapse.needs_event() && !fs::read_to_string(&told).is_ok_and(|last| last == id) {
-                let note = format!(
-                    "container {container:?} is not held to its share, as {lapse}; {}",
-                    lapse.remedy()
-                );
-                if warn(agent, pod, "GPUShareNotEnforced", &note).await {
-                    _ = fs::write(&told, id);
+            let inside: Vec<_> = running.iter().filter(|it| it.cgroups.name(id)).collect();
+            let mut lapse = self.seen_lapse(agent, &files, holder, id, &inside).await;
+            let mut held_by = Vec::new();
+            if let Some(limits) =
+                files.limits(holder.token).filter(|_| files.has_limiter(holder.token))
+            {
+                if let Some(first) = inside.first().filter(|_| !self.capped.contains(id)) {
+                    match cgroup::cap(agent, (&first.processes[0], id), &limits, &survey).await {
+                        Ok(()) => _ = self.capped.insert(id.to_owned()),
+                        Err(error) => tracing::debug!(id, "the kernel caps no memory: {error:#}"),
+                    }
                 }
+                held_by.extend(self.capped.contains(id).then_some(Enforcer::Kernel));
+                held_by.extend(
+                    (self.loaded.contains(id) && lapse.is_none()).then_some(Enforcer::Limiter),
+                );
+                // AMD's compute units are in the environment too.
+                let is_only_memory = limits
+                    .cards
+                    .iter()
+                    .all(|it| it.compute_thousandths == 0 || it.compute_units.is_some());
+                lapse
+                    .take_if(|it| it.is_of_limiter() && self.capped.contains(id) && is_only_memory);
+            } else if !files.has_limiter(holder.token) && holder.has_share(&survey) {
+                let is_exempt = survey.uncapped_namespaces.contains(&namespace(&pod.metadata));
+                lapse = lapse.or(is_exempt.then_some(Lapse::Exempt));
+            }
+            if !held_by.is_empty() {
+                found
+                    .held_by
+                    .entry(pod::uid(pod))
+                    .or_default()
+                    .insert(container.to_string(), held_by);
+            }
+            let Some(lapse) = lapse else { continue };
+            if lapse.needs_event() {
+                let note = format!("is not held to its share, as {lapse}; {}", lapse.remedy());
+                holder.tell(agent, &files, "", ("GPUShareNotEnforced", note)).await;
             }
             found
                 .unenforced
@@ -201,7 +214,7 @@ impl Inspector {
         files: &Files<'_>,
         holder: &Holder<'_>,
         id: &str,
-        inside: Vec<&Container>,
+        inside: &[&Container],
     ) -> Option<Lapse> {
         let own = |it: &&&Container| it.mounts.token.as_ref() == Some(holder.token);
         for Container { processes, .. } in
@@ -229,8 +242,18 @@ impl Inspector {
             return None;
         }
         let has_it = inside.iter().filter_map(|it| it.has_limiter()).max()?;
-        self.loaded.extend(has_it.then(|| id.to_owned()));
-        (!has_it).then_some(Lapse::Unloaded)
+        if !has_it {
+            let is_delivered = inside.iter().any(|it| it.mounts.preloads);
+            return Some(if is_delivered { Lapse::Unloaded } else { Lapse::Undelivered });
+        }
+        self.loaded.insert(id.to_owned());
+        let value =
+            inside.iter().filter(own).find_map(|it| limiter::hidden_preloads(&it.processes[0]))?;
+        let note = format!(
+            "has the limiter's {PRELOAD_PATH} in place of its image's; to load those libraries too, set LD_PRELOAD to {value:?} in its env"
+        );
+        holder.tell(agent, files, "preload-", ("GPUPreloadHidden", note)).await;
+        None
     }
 
     /// The kubelet does not ask about a claim that it has prepared for another pod. The runtime

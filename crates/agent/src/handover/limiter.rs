@@ -53,6 +53,25 @@ pub fn deliver(host: &HostRoot, directory: &Path, limits: &Limits) -> io::Result
     super::selinux::label(host, &directory.join(CARDS_DIRECTORY)).map(|()| mounts)
 }
 
+/// What the image's own preload file lists, and the container does not get another way, as the
+/// value of `LD_PRELOAD` that would load it. `process` is the directory in `/proc` of one of its own.
+pub fn hidden_preloads(process: &Path) -> Option<String> {
+    let listed = super::ffi::read_hidden(process, Path::new(PRELOAD_PATH)).ok()?;
+    let variables = fs::read(process.join("environ")).ok()?;
+    let mut variables = variables.split(|it| *it == 0).filter_map(|it| str::from_utf8(it).ok());
+    lacking(&listed, variables.find_map(|it| it.strip_prefix("LD_PRELOAD=")).unwrap_or_default())
+}
+
+fn lacking(listed: &str, given: &str) -> Option<String> {
+    fn names(text: &str) -> impl Iterator<Item = &str> {
+        let lines = text.lines().filter_map(|line| line.split('#').next());
+        lines.flat_map(|line| line.split([' ', '\t', ':'])).filter(|it| !it.is_empty())
+    }
+    let lacking: Vec<_> =
+        names(listed).filter(|it| names(given).all(|other| other != *it)).collect();
+    (!lacking.is_empty()).then(|| names(given).chain(lacking).collect::<Vec<_>>().join(":"))
+}
+
 /// Empty, and open to whichever user a container runs as. One that is there is in use.
 pub fn ensure_file(path: &Path) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))?;
@@ -61,4 +80,18 @@ pub fn ensure_file(path: &Path) -> io::Result<()> {
         .create(true)
         .open(path)?
         .set_permissions(Permissions::from_mode(0o666))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::lacking;
+
+    #[test]
+    fn the_value_to_set_keeps_what_the_container_preloads_already() {
+        assert_eq!(
+            lacking("# malloc\n/a.so /b.so\n", "/c.so:/b.so").as_deref(),
+            Some("/c.so:/b.so:/a.so")
+        );
+        assert_eq!([lacking("\n", ""), lacking("/a.so\n", "/a.so")], [None, None]);
+    }
 }

@@ -4,11 +4,13 @@
 //! checkpoint then ties the token to a container, and the token's CDI spec is written from that
 //! container's record. `PreStartContainer` is the barrier.
 
+mod cgroup;
 pub mod claims;
 mod decide;
 pub mod enforcement;
 mod ffi;
 mod files;
+mod lapse;
 mod limiter;
 mod lingering;
 mod masks;

@@ -100,6 +100,10 @@ impl Surveyor {
         }
     }
 
+    pub fn nvidia_driver(&self) -> Option<&aliquot_devices::nvidia::Driver> {
+        self.nvidia.driver.as_ref()
+    }
+
     /// Takes up what an earlier agent published, in case the driver is down now.
     pub fn recall(&mut self, published: Inventory) {
         self.nvidia.recall(&published);

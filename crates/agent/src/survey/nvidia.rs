@@ -24,7 +24,7 @@ const MODULE: &str = "/sys/module/nvidia";
 
 pub struct Nvidia {
     configured_root: Option<PathBuf>,
-    driver: Option<Driver>,
+    pub driver: Option<Driver>,
     driver_files: DriverFiles,
     faults: FaultLog,
     fault_file: PathBuf,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use aliquot_core::finding::Severity;
 use aliquot_ops::abridged;
-use aliquot_ops::doctor::{Diagnosis, Evidence, Located, diagnose};
+use aliquot_ops::doctor::{Diagnosis, Evidence, Located, Shares, diagnose};
 use anyhow::ensure;
 use clap::Args;
 
@@ -55,6 +55,12 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
                 String::new(),
             ])?;
         }
+        output::lines(diagnosis.shares.iter().map(|Shares { held_by, containers, nodes }| {
+            let by: Vec<_> = held_by.iter().map(|it| format!("the {it}")).collect();
+            let (count, nodes) =
+                (counted(*containers, "container"), abridged(nodes, output.most(3)));
+            format!("Held by {}: {count} on {nodes}", by.join(" and "))
+        }))?;
         output::lines(diagnosis.unchecked.iter().map(|it| format!("Not checked: {it}")))?;
         output::lines((problems == 0).then_some(&tally))
     })?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use aliquot_cluster::view::{Amount, CardView, Holder, NodeView};
+use aliquot_cluster::view::{Amount, CardView, Holder, NodeView, Occupant};
 use aliquot_core::inventory::Vendor;
 use aliquot_core::status::Use;
 use aliquot_core::units::Mib;
@@ -48,7 +48,7 @@ pub struct Arguments {
     /// Show it again every two seconds
     #[arg(short, long)]
     watch: bool,
-    /// wide adds each card's mode and id, or for pods has a row for each container
+    /// wide adds each card's mode and id and what holds each share, and for pods has a row for each container
     #[arg(short, long, value_enum, default_value_t)]
     output: Format,
     #[command(flatten)]
@@ -124,7 +124,7 @@ fn print(
         ),
         (Subject::Cards, _) => {
             let header = if format == Format::Wide {
-                "NODE,CARD,MEMORY,BOOKED,USED,FREE,MODE,ID,"
+                "NODE,CARD,MEMORY,BOOKED,USED,FREE,MODE,ID,HELD BY,"
             } else {
                 "NODE,CARD,MEMORY,BOOKED,USED,FREE,"
             };
@@ -137,7 +137,7 @@ fn print(
             rows.sort_by(|one, other| one.first().cmp(&other.first()));
             (
                 if format == Format::Wide {
-                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED"
+                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED,HELD BY"
                 } else {
                     "POD,NODE,CARD,MEMORY,BOOKED,USED"
                 },
@@ -221,6 +221,12 @@ fn node_row(node: &NodeView, vendor: Option<Vendor>, all: &Totals) -> Vec<String
     ]
 }
 
+fn held_by(containers: &[Occupant]) -> String {
+    let all: BTreeSet<_> =
+        containers.iter().flat_map(|it| &it.held_by).map(|it| it.to_string()).collect();
+    or_dash(all.into_iter().reduce(|all, next| format!("{all}+{next}")))
+}
+
 fn card_name(card: &CardView) -> String {
     format!("{} {}", card.index.0, card.kind())
 }
@@ -243,7 +249,7 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
         amount(card.free),
     ];
     if format == Format::Wide {
-        own.extend([card.mode.to_string(), card.uuid.to_string()]);
+        own.extend([card.mode.to_string(), card.uuid.to_string(), String::new()]);
     }
     own.push(remarks.join("; "));
     let pods = card.pods.iter().map(|pod| {
@@ -251,7 +257,11 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
             format!("  {}/{}", pod.namespace, pod.name),
             of(pod.booked, pod.used).replace(FREE, ""),
         );
-        vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used)]
+        let mut row = vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used)];
+        if format == Format::Wide {
+            row.extend([String::new(), String::new(), String::new(), held_by(&pod.containers)]);
+        }
+        row
     });
     [own].into_iter().chain(pods).collect()
 }
@@ -272,7 +282,11 @@ fn pod_rows(
     };
     match format {
         Format::Wide => {
-            pod.containers.iter().map(|it| row(Some(&it.name), it.booked, it.used)).collect()
+            let wide = |it: &Occupant| {
+                let own: Vec<_> = row(Some(&it.name), it.booked, it.used);
+                [own, vec![held_by(std::slice::from_ref(it))]].concat()
+            };
+            pod.containers.iter().map(wide).collect()
         }
         _ => vec![row(None, pod.booked, pod.used)],
     }

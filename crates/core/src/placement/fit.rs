@@ -75,7 +75,8 @@ fn is_of_kind(wishes: &Wishes, ask: &Ask, device: &Device) -> bool {
             Instances::Only => device.is_instance(),
             Instances::Never => !device.is_instance(),
             _ if ask.memory == Memory::ALL || !device.is_instance() => is_offered_so,
-            Instances::WhereAllowed => device.takes_shares,
+            // Under the strategy `single` a count means an instance.
+            Instances::WhereAllowed => device.takes_shares || ask.is_by_default && is_offered_so,
             Instances::AsLastResort => true,
         }
 }
@@ -109,14 +110,6 @@ pub(super) fn share(wishes: &Wishes, ask: &Ask, card: &Card) -> Share {
         return Share::whole(&card.device);
     }
     let alone = wishes.exclusive && ask.compute < Compute::WHOLE;
-    let memory = need(ask, card);
-    let is_uncapped = ask.vendor == Vendor::Amd && memory < card.device.memory;
-    Share {
-        memory,
-        compute: ask.compute,
-        ceiling: ask.ceiling,
-        alone,
-        is_uncapped,
-        profile: card.device.profile,
-    }
+    let (memory, profile) = (need(ask, card), card.device.profile);
+    Share { memory, compute: ask.compute, ceiling: ask.ceiling, alone, profile }
 }

@@ -21,6 +21,8 @@ const FIRST_RDNA: u64 = 100_000;
 /// What the driver can run a kernel on: a card, or one partition of it.
 pub struct Node {
     pub number: u64,
+    /// The driver's id for it.
+    pub gpu_id: Option<u32>,
     pub render_minor: u32,
     /// The card's, also for a partition.
     pub pci: String,
@@ -87,6 +89,9 @@ impl Node {
         Ok(Some(Self {
             layout,
             number,
+            gpu_id: host
+                .attribute(format!("{TOPOLOGY}/{number}/gpu_id"))
+                .and_then(|it| it.parse().ok()),
             render_minor,
             pci: format!("{domain:04x}:{bus:02x}:{slot:02x}.{function}"),
             unique_id: get("unique_id").filter(|id| *id != 0),
@@ -115,10 +120,9 @@ impl Node {
     fn of_processes(
         &self,
         host: &HostRoot,
-        file: fn(String) -> String,
+        file: fn(u32) -> String,
     ) -> impl Iterator<Item = (u32, u64)> {
-        let id = host.attribute(format!("{TOPOLOGY}/{}/gpu_id", self.number));
-        let file = file(id.unwrap_or_default());
+        let file = file(self.gpu_id.unwrap_or_default());
         host.names(PROCESSES).into_iter().filter_map(move |pid| {
             let figure = host.attribute(format!("{PROCESSES}/{pid}/{file}"))?.parse().ok()?;
             Some((pid.parse().ok()?, figure))

@@ -1,5 +1,6 @@
 //! AMD cards and their partitions, from sysfs.
 
+pub mod dmem;
 mod drm;
 mod kfd;
 mod product;
@@ -137,7 +138,7 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
     {
         device.fail(crate::UNCORRECTABLE.to_owned());
     }
-    Gpu { compute_units: node.layout, ..Gpu::new(device, nodes) }
+    Gpu { compute_units: node.layout, kfd_id: node.gpu_id, ..Gpu::new(device, nodes) }
 }
 
 fn usage(host: &HostRoot, gpu: &Gpu, node: &kfd::Node) -> Usage {

@@ -1,7 +1,9 @@
 //! The NVML calls that `nvml-wrapper` lacks, or answers wrongly.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
+use std::path::Path;
 
 use aliquot_core::faults::{Fault, InstanceIds};
 use aliquot_core::inventory::DeviceId;
@@ -65,6 +67,36 @@ pub fn profile_index(card: &Device, gpu_instance: u32) -> Result<Option<u32>, Nv
         ask!(nvml, nvmlDeviceGetGpuInstanceProfileInfo(handle, index, => _))
             .is_ok_and(|it| it.id == id)
     }))
+}
+
+/// The driver's own cap on a cgroup's memory, from version 615. `library` is the one that `card` is of.
+pub fn cap_cgroup(
+    library: &Path,
+    card: &Device,
+    cgroup: &CStr,
+    bytes: u64,
+) -> Result<(), NvmlError> {
+    /// The setter reads the first three.
+    #[repr(C)]
+    struct Limits {
+        cgroup: *const c_char,
+        soft: u64,
+        hard: u64,
+        used: u64,
+    }
+    type Call = unsafe extern "C" fn(sys::nvmlDevice_t, *mut Limits) -> sys::nvmlReturn_t;
+    // SAFETY: the library is loaded already, the types are those of its header, and the path
+    // outlasts the calls.
+    let call = |name: &str, hard| unsafe {
+        let mut limits = Limits { cgroup: cgroup.as_ptr(), soft: 0, hard, used: 0 };
+        let library = libloading::Library::new(library)?;
+        nvml_try(library.get::<Call>(name.as_bytes())?(raw(card), &raw mut limits))
+            .map(|()| limits.hard)
+    };
+    call("nvmlDeviceSetMemoryLimits_v1", bytes)?;
+    // The driver may round it.
+    let is_set = call("nvmlDeviceGetMemoryLimits_v1", u64::MAX)?.abs_diff(bytes) <= 2 << 20;
+    is_set.then_some(()).ok_or(NvmlError::NotSupported)
 }
 
 /// A queue of the cards' error events. The wrapper's own drops the MIG instance ids.

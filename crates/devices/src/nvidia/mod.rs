@@ -6,6 +6,8 @@ mod scan;
 mod usage;
 mod vgpu;
 
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use aliquot_core::faults::Fault;
@@ -46,6 +48,7 @@ pub enum NoDriver {
 /// An open handle. It blocks driver upgrades and MIG changes until it is dropped.
 pub struct Driver {
     nvml: Nvml,
+    library: PathBuf,
     root: PathBuf,
     events: Option<ffi::Events>,
     subscribed: Vec<(usize, DeviceId)>,
@@ -60,7 +63,13 @@ impl Driver {
                 library: library.display().to_string(),
                 cause,
             })?;
-            Ok(Self { nvml, root: root.to_owned(), events: None, subscribed: Vec::new() })
+            Ok(Self {
+                nvml,
+                library: library.to_owned(),
+                root: root.to_owned(),
+                events: None,
+                subscribed: Vec::new(),
+            })
         };
         // Outside a container the loader knows best, as it does for `nvidia-smi`.
         if host.mount() == Path::new("/") && configured_root.is_none() {
@@ -95,6 +104,13 @@ impl Driver {
     pub fn read(&self, host: &HostRoot) -> Result<Reading, NoDriver> {
         Reading::new(&self.nvml, host)
             .map_err(|cause| NoDriver::Silent { library: LIBRARY.to_owned(), cause })
+    }
+
+    /// Has the driver hold a cgroup, which is given by its directory, to `bytes` of a card.
+    pub fn cap(&self, cgroup: &Path, card: &DeviceId, bytes: u64) -> Result<(), NvmlError> {
+        let (card, cgroup) =
+            (self.nvml.device_by_uuid(&*card.0)?, CString::new(cgroup.as_os_str().as_bytes())?);
+        ffi::cap_cgroup(&self.library, &card, &cgroup, bytes)
     }
 
     /// The error events since the last call. The first call for a card only subscribes to them,

@@ -1,163 +1,226 @@
 //! The compute share, by device time. A sampler measures it, and launches wait at a gate while the
-//! container is in debt. Every wait has a limit, and nothing waits while a capture is open.
+//! container is in debt. `rules` has the arithmetic.
 
+mod gate;
 mod lane;
-mod pace;
+mod rules;
 mod sampler;
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
-use core::ffi::c_void;
+use core::ffi::{c_uint, c_void};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use aliquot_usage::CardLimit;
-use aliquot_usage::activity::Activity;
+pub use gate::Gate;
 use lane::Lane;
-use pace::{PERIOD, Share, WHOLE};
+use rules::queue::Kernel;
 
-use crate::ffi::os::{MILLISECOND, SECOND};
-use crate::ffi::sync::{Mutex, PerThread, Semaphore};
-use crate::ffi::types::{Code, Device, SUCCESS, Stream};
+use crate::ffi::sync::{Alarm, Mutex, PerThread};
+use crate::ffi::types::{Code, Device, Handle, Launch, SUCCESS, Stream};
 use crate::ffi::{driver, os};
 use crate::process::{self, Process};
+use crate::time::MILLISECOND;
 
-/// The gate opens within this, unless the sampler is stuck in the driver.
-const LONGEST_HOLD: u64 = PERIOD + 2 * SECOND;
-
-/// One card's gate, in this process.
-pub struct Throttle {
-    share: Share,
-    activity: Option<&'static Activity>,
-    can_bind: bool,
-    is_paced: AtomicBool,
-    is_shut: AtomicBool,
-    waiters: AtomicUsize,
-}
-
-impl Throttle {
-    pub fn new(limit: &CardLimit, activity: Option<&'static Activity>) -> Self {
-        let share = Share {
-            reserved: limit.compute_thousandths.into(),
-            ceiling: limit.ceiling_thousandths.map_or(WHOLE, u64::from),
-        };
-        let (is_paced, (is_shut, waiters)) = ((share.ceiling < WHOLE).into(), Default::default());
-        Self { share, activity, can_bind: share.can_bind(), is_paced, is_shut, waiters }
-    }
-
-    /// A process that is never throttled is measured only for the sake of a neighbour that is.
-    #[inline]
-    fn is_measured(&self) -> bool {
-        self.can_bind || self.activity.is_some_and(Activity::are_reports_wanted)
-    }
-
-    #[cold]
-    fn wait(&self, meter: &Meter) {
-        let until = os::now().saturating_add(LONGEST_HOLD);
-        self.waiters.fetch_add(1, Relaxed);
-        while self.is_shut.load(Relaxed) && !meter.is_suspended.load(Relaxed) && os::now() < until {
-            os::sleep(MILLISECOND / 2);
-        }
-        self.waiters.fetch_sub(1, Relaxed);
-    }
-}
+/// How often a process that is not measured asks whether it should be.
+const RECONSIDERED_AFTER: u64 = 50 * MILLISECOND;
 
 pub struct Meter {
+    /// It starts once the process or a neighbour has terms, and never stops.
+    is_on: AtomicBool,
+    off_until: AtomicU64,
     /// The sampler holds it while it asks the driver.
     lanes: Mutex<Lanes>,
     /// Those that each thread has used, so that a launch takes no lock.
     known: Option<PerThread<RefCell<Vec<Arc<Lane>>>>>,
-    /// While a capture is open, and once the process is exiting.
-    is_suspended: AtomicBool,
+    has_captures: AtomicBool,
+    has_exited: AtomicBool,
     /// Also before the sampler has started.
     is_parked: AtomicBool,
-    alarm: Semaphore,
+    alarm: Alarm,
+    samples: AtomicU64,
 }
 
 #[derive(Default)]
 struct Lanes {
     all: Vec<Arc<Lane>>,
     captures: Vec<Stream>,
+    /// The sampler keeps away from the driver meanwhile.
+    ending_contexts: usize,
     has_sampler: bool,
-    has_exited: bool,
 }
 
 impl Meter {
     pub fn new() -> Self {
-        let (lanes, is_suspended) = Default::default();
-        Self {
-            lanes,
-            known: PerThread::new(),
-            is_suspended,
-            is_parked: true.into(),
-            alarm: Semaphore::new(),
-        }
+        let (is_on, off_until, lanes, has_captures, has_exited, alarm, samples) =
+            Default::default();
+        let (known, is_parked) = (PerThread::new(), true.into());
+        Self { is_on, off_until, lanes, known, has_captures, has_exited, is_parked, alarm, samples }
     }
 
     fn edit<T>(&self, change: impl FnOnce(&mut Lanes) -> T) -> T {
         let mut lanes = self.lanes.lock();
         let outcome = change(&mut lanes);
-        self.is_suspended.store(lanes.has_exited || !lanes.captures.is_empty(), SeqCst);
+        self.has_captures.store(!lanes.captures.is_empty(), SeqCst);
         outcome
     }
 
-    fn retire(&self, keeps_events: bool, is_doomed: impl Fn(&Arc<Lane>) -> bool) {
+    fn discard(&self, have_events: bool, is_doomed: impl Fn(&Arc<Lane>) -> bool) {
         let doomed: Vec<_> =
             self.edit(|lanes| lanes.all.extract_if(.., |lane| is_doomed(lane)).collect());
-        doomed.iter().for_each(|lane| lane.retire(keeps_events));
+        doomed.iter().for_each(|lane| lane.discard(have_events));
+    }
+
+    /// Until the work that has just ended is charged.
+    #[cold]
+    fn await_sample(&self) {
+        let (seen, until) = (self.samples.load(SeqCst), os::now().saturating_add(20 * MILLISECOND));
+        while self.samples.load(SeqCst).wrapping_sub(seen) < 2
+            && !self.is_parked.load(SeqCst)
+            && os::now() < until
+        {
+            os::sleep(MILLISECOND / 10);
+        }
     }
 }
 
 #[inline]
-pub fn launch(stream: Stream, call: impl Fn() -> Code) -> Code {
-    let process = process::current().filter(|it| !it.meter.is_suspended.load(Relaxed));
-    let Some((process, known)) = process.and_then(|it| Some((it, it.meter.known.as_ref()?))) else {
+pub fn kernel(function: Handle, grid: &[c_uint]) -> Kernel {
+    grid.iter().fold(function, |it, size| it.rotate_left(13) ^ u64::from(*size))
+}
+
+#[inline]
+pub fn launch(stream: Stream, kernel: Kernel, call: impl Fn() -> Code) -> Code {
+    let Some(process) = process::current().filter(|it| is_measured(it, stream)) else {
         return call();
     };
+    // A capture only takes note of the launch.
+    if process.meter.has_captures.load(Relaxed) && driver::is_capturing(stream) {
+        return call();
+    }
+    let metered = |lane: &Lane| {
+        admit(&process.meter, lane, kernel);
+        count(process, lane, kernel, call())
+    };
+    with_lane(process, stream, true, metered).unwrap_or_else(&call)
+}
+
+pub fn launch_on_several(
+    parts: impl Iterator<Item = Launch> + Clone,
+    call: impl FnOnce() -> Code,
+) -> Code {
+    let each = |work: &dyn Fn(&'static Process, &Lane, Kernel)| {
+        for Launch { function, config, .. } in parts.clone() {
+            if let Some(process) = process::current().filter(|it| is_measured(it, config.stream)) {
+                with_lane(process, config.stream, true, |lane| {
+                    work(process, lane, kernel(function, &config.shape))
+                });
+            }
+        }
+    };
+    each(&|process, lane, kernel| admit(&process.meter, lane, kernel));
+    let code = call();
+    each(&|process, lane, kernel| _ = count(process, lane, kernel, code));
+    code
+}
+
+#[inline]
+fn admit(meter: &Meter, lane: &Lane, kernel: Kernel) {
+    if lane.make_room(kernel) {
+        meter.await_sample();
+    }
+    if lane.card.gate.is_shut.load(Relaxed) {
+        lane.card.gate.wait(&meter.has_exited);
+    }
+    lane.is_launching.store(true, Relaxed);
+}
+
+#[inline]
+fn count(process: &'static Process, lane: &Lane, kernel: Kernel, code: Code) -> Code {
+    if code == SUCCESS {
+        lane.count(
+            kernel,
+            lane.stream == Stream::LEGACY && process.meter.has_captures.load(Relaxed),
+        );
+        if process.meter.is_parked.load(SeqCst) {
+            wake(process);
+        }
+    }
+    lane.is_launching.store(false, Relaxed);
+    code
+}
+
+/// For a wait or a copy, in which a stream does not compute.
+#[inline]
+pub fn pause(stream: Stream, call: impl FnOnce() -> Code) -> Code {
+    if let Some(process) = process::current().filter(|it| it.meter.is_on.load(Relaxed)) {
+        with_lane(process, stream, false, Lane::pause);
+    }
+    call()
+}
+
+#[inline]
+fn is_measured(process: &Process, stream: Stream) -> bool {
+    #[cold]
+    fn reconsider(process: &Process, stream: Stream, now: u64) -> bool {
+        process.meter.off_until.store(now.saturating_add(RECONSIDERED_AFTER), Relaxed);
+        driver::device_of(stream).and_then(|device| process.card(device));
+        let is_needed = process.cards().any(|card| card.gate.needs_measuring(now));
+        process.meter.is_on.fetch_or(is_needed, Relaxed) || is_needed
+    }
+    process.meter.is_on.load(Relaxed) || {
+        let now = os::roughly_now();
+        now >= process.meter.off_until.load(Relaxed) && reconsider(process, stream, now)
+    }
+}
+
+#[inline]
+fn with_lane<T>(
+    process: &Process,
+    stream: Stream,
+    opens: bool,
+    work: impl FnOnce(&Lane) -> T,
+) -> Option<T> {
+    let known = process.meter.known.as_ref().filter(|_| !process.meter.has_exited.load(Relaxed))?;
     let context = stream.is_default().then(driver::context).flatten();
     let is_it = |lane: &Lane| {
         lane.stream == stream && context.is_none_or(|it| it == lane.context) && !lane.is_retired()
     };
     known.with(|known| {
         // A profiler's callback can launch from inside a launch.
-        let Ok(mut known) = known.try_borrow_mut() else { return call() };
+        let mut known = known.try_borrow_mut().ok()?;
         let lane = match known.iter().position(|lane| is_it(lane)) {
-            Some(at) => known.get(at),
+            Some(at) => known.get(at)?,
             None => {
                 known.retain(|lane| !lane.is_retired());
-                open(process, stream, is_it).map(|lane| &*known.push_mut(lane))
+                known.push_mut(find(process, stream, opens, is_it)?)
             }
         };
-        let Some(lane) = lane.filter(|lane| lane.card.throttle.is_measured()) else {
-            return call();
-        };
-        let (meter, throttle) = (&process.meter, &lane.card.throttle);
-        if throttle.is_paced.load(Relaxed) {
-            lane.keep_short();
-        }
-        if throttle.is_shut.load(Relaxed) {
-            throttle.wait(meter);
-        }
-        let code = call();
-        if code == SUCCESS {
-            lane.count();
-            if meter.is_parked.load(SeqCst) {
-                wake(process);
-            }
-        }
-        code
+        Some(work(lane))
     })
 }
 
 #[cold]
-fn open(process: &Process, stream: Stream, is_it: impl Fn(&Lane) -> bool) -> Option<Arc<Lane>> {
-    let (card, context) = (process.card(driver::device_of(stream)?)?, driver::context()?);
+fn find(
+    process: &Process,
+    stream: Stream,
+    opens: bool,
+    is_it: impl Fn(&Lane) -> bool,
+) -> Option<Arc<Lane>> {
+    let shared = |lanes: &Lanes| {
+        lanes.all.iter().find(|lane| is_it(lane) && stream != Stream::PER_THREAD).cloned()
+    };
+    if !opens {
+        return shared(&process.meter.lanes.lock());
+    }
+    let own_context = (!stream.is_default()).then(|| driver::stream_context(stream)).flatten();
+    let context = own_context.or_else(driver::context)?;
+    let card = process.card(driver::within(context, driver::device)?)?;
     // Those whose streams or threads have all ended.
-    process.meter.retire(false, |lane| Arc::strong_count(lane) == 1 && lane.is_settled());
+    process.meter.discard(true, |lane| Arc::strong_count(lane) == 1 && lane.is_settled());
     Some(process.meter.edit(|lanes| {
-        let shared = lanes.all.iter().find(|lane| is_it(lane) && stream != Stream::PER_THREAD);
-        shared.cloned().unwrap_or_else(|| {
+        shared(lanes).unwrap_or_else(|| {
             lanes.all.push_mut(Arc::new(Lane::new(context, stream, card))).clone()
         })
     }))
@@ -166,13 +229,16 @@ fn open(process: &Process, stream: Stream, is_it: impl Fn(&Lane) -> bool) -> Opt
 #[cold]
 fn wake(process: &'static Process) {
     extern "C" fn stop(_: *mut c_void) {
-        process::current().inspect(|it| it.meter.edit(|lanes| lanes.has_exited = true));
+        if let Some(Process { meter, .. }) = process::current() {
+            meter.await_sample();
+            meter.edit(|_| meter.has_exited.store(true, SeqCst));
+        }
     }
     if !process.meter.is_parked.swap(false, SeqCst) {
         return;
     }
     if process.meter.edit(|lanes| core::mem::replace(&mut lanes.has_sampler, true)) {
-        return process.meter.alarm.post();
+        return process.meter.alarm.ring();
     }
     os::at_exit(stop);
     if !os::spawn(move || sampler::run(process)) {
@@ -182,17 +248,12 @@ fn wake(process: &'static Process) {
     }
 }
 
-/// Its work runs on, and is still charged.
 pub fn end_stream(stream: Stream, call: impl FnOnce() -> Code) -> Code {
     if let Some(process) = process::current().filter(|_| !stream.is_default()) {
         process.meter.edit(|lanes| {
-            let at_work = lanes.all.iter().find(|lane| lane.stream == stream && !lane.is_settled());
-            let remainder =
-                at_work.filter(|_| lanes.captures.is_empty()).and_then(|it| it.remainder());
-            lanes.all.extend(remainder.map(Arc::new));
+            lanes.all.iter().filter(|lane| lane.stream == stream).for_each(|lane| lane.retire());
+            lanes.captures.retain(|it| *it != stream);
         });
-        process.meter.retire(false, |lane| lane.stream == stream);
-        process.meter.edit(|lanes| lanes.captures.retain(|it| *it != stream));
     }
     call()
 }
@@ -200,22 +261,20 @@ pub fn end_stream(stream: Stream, call: impl FnOnce() -> Code) -> Code {
 /// For a call that may end the primary context of `device`, or else any context. A lane that is
 /// still in use is made again at its next launch.
 pub fn end_contexts(device: Option<Device>, call: impl FnOnce() -> Code) -> Code {
-    let Some(process) = process::current() else { return call() };
-    // The sampler keeps away meanwhile, as it does from a capture.
-    process.meter.edit(|lanes| lanes.captures.push(Stream::NONE));
+    let Some(Process { meter, .. }) = process::current() else { return call() };
+    meter.edit(|lanes| lanes.ending_contexts = lanes.ending_contexts.saturating_add(1));
     let code = call();
     if device.and_then(driver::is_primary_active) != Some(true) {
-        // The events may have ended with the context.
-        process.meter.retire(true, |lane| device.is_none_or(|it| it == lane.card.device));
+        meter.discard(false, |lane| device.is_none_or(|it| it == lane.card.device));
     }
-    forget_capture(process, Stream::NONE);
+    meter.edit(|lanes| lanes.ending_contexts = lanes.ending_contexts.saturating_sub(1));
     code
 }
 
 pub fn begin_capture(stream: Stream, call: impl FnOnce() -> Code) -> Code {
     let Some(process) = process::current() else { return call() };
     process.meter.edit(|lanes| lanes.captures.push(stream));
-    let code = call();
+    let code = pause(stream, call);
     if code != SUCCESS {
         forget_capture(process, stream);
     }

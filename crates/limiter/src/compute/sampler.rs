@@ -1,37 +1,52 @@
 //! The thread that measures device time. It looks at random moments whether the process has work
 //! on each card, which costs a launch nothing and covers graphs like any other work.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use aliquot_usage::activity::State;
+use aliquot_usage::activity::{Activity, Identity, WANTED_WORD};
 
-use super::pace::{self, Gate, WHOLE};
-use crate::ffi::os::MILLISECOND;
-use crate::ffi::{driver, os};
+use super::lane::Found;
+use super::rules::account::{Account, Sample};
+use crate::ffi::driver;
+use crate::ffi::os::{self, KeptFile};
 use crate::process::{Card, Process};
+use crate::time::{MILLISECOND, SECOND};
 
 /// A longer gap means that the process was stopped.
 const LONGEST_GAP: u64 = 250 * MILLISECOND;
 const PARK_AFTER: u64 = 250 * MILLISECOND;
 
+struct Watched {
+    card: &'static Card,
+    account: Account,
+    /// Without it a ceiling still holds, but nothing allows for neighbours.
+    file: KeptFile,
+    activity: Box<Activity>,
+    found: Found,
+}
+
 pub fn run(process: &'static Process) {
     driver::beside_captures(|| {
-        let (meter, mut gates) = (&process.meter, Vec::new());
+        let (meter, mut cards) = (&process.meter, Vec::new());
         let (mut last, mut last_active, mut random) =
             (os::now(), os::now(), process.identity.process);
         loop {
             // From a quarter to three quarters of a millisecond, so as to keep step with no loop.
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             os::sleep(((random >> 32) % (MILLISECOND / 2)).saturating_add(MILLISECOND / 4));
-            let Some(busy) = busy_cards(process, &mut gates) else { return };
             let now = os::now();
+            if !look(process, &mut cards, now) {
+                return;
+            }
             let gap = now.saturating_sub(core::mem::replace(&mut last, now)).min(LONGEST_GAP);
-            for (card, gate) in &mut gates {
-                if settle(process, card, gate, busy.contains(&card.device).then_some(gap), now) {
+            for card in &mut cards {
+                if card.update(process.identity, now, gap) {
                     last_active = now;
                 }
             }
+            meter.samples.fetch_add(1, SeqCst);
             if now.saturating_sub(last_active) > PARK_AFTER {
                 meter.is_parked.store(true, SeqCst);
                 // A launch counts itself and then reads the flag, so one of the two sees the other.
@@ -45,48 +60,51 @@ pub fn run(process: &'static Process) {
     });
 }
 
-/// `None` once the process is exiting. A card that is new gets a gate.
-fn busy_cards(process: &Process, gates: &mut Vec<(&'static Card, Gate)>) -> Option<Vec<i32>> {
-    let (lanes, mut busy) = (process.meter.lanes.lock(), Vec::new());
-    // To ask about a stream that is being captured, or about the legacy one, would spoil the capture.
-    for lane in lanes.all.iter().filter(|_| !lanes.has_exited && lanes.captures.is_empty()) {
-        let device = lane.card.device;
-        if gates.iter().all(|(card, _)| card.device != device) {
-            gates.push((lane.card, Gate::default()));
+/// Returns false once the process is exiting.
+fn look(process: &Process, cards: &mut Vec<Watched>, now: u64) -> bool {
+    let (lanes, has_exited) = (process.meter.lanes.lock(), process.meter.has_exited.load(SeqCst));
+    for lane in lanes.all.iter().filter(|_| !has_exited && lanes.ending_contexts == 0) {
+        let is_its = |it: &Watched| it.card.device == lane.card.device;
+        if !cards.iter().any(is_its) {
+            cards.push(Watched::new(lane.card, process.identity));
         }
-        if !busy.contains(&device) && lane.is_busy() {
-            busy.push(device);
+        let Found { is_busy, has_progressed } = lane.look(now, !lanes.captures.is_empty());
+        for Watched { found, .. } in cards.iter_mut().filter(|it| is_its(it)) {
+            found.is_busy |= is_busy;
+            found.has_progressed |= has_progressed;
         }
     }
-    (!lanes.has_exited).then_some(busy)
+    !has_exited
 }
 
-/// Charges the time that the process was busy, and sets the gate. Returns whether to keep looking.
-fn settle(process: &Process, card: &Card, gate: &mut Gate, busy: Option<u64>, now: u64) -> bool {
-    let throttle = &card.throttle;
-    let state = match busy {
-        Some(_) => State::Busy,
-        None if throttle.waiters.load(Relaxed) > 0 => State::Held,
-        None => State::Idle,
-    };
-    let crowd = throttle.activity.map(|activity| {
-        if state != State::Idle && throttle.share.can_bind() {
-            activity.want_reports(now);
+impl Watched {
+    fn new(card: &'static Card, who: Identity) -> Self {
+        let (account, file) =
+            (Account::new(who, card.gate.terms), KeptFile::new(card.gate.activity.clone()));
+        Self { card, account, file, activity: Box::default(), found: Found::default() }
+    }
+
+    /// Charges what was found, tells the neighbours and sets the gate. Returns whether to keep looking.
+    fn update(&mut self, who: Identity, now: u64, gap: u64) -> bool {
+        let (gate, file) = (&self.card.gate, self.file.get());
+        self.activity.0.fill(0);
+        file.inspect(|it| it.read_words(&mut self.activity.0));
+        let (Found { is_busy, has_progressed }, is_held) =
+            (core::mem::take(&mut self.found), gate.holds_any());
+        let sample =
+            Sample { now, wall_clock: os::wall_clock(), gap, is_busy, has_progressed, is_held };
+        let others = self.activity.others(who, now);
+        let (seat, is_shut) = self.account.update(sample, &others, &self.card.row.deadline);
+        gate.is_shut.store(is_shut, Relaxed);
+        if let Some(file) = file {
+            self.activity
+                .publish(&seat)
+                .iter()
+                .for_each(|(at, words)| file.write_words(*at, words));
+            if gate.has_terms() && self.activity.wanted().abs_diff(now) > SECOND / 2 {
+                file.write_words(WANTED_WORD, &[now]);
+            }
         }
-        activity.expire_want(now);
-        activity.report(process.identity, state, now)
-    });
-    let crowd = crowd.unwrap_or_default();
-    // The card takes turns between the processes that are busy.
-    let used = busy.and_then(|time| time.checked_div(crowd.busy.saturating_add(1))).unwrap_or(0);
-    let rate = throttle.share.rate(crowd.is_contested);
-    let is_shut = gate.is_shut(
-        now,
-        os::wall_clock(),
-        pace::charge(&card.row.deadline, now, used, rate),
-        rate,
-    );
-    throttle.is_paced.store(rate < WHOLE, Relaxed);
-    throttle.is_shut.store(is_shut, Relaxed);
-    state != State::Idle || is_shut
+        is_busy || is_held || is_shut
+    }
 }

@@ -83,6 +83,7 @@ driver! {
         uuid = cuDeviceGetUuid(; [u8; 16]; device: Device);
         attribute = cuDeviceGetAttribute(; c_uint; attribute: c_uint, device: Device);
         limit = cuCtxGetLimit(; u64; limit: c_uint);
+        stream_context = cuStreamGetCtx(stream: Stream; Handle;);
         stream_device = cuStreamGetDevice(stream: Stream; Device;);
         capture_status = cuStreamIsCapturing(stream: Stream; c_uint;);
         current_pool = cuDeviceGetMemPool(; Handle; device: Device);
@@ -95,7 +96,7 @@ driver! {
         freed_address = cuGraphMemFreeNodeGetParams(node: Handle; Handle;);
         create_event = cuEventCreate(; Handle; flags: c_uint);
     }
-    others { cuDevicePrimaryCtxGetState cuGraphGetNodes cuThreadExchangeStreamCaptureMode }
+    others { cuMemGetInfo_v2 cuDevicePrimaryCtxGetState cuGraphGetNodes cuThreadExchangeStreamCaptureMode }
     nvml {
         nvmlInit_v2 nvmlDeviceGetHandleByUUID nvmlDeviceGetUUID
         nvmlDeviceGetComputeRunningProcesses_v2 nvmlDeviceGetComputeRunningProcesses_v3
@@ -113,8 +114,24 @@ pub fn device_of(stream: Stream) -> Option<Device> {
     (!stream.is_default()).then(|| stream_device(stream)).flatten().or_else(device)
 }
 
+/// Runs `work` with `context` as the current one.
+pub fn within<T>(context: Handle, work: impl FnOnce() -> T) -> T {
+    let other = self::context().filter(|it| *it != context).inspect(|_| _ = enter(context));
+    let outcome = work();
+    other.map(enter);
+    outcome
+}
+
 pub fn is_capturing(stream: Stream) -> bool {
     capture_status(stream).is_some_and(|status| status != 0)
+}
+
+/// Of the current context's card.
+pub fn free_memory() -> Option<u64> {
+    let (mut free, mut total) = (0, 0);
+    let code =
+        beside_captures(|| call!(cuMemGetInfo_v2(&mut free => &mut u64, &mut total => &mut u64)));
+    (code == Some(SUCCESS)).then_some(free)
 }
 
 pub fn is_primary_active(device: Device) -> Option<bool> {
@@ -153,7 +170,8 @@ pub fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
 /// As with [`look_up_all`], no lock may be held.
 pub fn nvml_card(id: &str) -> Option<Handle> {
     let (id, mut card) = (CString::new(id).ok()?, 0);
-    symbols::nvmlInit_v2.needed()?;
+    symbols::nvmlInit_v2.needed(true)?;
+    NVML.settle();
     symbols::OF_NVML.iter().for_each(|symbol| _ = symbol.loaded());
     call!(nvmlInit_v2()).filter(|code| *code == SUCCESS)?;
     let code =

@@ -3,10 +3,14 @@
 
 mod dlsym;
 pub mod driver;
+pub mod elf;
 mod hooks;
+pub mod kfd;
 mod libc;
+mod namesakes;
 pub mod os;
 mod runtime;
 mod symbol;
 pub mod sync;
+mod system;
 pub mod types;

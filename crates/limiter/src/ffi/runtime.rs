@@ -6,7 +6,7 @@ use core::ffi::{CStr, c_char};
 use core::ptr;
 use core::sync::atomic::{AtomicPtr, Ordering};
 
-use super::{libc, os};
+use super::{libc, os, system};
 
 struct Malloc;
 
@@ -43,10 +43,23 @@ static NAMED_LIMITS: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 #[cfg(preloaded)]
 #[used]
 #[unsafe(link_section = ".init_array")]
-static AT_START: extern "C" fn() = remember_limits;
+static AT_START: extern "C" fn() = at_start;
+
+extern "C" fn at_start() {
+    remember_limits();
+    // Their first call may come from a signal handler, where no lookup is safe.
+    _ = (system::next_ioctl(), system::next_fopen(), system::next_fopen64());
+}
+
+/// GCC's AddressSanitizer would end a program in which another library is loaded before it. That
+/// guards its hooks of `malloc`, which the limiter leaves alone.
+#[cfg_attr(preloaded, unsafe(no_mangle))]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
 
 /// A program may clear its environment before it first calls the driver.
-extern "C" fn remember_limits() {
+fn remember_limits() {
     let Ok(name) = CString::new(aliquot_usage::LIMITS_VARIABLE) else { return };
     // SAFETY: the name is a C string, and so is the value unless it is null.
     unsafe {

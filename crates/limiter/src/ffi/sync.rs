@@ -6,9 +6,10 @@ use core::ffi::{c_uint, c_void};
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, Ordering};
+use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
 use super::libc::{self, Opaque};
+use super::system;
 
 #[derive(Default)]
 pub struct Mutex<T> {
@@ -79,27 +80,22 @@ impl<T: Sync> Lazy<T> {
     }
 }
 
-pub struct Semaphore(Box<UnsafeCell<Opaque>>);
+/// One thread sleeps on it until another rings it.
+#[derive(Default)]
+pub struct Alarm(AtomicU32);
 
-// SAFETY: a semaphore is made to be shared.
-unsafe impl Sync for Semaphore {}
-
-impl Semaphore {
-    pub fn new() -> Self {
-        let raw = Box::<UnsafeCell<Opaque>>::default();
-        // SAFETY: there is room for one, and the box keeps it in place.
-        unsafe { libc::sem_init(raw.get(), 0, 0) };
-        Self(raw)
-    }
-
+impl Alarm {
     pub fn wait(&self) {
-        // SAFETY: it was initialised.
-        unsafe { libc::sem_wait(self.0.get()) };
+        while self.0.swap(0, Ordering::SeqCst) == 0 {
+            // SAFETY: the word is live, and there is no timeout.
+            unsafe { libc::syscall(libc::SYS_FUTEX, &self.0, libc::FUTEX_WAIT_PRIVATE, 0, 0usize) };
+        }
     }
 
-    pub fn post(&self) {
-        // SAFETY: it was initialised.
-        unsafe { libc::sem_post(self.0.get()) };
+    pub fn ring(&self) {
+        self.0.store(1, Ordering::SeqCst);
+        // SAFETY: the word is live.
+        unsafe { libc::syscall(libc::SYS_FUTEX, &self.0, libc::FUTEX_WAKE_PRIVATE, 1) };
     }
 }
 
@@ -113,18 +109,19 @@ impl<T: Default> PerThread<T> {
             drop(unsafe { Box::from_raw(value.cast::<T>()) });
         }
         let mut key = 0;
-        // SAFETY: the destructor matches the values.
-        (unsafe { libc::pthread_key_create(&mut key, release::<T>) } == 0)
+        system::pthread_getspecific().zip(system::pthread_setspecific())?;
+        (system::pthread_key_create()?(&mut key, release::<T>) == 0)
             .then_some(Self(key, PhantomData))
     }
 
-    pub fn with<R>(&self, work: impl FnOnce(&T) -> R) -> R {
+    #[inline]
+    pub fn with<R>(&self, work: impl FnOnce(&T) -> Option<R>) -> Option<R> {
         // SAFETY: the key is live, and its value is this thread's box, which outlasts the call.
         work(unsafe {
-            let mut value = libc::pthread_getspecific(self.0);
+            let mut value = system::pthread_getspecific()?(self.0);
             if value.is_null() {
                 value = Box::into_raw(Box::<T>::default()).cast();
-                libc::pthread_setspecific(self.0, value);
+                system::pthread_setspecific()?(self.0, value);
             }
             &*value.cast::<T>()
         })

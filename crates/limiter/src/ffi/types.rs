@@ -7,6 +7,7 @@ pub type Code = c_uint;
 pub const SUCCESS: Code = 0;
 pub const OUT_OF_MEMORY: Code = 2;
 pub const NOT_READY: Code = 600;
+pub const NOT_PERMITTED: Code = 800;
 
 /// A card's ordinal in this process, which says nothing of which card it is.
 pub type Device = c_int;
@@ -18,9 +19,14 @@ pub type Handle = u64;
 /// for it as it does to the driver. Null is the driver's to refuse.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Ptr<T>(*mut T);
+pub struct Ptr<T>(pub(super) *mut T);
 
 impl<T: Copy> Ptr<T> {
+    /// For an array that has that many before it.
+    pub fn nth(self, at: usize) -> Option<T> {
+        Self(if self.0.is_null() { self.0 } else { self.0.wrapping_add(at) }).get()
+    }
+
     pub fn get(self) -> Option<T> {
         // SAFETY: see the type.
         (!self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })
@@ -141,8 +147,17 @@ pub struct AllocationNode {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct LaunchConfig {
-    shape: [c_uint; 7],
+    pub shape: [c_uint; 7],
     pub stream: Stream,
+}
+
+/// `CUDA_LAUNCH_PARAMS`
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Launch {
+    pub function: Handle,
+    pub config: LaunchConfig,
+    arguments: u64,
 }
 
 #[derive(Clone, Copy)]

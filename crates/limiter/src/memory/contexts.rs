@@ -129,5 +129,21 @@ pub fn load_module(out: Ptr<Handle>, call: Call<impl Fn() -> Code>) -> Code {
 
 pub fn unload_module(call: Call<impl Fn() -> Code>) -> Code {
     let Some(capped) = Capped::of(driver::device()) else { return call.run() };
-    after(|| call.run(), |ledger, _| capped.audit(ledger))
+    let before = driver::free_memory();
+    after(
+        || call.run(),
+        |ledger, _| {
+            let rise = before
+                .zip(driver::free_memory())
+                .map_or(u64::MAX, |(before, after)| after.saturating_sub(before));
+            let account = ledger.account(capped.card);
+            // A sibling may be waiting for what an audit has counted.
+            let was_counted = rise > account.suspected;
+            (account.suspected, account.audited_at_held) =
+                (account.suspected.saturating_sub(rise), None);
+            if was_counted {
+                capped.audit(ledger);
+            }
+        },
+    )
 }

@@ -10,8 +10,11 @@ use super::pools::{Home, Pool};
 use crate::ffi::types::{Device, Handle, NvmlProcess};
 use crate::ffi::{driver, os};
 use crate::process::Card;
+use crate::time::{MILLISECOND, SECOND};
 
-const AUDIT_PERIOD: u64 = 250 * os::MILLISECOND;
+/// An audit is good for this many times as long as it took, within these bounds.
+const THRIFT: u64 = 200;
+const GOOD_FOR: (u64, u64) = (250 * MILLISECOND, 5 * SECOND);
 
 #[derive(Default)]
 pub struct Ledger {
@@ -27,13 +30,19 @@ pub struct Account {
     /// Set aside for calls that have not returned.
     pub pending: u64,
     pub unseen: Unseen,
+    /// What may have come to that since the last audit.
+    pub suspected: u64,
+    /// What the process held before it could size itself to its share.
+    pub overhead: Option<u64>,
     /// What each holds of the card, whether or not it is handed out.
     pub pools: BTreeMap<Pool, u64>,
     /// Each with the estimate of its size.
     pub contexts: BTreeMap<Handle, u64>,
     pub primary: Option<Handle>,
-    audited_at: u64,
+    audited_until: u64,
     audited_up_to: u64,
+    /// What it held after the last audit, unless it may have shrunk unseen since.
+    pub audited_at_held: Option<u64>,
 }
 
 impl Account {
@@ -61,7 +70,10 @@ impl Ledger {
             pools: BTreeMap::new(),
             contexts: BTreeMap::new(),
             primary: None,
-            audited_at: 0,
+            suspected: 0,
+            overhead: None,
+            audited_until: 0,
+            audited_at_held: None,
             audited_up_to: 0,
         })
     }
@@ -72,7 +84,8 @@ impl Ledger {
 
     pub fn held(&self, card: &Card) -> u64 {
         let (totals, account) = (self.books.totals(card.device), self.accounts.get(&card.device));
-        let others = account.map_or([0; 3], |it| [it.pending, it.unseen.bytes, it.in_pools()]);
+        let others =
+            account.map_or([0; 4], |it| [it.pending, it.unseen.bytes, it.suspected, it.in_pools()]);
         others.into_iter().chain([totals.on_card, totals.managed]).fold(0, u64::saturating_add)
     }
 
@@ -86,17 +99,22 @@ impl Ledger {
         self.accounts.values_mut().for_each(Account::read_pools);
     }
 
-    /// NVML is slow, so it is asked only now and then, and for each hundredth of the cap by which
-    /// the process grows.
-    pub fn is_audit_due(&mut self, card: &'static Card, more: u64, cap: u64) -> bool {
+    /// NVML is slow, so it is asked only now and then, and for each `step` by which the process grows.
+    pub fn is_audit_due(&mut self, card: &'static Card, more: u64, step: u64) -> bool {
         let wanted = self.held(card).saturating_add(more);
         let account = self.account(card);
-        let is_due = wanted > account.audited_up_to
-            || os::now().saturating_sub(account.audited_at) > AUDIT_PERIOD;
+        let is_due = wanted > account.audited_up_to || os::now() > account.audited_until;
         if is_due {
-            account.audited_up_to = wanted.saturating_add(cap / 100);
+            account.audited_up_to = wanted.saturating_add(step);
         }
         is_due
+    }
+
+    /// Whether another would find the same.
+    pub fn is_audit_current(&mut self, card: &'static Card) -> bool {
+        let held = self.held(card);
+        let account = self.account(card);
+        account.audited_at_held == Some(held) && os::now() <= account.audited_until
     }
 
     /// `is_changing` says, once NVML has answered, whether another thread is in the driver.
@@ -104,12 +122,16 @@ impl Ledger {
         let on_card = self.books.totals(card.device).on_card;
         let account = self.account(card);
         account.read_pools();
-        account.audited_at = os::now();
+        let began = os::now();
         if let Some(processes) =
             (!account.contexts.is_empty()).then(|| account.processes()).flatten()
         {
             let booked = on_card.saturating_add(account.in_pools()).saturating_add(account.pending);
             account.unseen.update(&processes, booked, is_changing());
         }
+        let good_for =
+            os::now().saturating_sub(began).saturating_mul(THRIFT).clamp(GOOD_FOR.0, GOOD_FOR.1);
+        (account.suspected, account.audited_until) = (0, began.saturating_add(good_for));
+        self.account(card).audited_at_held = Some(self.held(card));
     }
 }

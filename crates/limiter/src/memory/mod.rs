@@ -19,15 +19,11 @@ use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use books::Serial;
 use ledger::Ledger;
 
-use crate::ffi::os::SECOND;
 use crate::ffi::sync::Mutex;
 use crate::ffi::types::{Call, Code, Device, OUT_OF_MEMORY, SUCCESS};
 use crate::ffi::{driver, os};
 use crate::process::{self, Card, Process};
-
-/// A refusal can come of a race with a sibling, which then backs out too.
-const TRIES: u64 = 3;
-const PAUSE: u64 = 200_000;
+use crate::time::SECOND;
 
 /// However slow NVML is, a running program spends about a thousandth of its time on audits.
 const AUDIT_THRIFT: u64 = 1000;
@@ -39,7 +35,6 @@ pub struct Memory {
     in_flight: AtomicUsize,
     /// Whether anything was ever taken from a pool, or a graph ever allocated.
     has_pools: AtomicBool,
-    has_explained: AtomicBool,
     next_audit: AtomicU64,
 }
 
@@ -104,8 +99,8 @@ impl Capped {
         if bytes == 0 {
             return true;
         }
-        if ledger.is_audit_due(self.card, bytes, self.cap) {
-            self.audit(ledger);
+        if self.card.row.used().saturating_add(bytes) <= self.cap {
+            self.audit_if_due(ledger, bytes);
         }
         let fits = self.card.row.raise(self.process.slot, ledger.held(self.card), bytes, self.cap);
         if fits {
@@ -117,18 +112,18 @@ impl Capped {
 
     /// Gives up on `attempt` only when all that can be won back is.
     fn persist(self, attempt: impl Fn(&mut Ledger) -> bool) -> bool {
-        let again = |round: u64| {
-            os::sleep(
-                round.saturating_mul((self.process.identity.process % PAUSE).saturating_add(PAUSE)),
-            );
-            self.process.reap(self.card.row);
+        let again = || {
             edit(self.process, |ledger| {
                 ledger.account(self.card).pools.keys().for_each(|pool| pool.trim());
-                self.audit(ledger);
+                ledger.read_pools();
+                if !ledger.is_audit_current(self.card) {
+                    self.audit(ledger);
+                }
+                ledger.publish(self.process.slot);
                 attempt(ledger)
             })
         };
-        edit(self.process, &attempt) || (0..TRIES).any(again)
+        edit(self.process, &attempt) || self.process.try_again(self.card.row, again)
     }
 
     fn audit(self, ledger: &mut Ledger) {
@@ -136,16 +131,20 @@ impl Capped {
         ledger.publish(self.process.slot);
     }
 
-    /// A program's own message would blame the card, so the first refusal says what happened.
-    fn refuse(self, bytes: u64) -> Code {
-        if !self.process.memory.has_explained.swap(true, Relaxed) {
-            let [more, used, cap] =
-                [bytes, self.card.row.used(), self.cap].map(|bytes| bytes.div_ceil(1 << 20));
-            let card = &self.card.id;
-            os::warn(format_args!(
-                "{more} MiB more of {card} is refused, as {used} MiB of the cap of {cap} MiB is in use"
-            ));
+    /// Before the process grows by `more`.
+    fn audit_if_due(self, ledger: &mut Ledger, more: u64) {
+        let room = self.cap.saturating_sub(self.card.row.used());
+        if ledger.is_audit_due(self.card, more, (room / 8).max(self.cap / 100)) {
+            self.audit(ledger);
         }
+    }
+
+    fn is_near_cap(self) -> bool {
+        self.cap.saturating_sub(self.card.row.used()) < self.cap / 50
+    }
+
+    fn refuse(self, bytes: u64) -> Code {
+        self.process.explain_refusal(&self.card.id, bytes, self.card.row, self.cap);
         OUT_OF_MEMORY
     }
 }
@@ -183,14 +182,27 @@ fn after(call: impl FnOnce() -> Code, book: impl FnOnce(&mut Ledger, Serial)) ->
     })
 }
 
-/// For a call whose cost only NVML shows.
+/// For a call whose cost only NVML shows. Until that is next asked, the fall in the card's free
+/// memory stands for it.
 fn unseen_growth(call: impl FnOnce() -> Code, undo: impl FnOnce()) -> Code {
     let Some(capped) = Capped::of(driver::device()) else { return call() };
     let undo = || {
         undo();
         edit(capped.process, |ledger| capped.audit(ledger));
     };
-    capped.take_on_trial(0, call, |ledger| capped.audit(ledger), undo)
+    let before = driver::free_memory();
+    let book = |ledger: &mut Ledger| {
+        let fall =
+            before.zip(driver::free_memory()).map(|(before, after)| before.saturating_sub(after));
+        let account = ledger.account(capped.card);
+        account.suspected = account.suspected.saturating_add(fall.unwrap_or(0));
+        ledger.publish(capped.process.slot);
+        match fall.is_none() || capped.is_near_cap() {
+            true => capped.audit(ledger),
+            false => capped.audit_if_due(ledger, 0),
+        }
+    };
+    capped.take_on_trial(0, call, book, undo)
 }
 
 /// A program that has stopped allocating can still grow, as a launch loads code and widens stacks.

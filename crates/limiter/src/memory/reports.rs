@@ -1,9 +1,12 @@
 //! What a program is told of the card's memory, so that it sizes itself to its share.
 
 use super::{Capped, edit};
-use crate::ffi::driver;
 use crate::ffi::types::{Call, Code, Device, Handle, NvmlMemory, NvmlMemory2, Ptr, SUCCESS};
+use crate::ffi::{driver, elf};
 use crate::process;
+
+/// More than NCCL's buffers were seen to take.
+const MOST_FOR_NCCL: u64 = 2 << 30;
 
 /// Under overcommit the card can have less free than the share.
 fn as_share(real: NvmlMemory, cap: u64, used: u64) -> NvmlMemory {
@@ -11,19 +14,36 @@ fn as_share(real: NvmlMemory, cap: u64, used: u64) -> NvmlMemory {
     NvmlMemory { total, free: total.saturating_sub(used).min(real.free), used: used.min(total) }
 }
 
+/// On a whole card a context is too small to matter, so vLLM demands that nearly all of the total is
+/// free as it starts. The total therefore leaves out what the process could not help holding when
+/// it first asked: its context, and with NCCL its first allocations.
 pub fn free_and_total(free: Ptr<u64>, total: Ptr<u64>, call: Call<impl Fn() -> Code>) -> Code {
     let code = call.run();
     let Some(capped) = Capped::of(driver::device()).filter(|_| code == SUCCESS) else {
         return code;
     };
     capped.process.reap(capped.card.row);
-    edit(capped.process, |ledger| capped.audit(ledger));
+    let is_first = edit(capped.process, |ledger| ledger.account(capped.card).overhead.is_none());
+    let of_buffers = if is_first && elf::is_loaded(c"libnccl.so.2") { MOST_FOR_NCCL } else { 0 };
+    let overhead = edit(capped.process, |ledger| {
+        ledger.read_pools();
+        match is_first || capped.is_near_cap() {
+            true => capped.audit(ledger),
+            false => capped.audit_if_due(ledger, 0),
+        }
+        let held = ledger.held(capped.card);
+        let account = ledger.account(capped.card);
+        let unseen = account.unseen.bytes;
+        let at_first = if held.saturating_sub(unseen) <= of_buffers { held } else { unseen };
+        *account.overhead.insert(account.overhead.unwrap_or(at_first).min(held))
+    });
     let real = NvmlMemory {
         total: total.get().unwrap_or(u64::MAX),
         free: free.get().unwrap_or(0),
         used: 0,
     };
-    let share = as_share(real, capped.cap, capped.card.row.used());
+    let [cap, used] = [capped.cap, capped.card.row.used()].map(|it| it.saturating_sub(overhead));
+    let share = as_share(real, cap, used);
     free.set(share.free);
     total.set(share.total);
     code

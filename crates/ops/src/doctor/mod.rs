@@ -5,9 +5,10 @@ mod install;
 mod nodes;
 mod peers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_core::finding::{Finding, Severity};
+use aliquot_core::status::Enforcer;
 pub use evidence::Evidence;
 use serde::Serialize;
 
@@ -21,6 +22,35 @@ pub struct Diagnosis {
     pub findings: Vec<Located>,
     /// What could not be looked at, and why.
     pub unchecked: Vec<String>,
+    pub shares: Vec<Shares>,
+}
+
+/// The running containers that are held to their shares in one way.
+#[derive(Debug, Serialize)]
+pub struct Shares {
+    #[serde(rename = "heldBy")]
+    pub held_by: Vec<Enforcer>,
+    pub containers: usize,
+    pub nodes: Vec<String>,
+}
+
+fn shares(evidence: &Evidence) -> Vec<Shares> {
+    let mut all = BTreeMap::<_, (usize, BTreeSet<_>)>::new();
+    for (node, status) in
+        evidence.statuses.iter().filter_map(|(node, it)| Some((node, it.as_ref().ok()?)))
+    {
+        for held_by in status.held_by.values().flat_map(BTreeMap::values) {
+            let (containers, nodes) = all.entry(held_by.clone()).or_default();
+            *containers += 1;
+            nodes.insert(node.to_string());
+        }
+    }
+    let shares = |(held_by, (containers, nodes))| Shares {
+        held_by,
+        containers,
+        nodes: Vec::from_iter(nodes),
+    };
+    all.into_iter().map(shares).collect()
 }
 
 #[derive(Debug, Serialize)]
@@ -36,7 +66,7 @@ impl Diagnosis {
         findings.sort();
         findings.dedup();
         let findings = findings.into_iter().map(|finding| Located { finding, nodes: Vec::new() });
-        Self { findings: findings.collect(), unchecked: Vec::new() }
+        Self { findings: findings.collect(), ..Self::default() }
     }
 
     pub fn count(&self, severity: Severity) -> usize {
@@ -91,5 +121,9 @@ pub fn diagnose(snapshot: &Snapshot, rules: &Rules, evidence: &Evidence) -> Diag
             true => format!("{what}: {cause}"),
             false => format!("{what} of {}: {cause}", abridged(&nodes, 3)),
         });
-    Diagnosis { findings: findings.collect(), unchecked: unchecked.collect() }
+    Diagnosis {
+        findings: findings.collect(),
+        unchecked: unchecked.collect(),
+        shares: shares(evidence),
+    }
 }

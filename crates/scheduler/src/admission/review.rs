@@ -1,5 +1,6 @@
 //! Decides what happens to a GPU pod, a workload that makes them or their quota, at `kubectl apply`.
 
+use aliquot_cluster::TASK_PRIORITY;
 use aliquot_cluster::spec::{self, PodReading};
 use aliquot_cluster::{mistakes, quota, workload};
 use aliquot_core::assignment::Assignment;
@@ -18,8 +19,6 @@ use crate::Config;
 
 /// The scheduler names that express no choice of a pod's author.
 const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
-
-const TASK_PRIORITY: &str = "CUDA_TASK_PRIORITY";
 
 pub fn review(
     request: &AdmissionRequest<DynamicObject>,

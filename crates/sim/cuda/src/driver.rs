@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, PoisonError};
 
 use crate::cards::{self, Cards, Holding, Process};
-use crate::{facts, graphs, memory, work};
+use crate::{capture, facts, graphs, memory, streams};
 
 pub type Answer<T = ()> = Result<T, u32>;
 pub const INVALID_VALUE: u32 = 1;
@@ -54,7 +54,8 @@ pub struct Driver {
     last_handle: u64,
     pub contexts: HashMap<u64, Context>,
     pub memory: memory::Memory,
-    pub work: work::Work,
+    pub streams: streams::Streams,
+    pub captures: capture::Captures,
     pub graphs: graphs::Graphs,
 }
 
@@ -75,7 +76,7 @@ fn start() -> Option<Driver> {
     let order: Vec<usize> = chosen.unwrap_or_else(|| (0..cards::MAX_CARDS).collect());
     let sized = |card| Some((card, facts::get(&format!("gpus/{card}/memory_total_bytes"))?));
     let own = cards.join()?;
-    let (last_handle, contexts, memory, work, graphs) = Default::default();
+    let (last_handle, contexts, memory, streams, captures, graphs) = Default::default();
     Some(Driver {
         cards,
         own,
@@ -83,7 +84,8 @@ fn start() -> Option<Driver> {
         last_handle,
         contexts,
         memory,
-        work,
+        streams,
+        captures,
         graphs,
     })
 }
@@ -135,7 +137,7 @@ impl Driver {
 
     fn end(&mut self, context: u64) -> Answer {
         self.free_all_of(context);
-        self.work.end_context(context);
+        self.streams.end_context(context);
         self.contexts.remove(&context).map(drop).ok_or(INVALID_CONTEXT)
     }
 

@@ -1,6 +1,6 @@
 //! A stand-in for `libcuda.so.1`. It exports every symbol of the real lookup table, and simulates
 //! memory, time slices and capture for a few. Nothing is computed: a kernel's handle is its length
-//! in nanoseconds, and a module's image begins with its size.
+//! in nanoseconds, or all ones for a collective, and a module's image begins with its size.
 //!
 //! Every function trusts its caller's pointers as the real one does. A stream or event that was
 //! destroyed ends the process, as it may with the real one.
@@ -24,8 +24,10 @@ macro_rules! calls {
     };
 }
 
+mod capture;
 mod driver;
 mod graphs;
 mod lookup;
 mod memory;
+mod streams;
 mod work;

@@ -135,7 +135,7 @@ impl Driver {
 
     fn allocate_on(&mut self, stream: u64, pool: Option<u64>, bytes: u64) -> Answer<u64> {
         let (device, address) = (self.current()?, self.handle());
-        if !self.work.capture(stream, Node::Allocation { device, address, bytes }) {
+        if !self.captures.add(stream, Node::Allocation { device, address, bytes }) {
             self.draw(pool.unwrap_or(default_pool(device)), address, bytes)?;
         }
         Ok(address)
@@ -174,7 +174,7 @@ calls! {
     [cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz] (out: Ptr<u64>, bytes: u64, pool: u64, stream: u64)
         => with(|it| out.set(it.allocate_on(stream, Some(pool), bytes)?));
     [cuMemFreeAsync cuMemFreeAsync_ptsz] (address: u64, stream: u64)
-        => with(|it| if it.work.capture(stream, Node::Free(address)) { Ok(()) } else { it.release(address) });
+        => with(|it| if it.captures.add(stream, Node::Free(address)) { Ok(()) } else { it.release(address) });
     [cuDeviceGetDefaultMemPool cuDeviceGetMemPool] (out: Ptr<u64>, ordinal: u32) => out.set(default_pool(ordinal as usize));
     [cuMemPoolCreate] (out: Ptr<u64>, placing: Ptr<Placing>) => with(|it| {
         let handle = it.handle();
@@ -190,7 +190,7 @@ calls! {
     [cuMemPoolTrimTo] (pool: u64, kept: u64) => with(|it| it.trim(pool, kept));
     [cuMemPoolSetAttribute] (pool: u64, _threshold: u32, kept: Ptr<u64>) => with(|it| kept.get().map(|kept| it.pool(pool).kept = kept));
     [cuMemPoolGetAttribute] (pool: u64, attribute: u32, out: Ptr<u64>) => with(|it| {
-        it.work.disturb(None);
+        it.captures.disturb(None);
         match attribute {
             5 => out.set(it.pool(pool).reserved),
             7 => out.set(it.pool(pool).used),

@@ -24,12 +24,14 @@ pub struct Holding {
     /// Nanoseconds of work, from the process's start.
     pub queued: AtomicU64,
     pub done: AtomicU64,
+    /// How many of its collectives wait on the card. They take turns like any kernel, and do no work.
+    pub spinning: AtomicU64,
 }
 
 #[repr(C)]
 pub struct Process {
     pub pid: AtomicU64,
-    /// How many kernels it has launched that wait for their like in another process.
+    /// How many collectives it has reached.
     pub arrivals: AtomicU64,
     pub on: [Holding; MAX_CARDS],
 }
@@ -91,7 +93,8 @@ impl Cards {
     pub fn join(&self) -> Option<&'static Process> {
         let slot = (0..MAX_PROCESSES).find(|slot| self.lock(SET_LOCK, LOCKED, *slot).is_some())?;
         let process = &self.shared.processes[slot];
-        let words = process.on.iter().flat_map(|it| [&it.bytes, &it.queued, &it.done]);
+        let words =
+            process.on.iter().flat_map(|it| [&it.bytes, &it.queued, &it.done, &it.spinning]);
         words.chain([&process.arrivals]).for_each(|word| word.store(0, SeqCst));
         // NVML gives ids of the host, which are unique and which a container does not know.
         process.pid.store(5_000_000 + self.shared.joined.fetch_add(1, SeqCst), SeqCst);

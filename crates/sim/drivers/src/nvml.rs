@@ -1,8 +1,10 @@
 //! NVML.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use crate::{cards, facts};
 
@@ -20,7 +22,7 @@ const GPU_IS_LOST: Code = 15;
 
 /// A card, or one of its MIG devices, which also stands for that device's GPU and compute instance.
 #[repr(transparent)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Handle(usize);
 
 impl Handle {
@@ -286,8 +288,59 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
     count: *mut c_uint,
     out: *mut Process,
 ) -> Code {
+    PROCESS_LISTS.fetch_add(1, Ordering::SeqCst);
+    let time = device.fact("process_list_microseconds").unwrap_or(0);
+    std::thread::sleep(std::time::Duration::from_micros(time));
     // SAFETY: the caller passes a count, and room for that many processes.
     unsafe { put_all(out, count, processes(device).collect()) }
+}
+
+static PROCESS_LISTS: AtomicU64 = AtomicU64::new(0);
+
+/// Not in the real library: how often this process has asked for that list.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlSimProcessLists(out: *mut u64) -> Code {
+    // SAFETY: the caller passes room for the count.
+    unsafe { put(out, Ok(PROCESS_LISTS.load(Ordering::SeqCst))) }
+}
+
+/// A cgroup's directory, and its soft and hard limits. The getter also gives what it uses.
+#[repr(C)]
+pub struct MemoryLimits(*const c_char, u64, u64);
+
+/// They are only remembered. As in driver 615, the directory must be a cgroup's.
+static MEMORY_LIMITS: Mutex<Vec<(Handle, PathBuf, u64)>> = Mutex::new(Vec::new());
+
+unsafe fn cgroup(device: Handle, limits: &MemoryLimits) -> Result<PathBuf, Code> {
+    device.fact::<bool>("cgroup_limits").ok().filter(|it| *it).ok_or(NOT_SUPPORTED)?;
+    // SAFETY: the caller passes a string.
+    let path = PathBuf::from(&*unsafe { CStr::from_ptr(limits.0) }.to_string_lossy());
+    path.join("cgroup.controllers").exists().then_some(path).ok_or(INVALID_ARGUMENT)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(
+    device: Handle,
+    limits: &MemoryLimits,
+) -> Code {
+    let mut all = MEMORY_LIMITS.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: the caller's pointer, passed on.
+    unsafe { cgroup(device, limits) }
+        .map(|path| all.push((device, path, limits.2)))
+        .err()
+        .unwrap_or(SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetMemoryLimits_v1(
+    device: Handle,
+    limits: &mut MemoryLimits,
+) -> Code {
+    let all = MEMORY_LIMITS.lock().unwrap_or_else(PoisonError::into_inner);
+    let hard =
+        |path| all.iter().rfind(|it| it.0 == device && it.1 == path).map_or(u64::MAX, |it| it.2);
+    // SAFETY: the caller's pointer, passed on.
+    unsafe { cgroup(device, limits) }.map(|path| limits.2 = hard(path)).err().unwrap_or(SUCCESS)
 }
 
 unsafe fn put_all<T>(out: *mut T, count: *mut c_uint, all: Vec<T>) -> Code {

@@ -85,14 +85,15 @@ pub fn check_use(
     tenants: &Tenants,
     survey: &Survey,
 ) -> Result<(), Refused> {
-    let has = |claim: &Allocation, is_meant: &dyn Fn(Share, &Gpu) -> bool| {
+    let is_capped = |claim: &Allocation| {
         let gpu = |id: &DeviceId| survey.gpus.iter().find(|gpu| gpu.device.id == *id);
-        claim.grants(None).iter().any(|it| gpu(&it.id).is_some_and(|gpu| is_meant(it.share, gpu)))
+        claim
+            .grants(None)
+            .iter()
+            .any(|it| gpu(&it.id).is_some_and(|gpu| it.share.needs_limiter(&gpu.device)))
     };
-    let is_capped =
-        |share: Share, gpu: &Gpu| share.needs_limiter(&gpu.device) || is_masked(share, gpu);
     let uses = claim::uses_of(pod, claim);
-    if has(claim, &|share, gpu| share.needs_limiter(&gpu.device)) {
+    if is_capped(claim) {
         can_load_limiter(pod, survey)?;
     }
     for Use { container, .. } in &uses {
@@ -105,7 +106,7 @@ pub fn check_use(
         let others = tenants.claims.iter().map(|(_, it)| it).filter(|it| it.name != claim.name);
         let mut others =
             others.filter(|it| claim::uses_of(pod, it).iter().any(|it| it.container == *container));
-        if others.any(|other| has(other, &is_capped) || has(claim, &is_capped)) {
+        if others.any(|other| is_capped(other) || is_capped(claim)) {
             return Err(Withheld::from(Tangle::Claims(container.to_string())).into());
         }
     }
@@ -141,6 +142,6 @@ pub fn delivery(
     if has_mask {
         delivery.edits.device_nodes.extend(delivery.parts.concat());
     }
-    delivery.must_be_alone = has_mask || delivery.has_limiter;
+    delivery.must_be_alone = delivery.has_limiter;
     Ok(delivery)
 }
