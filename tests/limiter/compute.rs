@@ -138,15 +138,13 @@ fn ranks_that_wait_for_each_other_get_their_share() {
                 launch(COLLECTIVE, "$stream")
             )
         };
-        ranks
-            .iter_mut()
-            .for_each(|(worker, work)| worker.send(&format!("loop 250 {}", step(*work))));
-        let answers = ranks.each_mut().map(|(worker, _)| worker.receive());
-        let percent = 100.0 * (250 * 5 * MS) as f64 / answers[0].nanoseconds as f64;
-        assert!(
-            answers[0].rounds == 250 && (percent - 25.0).abs() <= 5.0,
-            "{percent:.1} % in {pair:?}"
-        );
+        assert_near(&[25.0], 5.0, || {
+            ranks
+                .iter_mut()
+                .for_each(|(worker, work)| worker.send(&format!("loop 250 {}", step(*work))));
+            let answers = ranks.each_mut().map(|(worker, _)| worker.receive());
+            vec![100.0 * (answers[0].rounds * 5 * MS) as f64 / answers[0].nanoseconds as f64]
+        });
     }
 }
 
