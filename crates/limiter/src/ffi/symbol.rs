@@ -22,9 +22,11 @@ pub static CUDA: Library = Library::new(c"libcuda.so.1");
 pub static NVML: Library = Library::new(c"libnvidia-ml.so.1");
 
 fn open(path: *const c_char, flags: c_int) -> Option<*mut c_void> {
-    // SAFETY: the path is a C string, unless it is null.
-    (!path.is_null())
-        .then(|| quietly(unsafe { system::dlopen()?(path, libc::RTLD_LAZY | flags) }))?
+    if path.is_null() {
+        return None;
+    }
+    // SAFETY: the path is a C string.
+    quietly(unsafe { system::dlopen()?(path, libc::RTLD_LAZY | flags) })
 }
 
 impl Library {
