@@ -117,7 +117,7 @@ fn the_examples_run_and_instances_and_partitions_are_devices() {
     let expected = [
         "8192 computeThousandths=300",
         "8192 computeThousandths=300",
-        "16384 computeThousandths=250 computeUnits=0-25",
+        "16384 computeThousandths=250 computeUnits=0-25 kfdId=1",
         "40960 computeThousandths=1000",
     ];
     for (pod, amounts) in all.iter().zip(expected) {
