@@ -1,4 +1,4 @@
-# 8000 MiB and 30 % of one card. Memory is a count of MiB, with no unit.
+# 8000 MiB and 30 % of one GPU. Memory is a number of MiB, with no unit.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-# A fifth of whichever card each replica lands on. The count may be left out.
+# Each replica gets a fifth of whichever card it lands on. nvidia.com/gpu defaults to 1.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

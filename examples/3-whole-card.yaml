@@ -1,4 +1,4 @@
-# A count with no amounts is a whole card, and nobody joins it.
+# With no memory or compute given, the pod gets a whole GPU to itself.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,5 @@
-# The two never run at once, so the pod books 8000 MiB, not 14000. The proxy gets no GPU.
+# warm-up and server never run at the same time, so the pod books 8000 MiB, not 14000.
+# proxy gets no GPU.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-# Part of an AMD card. Without gpucores it would keep the card to itself.
+# Part of an AMD GPU. Without gpucores, the pod would book all of the compute.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,5 @@
-# After the other examples no card has this much left, so it waits, and its event says why.
+# After the other examples, no card has this much memory left. The pod stays pending, and its
+# event says why.
 apiVersion: v1
 kind: Pod
 metadata:

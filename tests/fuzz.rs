@@ -4,16 +4,11 @@
 
 use std::{env, fs, panic};
 
+use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::view::NodeView;
-use aliquot_core::dialect::Dialects;
-use aliquot_core::faults::FaultLog;
-use aliquot_core::placement::{Policy, Weights};
-use aliquot_core::profile::Profile;
-use aliquot_core::quantity::Quantity;
-use aliquot_core::record::Record;
-use aliquot_core::settings::Settings;
-use aliquot_core::status::Status;
-use aliquot_ops::plan::{Input, plan};
+use aliquot_model::hardware::faults::FaultLog;
+use aliquot_model::{LiveUsage, Policy, Profile, Quantity, Record, Settings, Weights};
+use aliquot_plan::{Input, plan};
 use aliquot_replay::trace::{self, Trace};
 use aliquot_usage::Limits;
 use fastrand::Rng;
@@ -76,7 +71,7 @@ fn file(path: &str) -> String {
 }
 
 fn sample(name: &str) -> String {
-    file(&format!("crates/core/tests/samples/{name}-v1.json"))
+    file(&format!("crates/model/tests/samples/{name}-v1.json"))
 }
 
 #[test]
@@ -166,14 +161,14 @@ fn small_formats() {
     fuzz(&[&sample("faults")], |it| {
         FaultLog::decode(&text(it)).map(|mut log| log.advance(Vec::new(), &[], 9)).is_ok()
     });
-    fuzz(&[&sample("status")], |it| Status::decode(&text(it)).is_ok());
+    fuzz(&[&sample("status")], |it| LiveUsage::decode(&text(it)).is_ok());
     let settings = "cards: [{indexes: [0], slots: 4, memoryOvercommit: 1.5, reserveMiB: 100}, {memoryMiB: 9000}]\nignoredXids: [13]";
-    let inventory = aliquot_core::inventory::Inventory::decode(&sample("inventory")).unwrap();
+    let inventory = aliquot_model::Inventory::decode(&sample("inventory")).unwrap();
     fuzz(&[settings], |it| {
         let apply = |settings: Settings| {
             settings.apply(
                 &mut inventory.clone().devices.iter_mut().collect::<Vec<_>>(),
-                aliquot_core::units::Mib(1),
+                aliquot_model::Mib(1),
             )
         };
         serde_saphyr::from_slice(it).map(apply).is_ok()

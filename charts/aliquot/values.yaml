@@ -8,24 +8,24 @@ imagePullSecrets: []
 
 # How each card is offered. docs/cards.md has every key. A change needs no restart.
 gpus:
-  # mixed, single or none, as for NVIDIA's device plugin.
+  # How MIG instances are offered: mixed, single or none, as in NVIDIA's device plugin.
   migStrategy: mixed
-  # single or mixed, as for AMD's.
+  # How AMD partitions are offered: single or mixed, as in AMD's device plugin.
   amdStrategy: single
   # false leaves the NVIDIA and AMD labels to another program.
   vendorLabels: true
-  # ignoredXids: [...] replaces the list of the Xids that say nothing of a card's health.
+  # ignoredXids: [...] replaces the list of NVIDIA error codes that do not make a card unhealthy.
   # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
   uncappedNamespaces: []
-  # hardComputeCap: true holds every share that has compute to it, also on a card that is otherwise idle.
-  # Rules for all nodes, such as {indexes: [0], mode: whole}. A later one wins.
+  # hardComputeCap: true keeps every share within the compute that it asked for, even on an idle card.
+  # Rules for all nodes, such as {indexes: [0], mode: whole}. A later rule wins.
   cards: []
-  # Overrides, such as {selector: {pool: dev}, cards: [{slots: 20}]}.
+  # Overrides for some nodes, such as {selector: {pool: dev}, cards: [{slots: 20}]}.
   nodes: []
 
-# How pods ask. docs/requests.md has every resource.
+# How pods ask for GPUs. docs/requests.md has every resource.
 requests:
-  # false leaves that peer's resources to another program.
+  # false leaves Volcano vGPU's or tkestack's resources to another program.
   volcano: true
   tkestack: true
   # Other names for resources, such as {nvidia.com/gpumem: example.com/gpumem}.
@@ -34,27 +34,28 @@ requests:
   memoryFactors: {}
   # As in HAMi: the MiB for a container that asks for nvidia.com/gpu and no memory. 0 is the whole card.
   defaultMemory: 0
-  # The percent for a container that has part of a card's memory, and no nvidia.com/gpucores.
+  # The percent of compute for a container that has part of a GPU's memory and no nvidia.com/gpucores.
   defaultCores: 0
 
 placement:
-  # binpack or spread, for pods that name no policy. Empty is headroom, which packs tighter.
+  # binpack or spread, for pods that name no policy. Empty means the headroom policy, which packs tighter.
   nodePolicy: ""
   cardPolicy: ""
-  # Also place the pods that ask for no GPU, so that they strand fewer cards. See docs/packing.md.
+  # Also place the pods that ask for no GPU, so that they do not use up the CPU and memory
+  # that GPU pods need. See docs/packing.md.
   podsWithoutGpus: false
 
 nvidia:
-  # Given to NVIDIA pods that name none. Needed only where containerd has CDI off and NVIDIA's
-  # runtime is not the default one.
+  # The RuntimeClass for NVIDIA pods that name none. Needed only where containerd has CDI off
+  # and NVIDIA's runtime is not the default one.
   runtimeClassName: ""
   # The driver's root on the hosts, if it is neither / nor the GPU Operator's /run/nvidia/driver.
   # On GKE it is /home/kubernetes/bin/nvidia.
   driverRoot: ""
-  # Sets NVIDIA_VISIBLE_DEVICES=void in each container that asks for no GPU. Where NVIDIA's runtime
-  # runs it, a CUDA image would else get every card.
+  # Sets NVIDIA_VISIBLE_DEVICES=void in each container that asks for no GPU. Otherwise NVIDIA's
+  # runtime would give every card to any container with a CUDA image.
   hideFromOtherPods: true
-  # The pods of these namespaces keep their own value, as do privileged pods.
+  # The pods of these namespaces keep their own NVIDIA_VISIBLE_DEVICES, as do privileged pods.
   monitorNamespaces: [kube-system, gpu-operator]
 
 # For both pods on each node: the agent, and the device plugin.
@@ -64,20 +65,20 @@ agent:
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical
-  # No daemon has a limit: the memory of each grows with what it serves.
+  # No memory limit is set, because usage grows with the number of cards and pods.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
   # The container runtime's socket on the hosts, if it is in none of the usual places.
   runtimeSocket: ""
 
 scheduler:
-  # Each admits pods. One places them, and another takes over when it dies.
+  # Every replica admits pods. The leader places them, and another replica takes over if it dies.
   replicas: 2
   kubeSchedulerImage:
     repository: registry.k8s.io/kube-scheduler
     # The cluster's own version if empty.
     tag: ""
-  # Also serve the pods that already wait for `hami-scheduler`. Never while HAMi's scheduler runs.
+  # Also place the pods that are waiting for `hami-scheduler`. Do not set it while HAMi's scheduler runs.
   serveHamiSchedulerName: false
   nodeSelector: {}
   tolerations: []
@@ -87,12 +88,13 @@ scheduler:
     requests: {cpu: 50m, memory: 64Mi}
 
 metrics:
-  # Also give them the names that HAMi's dashboards use.
+  # Also publish the metrics under the names that HAMi's dashboards use.
   hamiNames: false
   # A ServiceMonitor, and a PrometheusRule with files/rules.yaml, for the Prometheus Operator.
   serviceMonitor: false
   rules: false
-  # Those by which your Prometheus selects the two, such as {release: kube-prometheus-stack}.
+  # The labels by which your Prometheus selects those two objects, such as
+  # {release: kube-prometheus-stack}.
   labels: {}
   # A ConfigMap with files/dashboard.json, labelled for Grafana's sidecar.
   dashboard: false
@@ -102,5 +104,6 @@ volcanoExtender:
   enabled: false
 
 webhook:
-  # The pods of other namespaces are not routed to Aliquot, and the cards are not hidden from them.
+  # The namespaces whose pods Aliquot handles. Empty means all. Pods of other namespaces are not
+  # sent to Aliquot's scheduler, and the cards are not hidden from them.
   namespaceSelector: {}

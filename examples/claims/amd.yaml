@@ -1,4 +1,4 @@
-# A quarter of an AMD card.
+# A quarter of an AMD GPU.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaim
 metadata:

@@ -1,4 +1,4 @@
-# Each replica has 8 GiB and 30 % of one card. Unlike in a pod's limits, memory has a unit here.
+# Each replica has 8 GiB and 30 % of one GPU. Unlike in a pod's limits, memory has a unit here.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -1,4 +1,4 @@
-# Any card but the one that nvidia-smi calls 0. For ids, write nouse-gpuuuid.
+# Any card except the one that nvidia-smi numbers 0. To exclude a card by id, use nouse-gpuuuid.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,5 @@
-# Two whole cards. They are always the best-linked pair; numa-bind waits rather than cross NUMA nodes.
+# Two whole GPUs. Aliquot picks the node's best-linked pair. With numa-bind, the pod stays pending
+# rather than take cards on different NUMA nodes.
 apiVersion: v1
 kind: Pod
 metadata:

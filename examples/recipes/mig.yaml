@@ -1,4 +1,5 @@
-# The smallest existing MIG instance with 8000 MiB. A Fleet has none, so there it waits.
+# The smallest existing MIG instance with at least 8000 MiB. A Fleet has no instances, so
+# `aliquot plan` cannot place this pod on fleet.yaml.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-# The namespace may hold 16000 MiB in all. This pod needs 2 × 9000, so it waits and says why.
+# The namespace may book 16000 MiB in total. This pod needs 2 × 9000 MiB, so it stays pending.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,4 +1,4 @@
-# Each replica on the emptiest node, and there on the emptiest card.
+# Each replica goes to the emptiest card of the emptiest node.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

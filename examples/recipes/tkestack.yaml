@@ -1,4 +1,4 @@
-# tkestack's dialect: 25 % of a card, and 16 blocks of 256 MiB.
+# tkestack's resource names: 25 % of a GPU, and 16 blocks of 256 MiB.
 apiVersion: v1
 kind: Pod
 metadata:

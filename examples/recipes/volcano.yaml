@@ -1,4 +1,4 @@
-# Volcano vGPU's dialect: a quarter of a card's memory and of its compute.
+# Volcano vGPU's resource names: a quarter of a GPU's memory and of its compute.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-# Kubernetes' own preferences count before packing does.
+# The replicas go to different zones, because topology spread ranks before packing.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,6 +1,6 @@
 //! What happens at `kubectl apply`, and who may write what.
 
-use aliquot_core::units::Mib;
+use aliquot_model::Mib;
 use serde_json::json;
 use xtask::shell::Run;
 
@@ -45,7 +45,7 @@ fn amounts_are_exact_and_mistakes_are_refused_with_the_value_to_write() {
             .for_each(|pod| pods::assert_holds_its_record(&testbed, &testbed.inventory(), pod));
     }
 
-    // Not even an administrator edits the books by hand.
+    // Not even an administrator edits an assignment by hand.
     for edit in ["aliquot.dev/assignment={}", "aliquot.dev/assignment-"] {
         let error =
             testbed.kubectl(&["annotate", "--overwrite", "pod", "fifth", edit]).unwrap_err();

@@ -1,7 +1,6 @@
 //! Aliquot takes over a node that has running GPU pods, and hands it back.
 
-use aliquot_core::record::Record;
-use aliquot_core::report::Report;
+use aliquot_model::{NodeReport, Record};
 use aliquot_sim::Machine;
 use serde_json::{Value, json};
 
@@ -68,12 +67,13 @@ fn run_under_each_predecessor(testbed: &Testbed, machine: &Machine) -> Vec<Value
     ]
 }
 
-fn report(testbed: &Testbed) -> Report {
+fn report(testbed: &Testbed) -> NodeReport {
     let node = testbed.get(&["node", "ash"]).unwrap();
-    Report::decode(node["metadata"]["annotations"][Report::NAME].as_str().unwrap()).unwrap()
+    NodeReport::decode(node["metadata"]["annotations"][NodeReport::NAME].as_str().unwrap()).unwrap()
 }
 
 #[test]
+#[ignore = "it waits five minutes for the kubelet to forget a plugin"]
 fn each_predecessors_pods_run_on_and_new_pods_fit_around_them() {
     let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[2, 3, 1, 0]);
     let machine = machine.with_amd("AMD Instinct MI210", 65520, 2);
@@ -135,7 +135,7 @@ fn each_predecessors_pods_run_on_and_new_pods_fit_around_them() {
     let is_bare = || {
         let report = report(&testbed);
         anyhow::ensure!(
-            report == Report { pod: report.pod.clone(), ..Report::default() },
+            report == NodeReport { pod: report.pod.clone(), ..NodeReport::default() },
             "{report:?}"
         );
         Ok(Some(()))

@@ -1,6 +1,6 @@
 //! MIG instances and partitions, the mode of each card, and its health.
 
-use aliquot_core::inventory::Health;
+use aliquot_model::Health;
 use aliquot_sim::Machine;
 use serde_json::{Value, json};
 

@@ -4,47 +4,14 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use aliquot_core::assignment::Grant;
-use aliquot_core::inventory::Inventory;
-use aliquot_sim::{Machine, Nodes, reference_data};
+use aliquot_model::{Grant, Inventory};
+use aliquot_sim::{Machine, Nodes};
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
+use crate::expected::{EXPECTED, machine, manifest};
 use crate::pods::{self, Report, simple};
 use crate::testbed::{Testbed, binary, setup};
-
-/// What the comment in each of the peers' manifests expects, on an idle [`machine`]. A pod is its
-/// containers' cards, each as `index:memory:compute`.
-const EXPECTED: [(&str, &[&str]); 15] = [
-    ("hami-amd", &["0:16384:25"]),
-    ("hami-init-and-sidecar", &["0:1000:0 0:6000:0 0:8000:0"]),
-    ("hami-memory-cores", &["0:3000:30"]),
-    ("hami-mig", &["5:9984:100"]),
-    ("hami-no-count", &["0:3000:0"]),
-    ("hami-percentage-deployment", &["0:10240:20"; 4]),
-    ("hami-priority", &["0:4096:40"]),
-    ("hami-select-cards", &["2:8192:0"]),
-    ("hami-topology-job", &["3:20000:50 4:20000:50"]),
-    ("hami-whole-card", &["3:40960:100 4:40960:100"]),
-    ("tkestack-share", &["0:4096:25"; 3]),
-    ("tkestack-two-cards", &["3:40960:100 4:40960:100"]),
-    ("volcano-gpu-memory", &["0:1024:0 0:2048:0"]),
-    ("volcano-vgpu", &["0:3000:50"]),
-    ("volcano-vgpu-job", &["0:20480:0", "1:20480:0"]),
-];
-
-/// Six A100s and an MI300X. Card 0 is a PCIe one, card 1 is the one that a manifest bans, 3 and 4
-/// are bridged, and 5 is cut into three sizes.
-fn machine() -> Machine {
-    let mut machine = Machine::default()
-        .with_nvidia("NVIDIA A100-SXM4-40GB", 40960, &[0, 1, 2, 3, 4, 5])
-        .with_amd("AMD Instinct MI300X", 196_608, 1);
-    machine.gpus[0].set("name", "NVIDIA A100-PCIE-40GB");
-    machine.gpus[1].uuid = "GPU-11111111-2222-3333-4444-555555555555".into();
-    machine.bridge(3, 4);
-    machine.gpus[5].cut(&[3, 2, 1]);
-    machine
-}
 
 fn spell(inventory: &Inventory, pod: &Value) -> String {
     let card = |Grant { id, share }: &Grant| {
@@ -56,46 +23,6 @@ fn spell(inventory: &Inventory, pod: &Value) -> String {
         )
     };
     pods::assignment(pod).containers.values().flatten().map(card).collect::<Vec<_>>().join(" ")
-}
-
-fn manifest(directory: &Path, name: &str) -> String {
-    fs::read_to_string(directory.join(format!("{name}.yaml"))).unwrap()
-}
-
-#[test]
-fn plan_gives_each_of_the_peers_manifests_what_it_expects() {
-    let Some(directory) = reference_data("pods") else { return };
-    let root = tempfile::tempdir().unwrap();
-    machine().write(root.path(), Nodes::Plain).unwrap();
-    let inventory =
-        Command::new(binary()).args(["discover", "-o=json", "--host-root"]).arg(root.path()).read();
-    let node = json!({"kind": "Node", "metadata": {"name": "ash", "annotations": {"aliquot.dev/inventory": inventory.unwrap()}},
-        "status": {"allocatable": {"cpu": 8, "memory": "64Gi", "pods": 110}}});
-    let planned = |name: &str| {
-        let input = format!("{node}\n---\n{}", manifest(&directory, name));
-        let plan = Command::new(binary())
-            .args(["plan", "-o=json", "-f", "-"])
-            .feed(&input)
-            .unwrap()
-            .read();
-        let spell = |pod: &Value| {
-            let cards = pod["containers"]
-                .as_object()
-                .unwrap()
-                .values()
-                .flat_map(|it| it.as_array().unwrap());
-            let cards = cards
-                .map(|it| format!("{}:{}:{}", it["index"], it["memoryMiB"], it["computePercent"]));
-            pod["reason"].as_str().map_or_else(|| cards.collect::<Vec<_>>().join(" "), String::from)
-        };
-        let plan: Value = serde_json::from_str(&plan.unwrap()).unwrap();
-        plan["pods"].as_array().unwrap().iter().map(spell).collect::<Vec<_>>()
-    };
-    for (name, expected) in EXPECTED {
-        assert_eq!(planned(name), expected, "{name}");
-    }
-    assert!(planned("hami-mistake-4gi")[0].ends_with("write 4096"));
-    assert_eq!(fs::read_dir(&directory).unwrap().count(), EXPECTED.len() + 1);
 }
 
 /// The same object with containers that report, and that need no image but the tests' own.
@@ -119,30 +46,19 @@ fn with_image_swapped(testbed: &Testbed, manifest: &str) -> Value {
 
 #[test]
 fn the_kubelet_gives_each_of_the_peers_manifests_what_it_expects() {
-    let Some(directory) = reference_data("pods") else { return };
     let mut setup = setup(machine());
     setup.values.push("scheduler.serveHamiSchedulerName=true".into());
+    // The default policy learns from each pod, and so may prefer another of the equal cards.
+    setup.values.push("placement.cardPolicy=binpack".into());
     let Some(testbed) = Testbed::with_node(&setup) else { return };
     let inventory = testbed.inventory();
     // The others name Volcano's scheduler.
     for (name, expected) in EXPECTED.into_iter().filter(|(name, _)| !name.starts_with("volcano")) {
-        let object = with_image_swapped(&testbed, &manifest(&directory, name));
+        let object = with_image_swapped(&testbed, &manifest(name));
         testbed.apply(&object.to_string()).unwrap();
         let all = testbed.await_pods(name, |all| pods::running(all) == expected.len());
-        // Which of the plain cards an idle node gives depends on the pods that the policy has seen.
         let given: Vec<_> = all.iter().map(|pod| spell(&inventory, pod)).collect();
-        let is_on = |card: &str| {
-            let moved = |pod: &&str| {
-                pod.split(' ')
-                    .map(|it| {
-                        it.strip_prefix("0:").map_or(it.to_owned(), |rest| format!("{card}:{rest}"))
-                    })
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            };
-            expected.iter().map(moved).eq(given.iter().cloned())
-        };
-        assert!(["0", "1", "2"].into_iter().any(is_on), "{name} got {given:?}, not {expected:?}");
+        assert_eq!(given, expected, "{name}");
         all.iter().for_each(|pod| pods::assert_holds_its_record(&testbed, &inventory, pod));
 
         let (container, assignment) = (&all[0]["spec"]["containers"][0], pods::assignment(&all[0]));
@@ -156,7 +72,7 @@ fn the_kubelet_gives_each_of_the_peers_manifests_what_it_expects() {
         testbed.kubectl(&["delete", "deployments,jobs,pods", "--all", "--wait=false"]).unwrap();
         testbed.await_pods("the pods to go", <[Value]>::is_empty);
     }
-    let error = testbed.apply(&manifest(&directory, "hami-mistake-4gi")).unwrap_err();
+    let error = testbed.apply(&manifest("hami-mistake-4gi")).unwrap_err();
     assert!(error.to_string().ends_with("write 4096"), "{error}");
 }
 

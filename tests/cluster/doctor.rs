@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use aliquot_core::finding::Check;
-use aliquot_core::inventory::Inventory;
-use aliquot_core::record::Record;
+use aliquot_model::{Check, Inventory, Record};
 use serde_json::{Value, json};
 use strum::VariantArray;
 use xtask::shell::Run;

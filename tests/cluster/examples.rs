@@ -38,7 +38,7 @@ fn plan_and_the_cluster_place_the_examples_alike() {
     let testbed = Testbed::start(&setup(examples::machine().unwrap()));
     let (all, inventory) = (examples::apply(&testbed).unwrap(), testbed.inventory());
     let spell = |pod: &Value| {
-        let card = |it: &aliquot_core::assignment::Grant| {
+        let card = |it: &aliquot_model::Grant| {
             json!([
                 inventory.device(&it.id).unwrap().index,
                 it.share.memory,

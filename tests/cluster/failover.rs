@@ -1,7 +1,6 @@
 //! Two replicas of the scheduler, none, and what a deposed leader may have written.
 
-use aliquot_core::assignment::Assignment;
-use aliquot_core::record::Record;
+use aliquot_model::{Assignment, Record};
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
@@ -56,7 +55,7 @@ fn the_leader_dies_between_filter_and_bind() {
         testbed.until("its kube-scheduler's probe to pass", || probe().map(Some)).unwrap();
     }
 
-    // With every Binding refused, the leader has promised two of these three the rest of the card.
+    // With every Binding refused, the leader has reserved the rest of the card for two of these three.
     let oak = testbed.run(&simple("oak", THIRD));
     let policy = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy",
         "metadata": {"name": "hold"}, "spec": {"validations": [{"expression": "request.namespace != 'default'"}],
@@ -121,7 +120,7 @@ fn the_leader_dies_between_filter_and_bind() {
 
 #[test]
 fn a_pod_that_a_deposed_leader_overbooked_never_starts_and_is_evicted() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let Some(testbed) = Testbed::shared(&setup(one_card(24000))) else { return };
     let oak = testbed.run(&simple("oak", "nvidia.com/gpumem=20000"));
     let mut fir = simple("fir", "nvidia.com/gpumem=20000");
     fir["metadata"]["finalizers"] = json!(["example.com/kept-for-inspection"]);
@@ -137,7 +136,7 @@ fn a_pod_that_a_deposed_leader_overbooked_never_starts_and_is_evicted() {
 
 #[test]
 fn with_the_webhook_down_other_pods_start_and_gpu_pods_are_refused_and_recover() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let Some(testbed) = Testbed::shared(&setup(one_card(24000))) else { return };
     testbed
         .kubectl(&["scale", "-n=aliquot", "deployment/aliquot-scheduler", "--replicas=0"])
         .unwrap();

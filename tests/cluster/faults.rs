@@ -14,7 +14,7 @@ const ROOM: usize = 16;
 
 fn survive(fault: impl Fn(&Testbed)) {
     let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[2, 3, 1, 0]);
-    let Some(testbed) = Testbed::with_node(&setup(machine)) else { return };
+    let Some(testbed) = Testbed::shared(&setup(machine)) else { return };
     let inventory = testbed.inventory();
     let with_init = pod("settled", &[step("warm-up", QUARTER)], &[container("main", QUARTER)]);
     testbed
@@ -22,7 +22,7 @@ fn survive(fault: impl Fn(&Testbed)) {
         .unwrap();
     testbed.await_pods("the first pods to run", |all| pods::running(all) == 4);
 
-    // Two more than fit, so that books that forgot a pod would show.
+    // Two more than fit, so that a scheduler that forgot a pod would show.
     testbed
         .apply(&pods::list(&["a", "b"].map(|name| deployment(3, &simple(name, QUARTER)))))
         .unwrap();
@@ -62,6 +62,7 @@ fn the_agent_is_killed() {
 
 /// Nothing holds the kubelet back here.
 #[test]
+#[ignore = "it reboots the node"]
 fn the_kubelet_dies_with_the_agent_and_then_the_node_reboots() {
     let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1]);
     let Some(testbed) = Testbed::with_node(&setup(machine.clone())) else { return };

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use aliquot_core::inventory::Health;
+use aliquot_model::Health;
 use aliquot_sim::{DriverLayout, Machine};
 use serde_json::{Value, json};
 use xtask::cluster::Setup;

@@ -1,8 +1,7 @@
 //! The agent's labels over a node's life, and the image in the two labellers' own manifests.
 
-use aliquot_core::record::Record;
-use aliquot_core::report::Report;
-use aliquot_sim::{Machine, Nodes, reference_data};
+use aliquot_model::{NodeReport, Record};
+use aliquot_sim::{Machine, Nodes};
 use anyhow::Context;
 use serde_json::{Value, json};
 use xtask::cluster::Setup;
@@ -91,7 +90,7 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
             testbed.get(&["pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"])?;
         let uid = agents["items"][0]["metadata"]["uid"].as_str().context("there is no agent")?;
         let annotations = testbed.get(&["node", "ash"])?["metadata"]["annotations"].take();
-        Ok(annotations[Report::NAME].as_str().and_then(|report| report.find(uid)))
+        Ok(annotations[NodeReport::NAME].as_str().and_then(|report| report.find(uid)))
     };
     testbed.until("the new agent to publish", has_published).unwrap();
     testbed.await_event("ash", "does not answer");
@@ -239,7 +238,10 @@ fn the_image_stands_in_for_both_labellers_under_their_own_roles() {
 
 #[test]
 fn the_captured_mixed_amd_node_is_labelled_and_scheduled_by_each_cards_size() {
-    let Some(archive) = reference_data("amd/mixed-mi210-vega10.tar.gz") else { return };
+    let Some(archive) = aliquot_sim::amd_captures().map(|it| it.join("mixed-mi210-vega10.tar.gz"))
+    else {
+        return;
+    };
     let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
     let root = tempfile::tempdir().unwrap();
     aliquot_sim::write_root(&archive, root.path(), Nodes::Real).unwrap();

@@ -56,7 +56,7 @@ pub fn install_worker(testbed: &Testbed) {
 
 #[test]
 fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let Some(testbed) = Testbed::shared(&setup(one_card(24000))) else { return };
     install_worker(&testbed);
 
     let hold = format!("loop 10 {HUNDRED_MIB}");
@@ -83,7 +83,7 @@ fn one_container_overruns_its_cap_and_its_neighbour_carries_on() {
     testbed.run(&pods::with_image(simple("static", "nvidia.com/gpumem=1000"), image::STATIC));
     testbed.await_event("static", "is not held to its share");
 
-    // A new agent rewrites no file that is in use, so the containers keep their mounts and books.
+    // A new agent rewrites no file that is in use, so the containers keep their mounts and usage files.
     let files = || {
         testbed.shell(
             "stat -c '%n %i' /var/lib/aliquot/*.so /run/aliquot/*/usage /run/aliquot/cards/*",

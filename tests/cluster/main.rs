@@ -1,5 +1,5 @@
 //! The chart and the image on a real API server, kube-scheduler, kubelet and containerd. Only
-//! the hardware is simulated. Each test has a cluster of its own.
+//! the hardware is simulated. Tests that need the same cluster take turns on one.
 #![cfg(test)]
 
 mod admission;
@@ -8,15 +8,16 @@ mod browser;
 mod bypass;
 mod caps;
 mod cards;
-mod chart;
 mod commands;
+mod containers;
 mod dialects;
 mod doctor;
 mod dra;
 mod examples;
+#[path = "../compat/expected.rs"]
+mod expected;
 mod failover;
 mod faults;
-mod handover;
 mod hosts;
 mod labels;
 mod limiter;
@@ -28,6 +29,7 @@ mod page;
 mod pods;
 mod predecessor;
 mod preemption;
+mod queue;
 mod rules;
 mod tenants;
 mod testbed;

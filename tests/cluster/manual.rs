@@ -69,11 +69,10 @@ fn every_example_of_the_manual_works() {
             );
         }
         for manifest in blocks(&text, "yaml") {
-            assert!(
-                fs::read_to_string(examples::directory().join("1-share.yaml"))
-                    .unwrap()
-                    .contains(manifest)
-            );
+            let has_it = |file: &_| fs::read_to_string(file).is_ok_and(|it| it.contains(manifest));
+            let mut files =
+                fs::read_dir(examples::directory()).unwrap().map(|it| it.unwrap().path());
+            assert!(files.any(|it: std::path::PathBuf| has_it(&it)), "no example has {manifest}");
         }
     }
     assert!(count > 20, "only {count} examples were found");

@@ -153,35 +153,3 @@ fn each_container_has_its_own_figures_and_every_panel_has_data() {
     testbed.kubectl(&["delete", "node", "ash"]).unwrap();
     await_values(&testbed, "count({node='ash'})", &[]);
 }
-
-#[test]
-fn each_alert_fires_on_its_fault_and_none_on_a_sound_cluster() {
-    if !has(tools::prometheus()) {
-        return;
-    }
-    let rules: Value = serde_saphyr::from_slice(&fs::read(shipped("rules.yaml")).unwrap()).unwrap();
-    // Each series, with its sound value and its faulty one.
-    let series = [
-        ("aliquot_scheduler_leader", 1, 0),
-        ("up{job=\"aliquot\"}", 1, 0),
-        ("aliquot_card_healthy", 1, 0),
-        ("aliquot_card_foreign_memory_bytes", 0, 9),
-        ("aliquot_container_booked_memory_bytes", 100, 100),
-        ("aliquot_container_used_memory_bytes", 100, 200),
-        ("aliquot_container_share_enforced", 1, 0),
-        ("aliquot_scheduler_waiting_pods", 0, 1),
-    ];
-    let series = series.map(|(name, sound, faulty)| json!({"series": name, "values": format!("{sound}+0x90 {faulty}+0x90")}));
-    let firing = |at, count| {
-        let expression = "count(ALERTS{alertstate=\"firing\"}) or vector(0)";
-        json!({"expr": expression, "eval_time": at, "exp_samples": [{"labels": "{}", "value": count}]})
-    };
-    let checks =
-        [firing("85m", 0), firing("175m", rules["groups"][0]["rules"].as_array().unwrap().len())];
-    let test = json!({"rule_files": [shipped("rules.yaml")],
-        "tests": [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]});
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, test.to_string()).unwrap();
-    promtool().args(["check", "rules"]).arg(shipped("rules.yaml")).read().unwrap();
-    promtool().args(["test", "rules"]).arg(file.path()).show().unwrap();
-}

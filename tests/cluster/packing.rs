@@ -3,9 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
-use aliquot_core::record::Record;
-use aliquot_core::units::Mib;
+use aliquot_model::{Device, DeviceId, Index, Inventory, Mib, Minor, Record, Vendor};
 use serde_json::{Value, json};
 use xtask::examples::why_waiting;
 use xtask::shell::Run;

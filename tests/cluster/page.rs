@@ -1,9 +1,8 @@
 //! The fleet page in a browser, on a real control plane whose thousand nodes are only objects.
 
-use aliquot_core::assignment::Assignment;
-use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Mode, Vendor};
-use aliquot_core::record::Record;
-use aliquot_core::units::Mib;
+use aliquot_model::{
+    Assignment, Device, DeviceId, Index, Inventory, Mib, Minor, Mode, Problem, Record, Vendor,
+};
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
@@ -21,7 +20,7 @@ fn node(at: usize) -> Value {
     };
     let mut inventory = Inventory { devices: (0..8).map(card).collect() };
     if at == 999 {
-        inventory.devices[3].fail(HOSTILE.into());
+        inventory.devices[3].fail(Problem::without_remedy(HOSTILE));
         inventory.devices[5].mode = Mode::Dra;
     }
     json!({"apiVersion": "v1", "kind": "Node",

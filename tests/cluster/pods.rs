@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_core::assignment::{Assignment, Grant};
-use aliquot_core::inventory::{Inventory, Vendor};
-use aliquot_core::record::Record;
+use aliquot_model::{Assignment, Grant, Inventory, Record, Vendor};
 use aliquot_usage::{CardLimit, Limits};
 use serde_json::{Value, json};
 
@@ -191,7 +189,7 @@ fn nodes(inventory: &Inventory, grant: &Grant) -> Vec<String> {
             "/dev/kfd 235:0".into(),
         ],
     };
-    if device.parent.is_some() {
+    if device.is_instance() {
         // A made-up instance's id ends in its GPU instance id, and the driver numbers them so.
         let first =
             3 + minor * 135 + 9 * grant.id.0.rsplit('-').next().unwrap().parse::<u32>().unwrap();
@@ -202,19 +200,34 @@ fn nodes(inventory: &Inventory, grant: &Grant) -> Vec<String> {
     nodes
 }
 
-/// Adds up the app containers of the pods that have not ended, without the product's own code.
-pub fn assert_no_card_is_overbooked(inventory: &Inventory, pods: &[Value]) {
-    let mut grants = Vec::new();
-    for pod in pods.iter().filter(|pod| pod["status"]["phase"] != "Failed") {
-        let mut record = assignment(pod).containers;
-        let apps = pod["spec"]["containers"].as_array().unwrap().iter();
-        grants
-            .extend(apps.filter_map(|app| record.remove(app["name"].as_str().unwrap())).flatten());
+/// The most of a card that a pod holds at one time. An init container runs beside the sidecars
+/// before it, and the app containers beside all of them.
+fn peak(pod: &Value, amount: impl Fn(&Grant) -> u64) -> u64 {
+    let record = assignment(pod).containers;
+    let of = |spec: &Value| -> u64 {
+        record.get(spec["name"].as_str().unwrap()).into_iter().flatten().map(&amount).sum()
+    };
+    let list = |name: &str| pod["spec"][name].as_array().into_iter().flatten();
+    let (mut sidecars, mut most) = (0, 0);
+    for init in list("initContainers") {
+        most = most.max(sidecars + of(init));
+        sidecars += if init["restartPolicy"] == "Always" { of(init) } else { 0 };
     }
+    most.max(sidecars + list("containers").map(of).sum::<u64>())
+}
+
+/// Adds up the pods that have not ended, without the product's own code.
+pub fn assert_no_card_is_overbooked(inventory: &Inventory, pods: &[Value]) {
     for device in &inventory.devices {
-        let shares =
-            || grants.iter().filter(|grant| grant.id == device.id).map(|grant| grant.share);
-        assert!(shares().map(|share| share.memory.0).sum::<u64>() <= device.memory.0, "{grants:?}");
-        assert!(shares().map(|share| share.compute.0).sum::<u32>() <= 1000, "{grants:?}");
+        let booked = |amount: fn(&Grant) -> u64| -> u64 {
+            let live = pods.iter().filter(|pod| pod["status"]["phase"] != "Failed");
+            live.map(|pod| peak(pod, |it| if it.id == device.id { amount(it) } else { 0 })).sum()
+        };
+        let (memory, compute) =
+            (booked(|it| it.share.memory.0), booked(|it| it.share.compute.0.into()));
+        assert!(
+            memory <= device.memory.0 && compute <= 1000,
+            "{memory} and {compute} of {device:?}"
+        );
     }
 }

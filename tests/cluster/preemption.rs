@@ -26,7 +26,7 @@ fn ranked(name: &str, class: &str, limits: &str) -> Value {
 
 #[test]
 fn a_share_is_made_room_for_and_the_room_is_kept() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let Some(testbed) = Testbed::shared(&setup(one_card(24000))) else { return };
     add_classes(&testbed);
     let gnat = testbed.run(&ranked("gnat", "lowest", "nvidia.com/gpumem=1000"));
     // It lasts until this test ends it, and its replacement is waiting by then.

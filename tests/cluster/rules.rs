@@ -1,6 +1,6 @@
 //! Quota, preferences, privilege and other people's processes, through the real scheduler.
 
-use aliquot_core::units::Mib;
+use aliquot_model::Mib;
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
@@ -87,7 +87,7 @@ fn a_pods_preferences_count_before_packing_does() {
 
 #[test]
 fn privilege_gets_its_verdict_at_admission_and_a_pod_can_opt_out() {
-    let testbed = Testbed::without_node(&setup(two_cards()));
+    let testbed = Testbed::shared_without_node(&setup(one_card(24000)));
     let privileged = |mut container: Value| {
         container["securityContext"] = json!({"privileged": true});
         container

@@ -1,7 +1,6 @@
-//! A tenant can neither edit the books nor read them, and is told of its own mistakes.
+//! A tenant can neither edit the records nor read the metrics, and is told of its own mistakes.
 
-use aliquot_core::assignment::Assignment;
-use aliquot_core::record::Record;
+use aliquot_model::{Assignment, Record};
 use serde_json::json;
 use xtask::shell::Run;
 
@@ -82,7 +81,7 @@ fn a_tenant_can_neither_bind_nor_write_a_record_and_a_garbled_one_is_not_free_ro
 
 #[test]
 fn kubectl_warns_of_each_mistake_and_an_event_gives_a_percentage_ungarbled() {
-    let testbed = Testbed::without_node(&setup(one_card(24000)));
+    let testbed = Testbed::shared_without_node(&setup(one_card(24000)));
     let annotated = |mut object: serde_json::Value, key: &str| {
         object["metadata"]["annotations"] = json!({key: "1"});
         object

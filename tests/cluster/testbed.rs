@@ -8,63 +8,59 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use aliquot_core::inventory::Inventory;
-use aliquot_core::record::Record;
+use aliquot_model::{Inventory, Record};
 use aliquot_sim::Machine;
 use anyhow::Context;
 use serde_json::{Value, json};
 use xtask::cluster::{Cluster, NODE, Setup};
 use xtask::shell::{Run, say};
+pub use xtask::tested_binary as binary;
 
 use crate::pods;
 
-/// More would run into the kernel's limit on inotify instances.
-const CLUSTERS_AT_ONCE: usize = 2;
+use crate::queue::{Kind, Turn};
+
+const UNWANTED: &str = "it is not wanted";
 
 pub const AS_SCHEDULER: &str = "--as=system:serviceaccount:aliquot:aliquot-scheduler";
 
 /// The API server's address for the kubelet alone, from `tests/rig/cluster.sh`.
 const KUBELETS_API: &str = "10.200.0.2/32";
 
-static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+/// Leaves a shared cluster as it was after the install.
+const RESET: &str = r#"
+    kubectl delete deployments,replicasets,pdb,quota --all
+    kubectl get pods -o name | xargs -r kubectl patch -p '{"metadata": {"finalizers": null}}'
+    kubectl delete nodes --field-selector=metadata.name!=ash
+    kubectl uncordon ash
+    kubectl delete pods --all --timeout=2m $0
+    kubectl delete events --all --wait=false
+"#;
 
 static HAS_HAD_NODE: AtomicBool = AtomicBool::new(false);
 
-struct Turn;
-
-impl Turn {
-    fn wait() -> Self {
-        let running = RUNNING.0.lock().unwrap();
-        *RUNNING.1.wait_while(running, |running| *running >= CLUSTERS_AT_ONCE).unwrap() += 1;
-        Self
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        *RUNNING.0.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
-        RUNNING.1.notify_one();
-    }
-}
-
 pub struct Testbed {
-    cluster: Cluster,
-    _turn: Turn,
+    /// Taken only as it is dropped.
+    cluster: Option<Cluster>,
+    turn: Turn,
 }
 
 impl Deref for Testbed {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
-        &self.cluster
+        self.cluster.as_ref().unwrap()
     }
 }
 
-/// `cargo test --workspace` builds it in the directory above the tests.
-pub fn binary() -> PathBuf {
-    let binary = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("aliquot");
-    assert!(binary.exists(), "no {}; run `cargo xtask test`", binary.display());
-    binary
+impl Drop for Testbed {
+    fn drop(&mut self) {
+        if self.turn.0.is_some() && !std::thread::panicking() {
+            let haste = if self.no_node.is_some() { "--force" } else { "--now" };
+            self.command("sh").args(["-ec", RESET, haste]).read().unwrap();
+            self.turn.hand_on(self.cluster.take().unwrap());
+        }
+    }
 }
 
 pub fn setup(machine: Machine) -> Setup {
@@ -77,6 +73,10 @@ pub fn one_card(memory_mib: u64) -> Machine {
 
 pub fn two_cards() -> Machine {
     Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1])
+}
+
+fn kind(Setup { machine, containerd, feature_gates, values, .. }: &Setup, has_node: bool) -> Kind {
+    json!([machine, containerd, feature_gates, values, has_node]).to_string()
 }
 
 pub fn test_name() -> String {
@@ -103,21 +103,14 @@ pub fn has<T>(program: anyhow::Result<T>) -> bool {
 impl Testbed {
     /// Falls back on the control plane alone.
     pub fn start(setup: &Setup) -> Self {
-        let _turn = Turn::wait();
-        let cluster = Cluster::start(setup).unwrap();
-        match &cluster.no_node {
-            Some(why) => skip(why),
-            None => HAS_HAD_NODE.store(true, Relaxed),
-        }
-        Self { cluster, _turn }
+        Self::take(None, || Cluster::start(setup)).noting_node()
     }
 
     /// A node with the machine's cards, and no Aliquot yet.
     pub fn before_install(setup: &Setup) -> Option<Self> {
-        let _turn = Turn::wait();
+        let (turn, _) = Turn::wait(None);
         let cluster = Cluster::bare(setup).map_err(|why| skip(&format!("{why:#}"))).ok()?;
-        HAS_HAD_NODE.store(true, Relaxed);
-        Some(Self { cluster, _turn })
+        Some(Self { cluster: Some(cluster), turn }.noting_node())
     }
 
     /// For a test that shows nothing without a kubelet.
@@ -125,12 +118,32 @@ impl Testbed {
         Some(Self::start(setup)).filter(|testbed| testbed.no_node.is_none())
     }
 
+    /// The same, for a test that changes neither the machine nor the chart's values.
+    pub fn shared(setup: &Setup) -> Option<Self> {
+        let testbed = Self::take(Some(kind(setup, true)), || Cluster::start(setup));
+        Some(testbed.noting_node()).filter(|testbed| testbed.no_node.is_none())
+    }
+
     pub fn without_node(setup: &Setup) -> Self {
-        let _turn = Turn::wait();
-        Self {
-            cluster: Cluster::start_without_node(setup, "it is not wanted".into()).unwrap(),
-            _turn,
+        Self::take(None, || Cluster::start_without_node(setup, UNWANTED.into()))
+    }
+
+    pub fn shared_without_node(setup: &Setup) -> Self {
+        Self::take(Some(kind(setup, false)), || Cluster::start_without_node(setup, UNWANTED.into()))
+    }
+
+    fn take(kind: Option<Kind>, start: impl FnOnce() -> anyhow::Result<Cluster>) -> Self {
+        let (turn, used) = Turn::wait(kind);
+        say(format_args!("Running {}", test_name()));
+        Self { cluster: Some(used.unwrap_or_else(|| start().unwrap())), turn }
+    }
+
+    fn noting_node(self) -> Self {
+        match &self.no_node {
+            Some(why) => skip(why),
+            None => HAS_HAD_NODE.store(true, Relaxed),
         }
+        self
     }
 
     pub fn inventory(&self) -> Inventory {

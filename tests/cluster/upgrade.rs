@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use aliquot_core::dialect::Dialects;
+use aliquot_cluster::dialect::set::Dialects;
 use aliquot_limiter_carrier::{FILE_NAME, NAME_PREFIX};
 use serde_json::{Value, json};
 use xtask::image;

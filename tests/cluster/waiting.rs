@@ -1,8 +1,6 @@
 //! A pod with no room waits, says why, and runs once there is room.
 
-use aliquot_core::inventory::Inventory;
-use aliquot_core::record::Record;
-use aliquot_core::report::Report;
+use aliquot_model::{Inventory, NodeReport, Record};
 use serde_json::{Value, json};
 use xtask::examples::why_waiting;
 
@@ -11,7 +9,7 @@ use crate::testbed::{Testbed, one_card, setup};
 
 #[test]
 fn the_third_replica_runs_when_one_has_really_ended_and_not_before() {
-    let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
+    let Some(testbed) = Testbed::shared(&setup(one_card(24000))) else { return };
     // PID 1 ignores SIGTERM, so a deleted pod lasts until this test ends it.
     let mut half = simple("half", "nvidia.com/gpu=1 nvidia.com/gpumem=12000");
     half["spec"]["terminationGracePeriodSeconds"] = json!(3600);
@@ -31,7 +29,7 @@ fn the_third_replica_runs_when_one_has_really_ended_and_not_before() {
     let leaving = all.iter().find(|pod| pods::is_running(pod)).unwrap();
     testbed.kubectl(&["delete", "pod", pods::name(leaving), "--wait=false"]).unwrap();
     testbed.await_event(pods::name(leaving), "Stopping container");
-    // A pod that comes now is judged on books that have seen the deletion begin.
+    // A pod that comes now is judged by a scheduler that has seen the deletion begin.
     testbed.apply(&simple("probe", "nvidia.com/gpumem=1").to_string()).unwrap();
     testbed.await_event("probe", "has 0 MiB of memory free");
     testbed.kubectl(&["delete", "pod", "probe"]).unwrap();
@@ -43,8 +41,8 @@ fn the_third_replica_runs_when_one_has_really_ended_and_not_before() {
 
 /// A reservation expires with no event in the cluster, so only Aliquot can prompt the retry.
 #[test]
-fn room_that_only_the_books_show_wakes_a_waiting_pod() {
-    let testbed = Testbed::without_node(&setup(one_card(24000)));
+fn room_that_only_the_scheduler_sees_wakes_a_waiting_pod() {
+    let testbed = Testbed::shared_without_node(&setup(one_card(24000)));
     let call = json!({"Pod": simple("never-bound", "nvidia.com/gpu=1"), "NodeNames": ["ash"]});
     let reply = testbed.post("127.0.0.1/8780/filter", &call);
     assert!(reply.contains(r#""NodeNames":["ash"]"#), "{reply}");
@@ -68,6 +66,7 @@ fn a_pod_that_waits_for_an_agent_runs_when_it_is_back() {
 }
 
 #[test]
+#[ignore = "it reboots the node"]
 fn a_waiting_pod_runs_after_its_node_has_rebooted() {
     let Some(testbed) = Testbed::with_node(&setup(one_card(24000))) else { return };
     let mut oak = simple("oak", "nvidia.com/gpu=1");
@@ -86,7 +85,7 @@ fn a_waiting_pod_runs_after_its_node_has_rebooted() {
 
 #[test]
 fn a_node_takes_pods_while_its_agent_runs_whatever_its_clock_says() {
-    let testbed = Testbed::without_node(&setup(one_card(24000)));
+    let testbed = Testbed::shared_without_node(&setup(one_card(24000)));
     testbed.kubectl(&["cordon", "ash"]).unwrap();
     let mut agent = simple("agent", "");
     agent["metadata"]["labels"] =
@@ -96,10 +95,10 @@ fn a_node_takes_pods_while_its_agent_runs_whatever_its_clock_says() {
     let pod =
         serde_json::from_value(testbed.get(&["pod", "agent"]).unwrap()["metadata"]["uid"].take())
             .unwrap();
-    let report = Report { pod, ..Report::default() }.encode();
+    let report = NodeReport { pod, ..NodeReport::default() }.encode();
     testbed.add_node(
         "birch",
-        json!({Inventory::NAME: testbed.inventory().encode(), Report::NAME: report}),
+        json!({Inventory::NAME: testbed.inventory().encode(), NodeReport::NAME: report}),
     );
 
     for (name, time) in
@@ -114,7 +113,7 @@ fn a_node_takes_pods_while_its_agent_runs_whatever_its_clock_says() {
             testbed.kubectl(&["patch", "pod", "agent", "--subresource=status", &patch]).unwrap();
         };
         set_ready("False");
-        // Too large to be promised anything, if the scheduler has not seen that yet. No webhook
+        // Too large to have anything reserved, if the scheduler has not seen that yet. No webhook
         // adds its count.
         let probe = simple("probe", "nvidia.com/gpu=1 nvidia.com/gpumem=99000");
         let call = json!({"Pod": probe, "NodeNames": ["birch"]});

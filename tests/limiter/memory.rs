@@ -226,7 +226,7 @@ fn a_graph_cannot_run_in_memory_that_another_has_left_allocated() {
 }
 
 #[test]
-fn keeping_the_books_spoils_no_capture() {
+fn tracking_memory_spoils_no_capture() {
     let host = Host::new();
     let tenant = host.capped(CAP);
     let mut worker = tenant.start().then(&format!("cuMemAllocAsync &p {PIECE} $stream"));

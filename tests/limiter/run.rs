@@ -45,6 +45,16 @@ fn runs_that_burst_divide_the_card_by_their_priorities() {
 }
 
 #[test]
+fn a_run_inside_another_is_refused_as_it_would_lift_the_outer_cap() {
+    let host = Host::new();
+    let mut nested = run(&host, "--memory 1Gi");
+    nested.arg(Path::new(Worker::PROGRAM).with_file_name("aliquot"));
+    let output = nested.args(["run", "--compute=50", "echo", "ran"]).output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(1), &[][..]));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("to the outer one"));
+}
+
+#[test]
 fn it_ends_as_its_program_does_and_keeps_other_preloads() {
     let host = Host::new();
     let shell = |script: &str| {
@@ -79,7 +89,9 @@ fn a_mistake_gets_its_remedy() {
     let cases = [
         ("--memory 4096", 2, "write it as in 4096Mi"),
         ("--memory 4GB", 2, "write it as in 4096Mi"),
-        ("--compute 0", 2, "1..=100"),
+        ("--compute 0", 2, "from 1 to 100"),
+        ("--compute 25%", 2, "no % sign"),
+        ("--priority -1", 2, "from 0, which is the highest"),
         ("", 1, "running no-such-program"),
     ];
     for (flags, status, remedy) in cases {

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use aliquot_core::assignment::{Assignment, Grant, Share};
-use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
-use aliquot_core::links::{Link, LinkKind};
-use aliquot_core::record::Record;
-use aliquot_core::units::Compute;
+use aliquot_model::{
+    Assignment, Compute, Device, DeviceId, Grant, Index, Inventory, Link, LinkKind, Minor, Record,
+    Share, Vendor,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;

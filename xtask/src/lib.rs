@@ -7,10 +7,17 @@ pub mod shell;
 pub mod tools;
 pub mod workload;
 
-use std::path::Path;
+use std::env;
+use std::path::{Path, PathBuf};
 
 /// The root of the checkout.
 pub fn project() -> &'static Path {
     let manifest = Path::new(env!("CARGO_MANIFEST_DIR"));
     manifest.parent().unwrap_or(manifest)
+}
+
+/// For a test: the `aliquot` that `cargo test --workspace` builds in the directory above it.
+pub fn tested_binary() -> PathBuf {
+    let test = env::current_exe().unwrap_or_default();
+    test.ancestors().nth(2).unwrap_or(&test).join("aliquot")
 }

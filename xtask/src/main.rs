@@ -1,9 +1,10 @@
 //! Developer commands. Each fetches what it needs, and cleans up after itself.
 
 mod bench;
-mod check;
 mod demo;
 mod kit;
+mod lint;
+mod tiers;
 
 use std::env;
 use std::path::PathBuf;
@@ -22,8 +23,12 @@ enum Task {
         #[arg(long)]
         keep: bool,
     },
-    /// Run formatting, lints, and the unit, property and cluster tests
-    Test,
+    /// Run one tier of the tests, or all but the long one
+    Test {
+        tier: Option<tiers::Tier>,
+        /// Run only the tests with one of these in their names
+        names: Vec<String>,
+    },
     /// Build the OCI image, with no Docker
     Image,
     /// Judge the limiter on this machine's GPU 0, which must be idle, and write a report
@@ -73,7 +78,7 @@ fn build_image() -> anyhow::Result<()> {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
-        Task::Test => check::run(),
+        Task::Test { tier, names } => tiers::run(tier, &names),
         Task::Image => build_image(),
         Task::Kit { flags } => kit::check_gpu().and_then(|()| kit::run(&build()?, &flags)),
         Task::Bench(bench) => build().and_then(|binary| bench.run(&binary)),

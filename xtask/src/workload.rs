@@ -1,6 +1,6 @@
 //! The made-up pods of the benchmarks. Twenty come to about nine tenths of eight cards.
 
-use aliquot_core::units::Mib;
+use aliquot_model::Mib;
 
 #[derive(Clone, Copy)]
 pub struct Shape {

@@ -41,3 +41,22 @@ securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: R
 {{- define "aliquot.profiles" -}}
 ["aliquot"{{ if .Values.scheduler.serveHamiSchedulerName }}, "hami-scheduler"{{ end }}]
 {{- end }}
+
+{{/* A variable with the one configuration, which `Config` in crates/model reads. */}}
+{{- define "aliquot.config" -}}
+{{- $requests := deepCopy .Values.requests }}
+{{- /* A value that was set to null is gone, and the templates take that for false. */}}
+{{- range list "volcano" "tkestack" }}{{ $_ := set $requests . (get $requests . | empty | not) }}{{ end }}
+{{- $set := dict
+  "version" 1
+  "requests" $requests
+  "placement" (dict "nodePolicy" (.Values.placement.nodePolicy | default nil) "cardPolicy" (.Values.placement.cardPolicy | default nil))
+  "profiles" (include "aliquot.profiles" . | fromJsonArray)
+  "runtimeClassName" (.Values.nvidia.runtimeClassName | default nil)
+  "volcanoAddress" (ternary "0.0.0.0:8781" nil (.Values.volcanoExtender.enabled | default false))
+  "driverRoot" (.Values.nvidia.driverRoot | default nil)
+  "runtimeSocket" (.Values.agent.runtimeSocket | default nil)
+  "monitorNamespaces" (include "aliquot.monitorNamespaces" . | fromJsonArray)
+  "hamiMetrics" (.Values.metrics.hamiNames | default false) -}}
+{name: ALIQUOT_CONFIG, value: {{ toJson $set | quote }}}
+{{- end }}

@@ -40,27 +40,6 @@ tencent.com/vcuda-core:
 {{- dict "counts" $counts "amounts" $amounts "countOf" $countOf | toJson }}
 {{- end }}
 
-{{/* Items of `args`. Every command that reads requests must get the same. */}}
-{{- define "aliquot.requestFlags" -}}
-{{- range $stock, $name := .Values.requests.rename }}
-- {{ printf "--rename=%s=%s" $stock $name | quote }}
-{{- end }}
-{{- range $stock, $factor := .Values.requests.memoryFactors }}
-- {{ printf "--memory-factor=%s=%v" $stock $factor | quote }}
-{{- end }}
-{{- with .Values.requests.defaultMemory }}
-- --default-memory={{ int . }}
-{{- end }}
-{{- with .Values.requests.defaultCores }}
-- --default-cores={{ int . }}
-{{- end }}
-{{- range $peer := list "volcano" "tkestack" }}
-{{- if not (get $.Values.requests $peer) }}
-- --leave-out={{ $peer }}
-{{- end }}
-{{- end }}
-{{- end }}
-
 {{/* CEL: whether a pod spec asks for anything of ours. It takes the chart's root and the spec's path. */}}
 {{- define "aliquot.asksForGpus" -}}
 {{- $resources := include "aliquot.resources" (first .) | fromJson }}

@@ -36,20 +36,8 @@ spec:
             - agent
             - --host-root=/host
             - --settings={{ .Release.Name }}
-            {{- with .Values.nvidia.driverRoot }}
-            - {{ printf "--nvidia-driver-root=%s" . | quote }}
-            {{- end }}
-            {{- with .Values.agent.runtimeSocket }}
-            - {{ printf "--runtime-socket=%s" . | quote }}
-            {{- end }}
-            {{- range include "aliquot.monitorNamespaces" . | fromJsonArray }}
-            - {{ printf "--monitor-namespace=%s" . | quote }}
-            {{- end }}
-            {{- if .Values.metrics.hamiNames }}
-            - --hami-metrics
-            {{- end }}
-            {{- include "aliquot.requestFlags" . | nindent 12 }}
           env:
+            - {{ include "aliquot.config" . }}
             - {{ include "aliquot.noDevices" . }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

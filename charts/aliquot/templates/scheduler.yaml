@@ -84,22 +84,7 @@ spec:
             - --name={{ .Release.Name }}
             - --namespace={{ .Release.Namespace }}
             - --lease={{ $name }}
-            {{- if .Values.volcanoExtender.enabled }}
-            - --volcano-address=0.0.0.0:8781
-            {{- end }}
-            {{- range $profiles }}
-            - --profile={{ . }}
-            {{- end }}
-            {{- with .Values.nvidia.runtimeClassName }}
-            - {{ printf "--nvidia-runtime-class=%s" . | quote }}
-            {{- end }}
-            {{- range $flag, $policy := dict "node" .Values.placement.nodePolicy "card" .Values.placement.cardPolicy }}
-            {{- if $policy }}
-            - --{{ $flag }}-policy={{ $policy }}
-            {{- end }}
-            {{- end }}
-            {{- include "aliquot.requestFlags" . | nindent 12 }}
-          env: [{{ include "aliquot.noDevices" . }}]
+          env: [{{ include "aliquot.noDevices" . }}, {{ include "aliquot.config" . }}]
           ports:
             - {name: webhook, containerPort: 8443}
             - {name: metrics, containerPort: 9395}

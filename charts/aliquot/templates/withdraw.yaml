@@ -41,7 +41,6 @@ spec:
             {{- if not .Values.gpus.vendorLabels }}
             - --keep-vendor-labels
             {{- end }}
-            {{- include "aliquot.requestFlags" . | nindent 12 }}
-          env: [{{ include "aliquot.noDevices" . }}]
+          env: [{{ include "aliquot.noDevices" . }}, {{ include "aliquot.config" . }}]
           resources: {{ toJson .Values.scheduler.resources }}
           securityContext: {{ include "aliquot.confined" . }}

@@ -1,6 +1,6 @@
 //! Memory as a bar of text, which reads the same with no colour.
 
-use aliquot_core::units::Mib;
+use aliquot_model::Mib;
 use anstyle::{AnsiColor, Style};
 
 const CELLS: u64 = 16;

@@ -4,16 +4,14 @@ use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use aliquot_core::books::PodUid;
-use aliquot_ops::snapshot::Rules;
-use anyhow::Context;
-use clap::{Args, CommandFactory, Parser};
+use aliquot_model::{Config, Uid};
+use clap::Args;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::Hardware;
-use crate::rules::{Policies, Requests};
+use crate::host::Hardware;
+use crate::rules::{Installed, Policies, Requests};
 
 #[derive(Args)]
 pub struct AgentArguments {
@@ -41,6 +39,8 @@ pub struct AgentArguments {
     #[arg(long = "monitor-namespace", value_name = "NAME")]
     monitor_namespaces: Vec<String>,
     #[command(flatten)]
+    installed: Installed,
+    #[command(flatten)]
     requests: Requests,
 }
 
@@ -54,7 +54,7 @@ pub struct PluginArguments {
     probe_address: SocketAddr,
 }
 
-#[derive(Parser)]
+#[derive(Args)]
 #[command(args_override_self = true)]
 pub struct SchedulerArguments {
     /// The name of the webhook's Service, Secret and MutatingWebhookConfiguration
@@ -63,8 +63,8 @@ pub struct SchedulerArguments {
     /// The namespace of that Service and Secret
     #[arg(long)]
     namespace: String,
-    /// A kube-scheduler profile that calls this extender. GPU pods are routed to the first
-    #[arg(long = "profile", default_value = "aliquot", value_name = "NAME")]
+    /// A kube-scheduler profile that calls this extender. GPU pods are routed to the first [default: aliquot]
+    #[arg(long = "profile", value_name = "NAME")]
     profiles: Vec<String>,
     /// The RuntimeClass for NVIDIA pods that name none
     #[arg(long, value_name = "NAME")]
@@ -85,41 +85,31 @@ pub struct SchedulerArguments {
     #[arg(long, value_name = "ADDRESS")]
     volcano_address: Option<SocketAddr>,
     #[command(flatten)]
+    installed: Installed,
+    #[command(flatten)]
     requests: Requests,
     #[command(flatten)]
     policies: Policies,
 }
 
-pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
-    let AgentArguments {
-        node_name,
-        pod_uid,
-        settings: settings_name,
-        hardware,
-        runtime_socket,
-        metrics_address,
-        hami_metrics,
-        monitor_namespaces,
-        requests,
-    } = arguments;
-    let (host, nvidia_driver_root) =
-        (crate::host(&hardware.host_root)?, hardware.nvidia_driver_root);
-    let config = aliquot_agent::Config {
-        node_name,
-        pod: pod_uid.map(|uid| PodUid(uid.into())),
-        settings_name,
-        dialects: requests.dialects(),
-        host,
-        nvidia_driver_root,
-        runtime_socket,
-        metrics_address,
-        hami_metrics,
-        monitor_namespaces,
+pub fn agent(flags: AgentArguments) -> anyhow::Result<()> {
+    let mut config = Config::from(flags.installed);
+    config.driver_root = flags.hardware.nvidia_driver_root.or(config.driver_root);
+    config.runtime_socket = flags.runtime_socket.or(config.runtime_socket);
+    config.hami_metrics |= flags.hami_metrics;
+    config.monitor_namespaces.extend(flags.monitor_namespaces);
+    let options = aliquot_agent::Options {
+        node_name: flags.node_name,
+        pod: flags.pod_uid.map(|uid| Uid(uid.into())),
+        settings_name: flags.settings,
+        rules: flags.requests.over(config),
+        host: crate::host::host(&flags.hardware.host_root)?,
+        metrics_address: flags.metrics_address,
     };
     on_one_thread(async {
         // It has nothing to save, so a signal ends it at once.
         tokio::select! {
-            outcome = aliquot_agent::run(config) => outcome,
+            outcome = aliquot_agent::run(options) => outcome,
             () = stop_signal()? => Ok(()),
         }
     })
@@ -128,52 +118,32 @@ pub fn agent(arguments: AgentArguments) -> anyhow::Result<()> {
 pub fn plugin(PluginArguments { host_root, probe_address }: PluginArguments) -> anyhow::Result<()> {
     // On one thread, so that no connection is served any further once it has returned.
     on_one_thread(async {
-        aliquot_agent::plugin::run(crate::host(&host_root)?, probe_address, stop_signal()?).await
+        aliquot_agent::kubelet::device_plugin::run(
+            crate::host::host(&host_root)?,
+            probe_address,
+            stop_signal()?,
+        )
+        .await
     })
 }
 
-pub fn scheduler(arguments: SchedulerArguments) -> anyhow::Result<()> {
-    let config = aliquot_scheduler::Config {
-        name: arguments.name,
-        namespace: arguments.namespace,
-        profiles: arguments.profiles,
-        runtime_class: arguments.nvidia_runtime_class,
-        dialects: arguments.requests.dialects(),
-        policy: arguments.policies.into(),
-        extender_port: arguments.extender_port,
-        webhook_address: arguments.webhook_address,
-        metrics_address: arguments.metrics_address,
-        lease: arguments.lease,
-        volcano_address: arguments.volcano_address,
+pub fn scheduler(flags: SchedulerArguments) -> anyhow::Result<()> {
+    let mut config = flags.policies.over(flags.installed.into());
+    config.profiles = Some(flags.profiles).filter(|it| !it.is_empty()).unwrap_or(config.profiles);
+    config.runtime_class_name = flags.nvidia_runtime_class.or(config.runtime_class_name);
+    config.volcano_address = flags.volcano_address.or(config.volcano_address);
+    let options = aliquot_scheduler::Options {
+        name: flags.name,
+        namespace: flags.namespace,
+        rules: flags.requests.over(config),
+        extender_port: flags.extender_port,
+        webhook_address: flags.webhook_address,
+        metrics_address: flags.metrics_address,
+        lease: flags.lease,
     };
     block_on(Builder::new_multi_thread(), async {
-        aliquot_scheduler::run(config, stop_signal()?).await
+        aliquot_scheduler::run(options, stop_signal()?).await
     })
-}
-
-/// From a scheduler's command line, which the chart writes as `--flag=value`. It may be a later
-/// release's, so the flags that this one lacks are passed over.
-pub fn rules(words: &[String]) -> anyhow::Result<Rules> {
-    let command = SchedulerArguments::command();
-    let is_known = |word: &&str| {
-        let name = word.strip_prefix("--").and_then(|it| Some(it.split_once('=')?.0));
-        name.is_some() && command.get_arguments().any(|flag| flag.get_long() == name)
-    };
-    let known = words.iter().map(String::as_str).filter(is_known);
-    let read = || {
-        let it = SchedulerArguments::try_parse_from(
-            ["scheduler", "--namespace="].into_iter().chain(known),
-        )?;
-        anyhow::Ok(Rules {
-            dialects: it.requests.read()?,
-            policy: it.policies.into(),
-            profiles: it.profiles,
-            has_runtime_class: it.nvidia_runtime_class.is_some(),
-            answers_volcano: it.volcano_address.is_some(),
-        })
-    };
-    read()
-        .context("the installed scheduler's flags cannot be read; use the same version of aliquot")
 }
 
 fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {

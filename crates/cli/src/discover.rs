@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_core::inventory::{Device, Health, Inventory, Vendor};
-use aliquot_core::record::Record;
-use aliquot_core::settings::Settings;
-use aliquot_devices::{Usage, amd, nvidia};
+use aliquot_devices::amd;
+use aliquot_devices::nvidia::driver;
+use aliquot_devices::scan::Usage;
+use aliquot_model::{Device, Health, Inventory, Record, Settings, Vendor};
 use clap::Args;
 
-use crate::Hardware;
+use crate::host::Hardware;
 use crate::output::{self, Format, or_dash};
 
 #[derive(Args)]
@@ -21,10 +21,10 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
-    let host = crate::host(&hardware.host_root)?;
-    let driver = nvidia::Driver::open(&host, hardware.nvidia_driver_root.as_deref());
+    let host = crate::host::host(&hardware.host_root)?;
+    let driver = driver::Driver::open(&host, hardware.nvidia_driver_root.as_deref());
     let nvidia = driver.and_then(|driver| Ok(driver.scan(&host, &driver.read(&host)?)));
-    let is_broken = matches!(nvidia, Err(nvidia::NoDriver::Silent { .. }));
+    let is_broken = matches!(nvidia, Err(driver::NoDriver::Silent { .. }));
     let scans = [
         (Vendor::Nvidia, nvidia.map_err(|error| error.to_string())),
         (Vendor::Amd, amd::scan(&host).map_err(|error| error.to_string())),
@@ -46,7 +46,9 @@ pub fn run(Arguments { hardware, output }: &Arguments) -> anyhow::Result<()> {
             Ok(scan) if found_none && scan.problems.is_empty() => {
                 vec!["the driver lists no card".to_owned()]
             }
-            Ok(scan) => scan.problems.into_iter().chain(scan.unoffered).collect(),
+            Ok(scan) => {
+                scan.problems.into_iter().chain(scan.unoffered.map(|it| it.to_string())).collect()
+            }
             Err(why) if found_none || vendor == Vendor::Nvidia && is_broken => vec![why],
             Err(_) => Vec::new(),
         };
@@ -87,7 +89,7 @@ fn row(device: &Device, usage: Option<&Usage>) -> Vec<String> {
         device.index.0.to_string(),
         device.minor.0.to_string(),
         device
-            .profile
+            .profile()
             .map_or(device.product.clone(), |profile| format!("{} {profile}", device.product)),
         device.memory.to_string(),
         or_dash(usage.map(|usage| usage.used)),
@@ -96,7 +98,7 @@ fn row(device: &Device, usage: Option<&Usage>) -> Vec<String> {
         device.id.to_string(),
         match &device.health {
             Health::Healthy => "healthy".to_owned(),
-            Health::Unhealthy { reason } => reason.clone(),
+            Health::Unhealthy { reason, .. } => reason.clone(),
         },
     ]
 }

@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use aliquot_agent::labeller::{self, Cluster, Job, gfd};
-use aliquot_core::labels::amd;
 use aliquot_devices::HostRoot;
+use aliquot_labeller::labels::amd;
+use aliquot_labeller::{Cluster, Job, gfd};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, Subcommand};
 
 use crate::{daemons, output};
@@ -99,17 +99,20 @@ fn amd(flags: Flags) -> anyhow::Result<()> {
     let cluster =
         Cluster { kubeconfig, node_name: node_name.ok_or("no node name; set DS_NODE_NAME") };
     let kinds: Vec<_> = amd::KINDS.into_iter().filter(|kind| is_on(&matches, kind)).collect();
-    run(&matches, |host| Ok(labeller::amd_job(host.clone(), kinds.clone(), cluster.clone())))
+    run(&matches, |host| {
+        Ok(aliquot_labeller::amd_job(host.clone(), kinds.clone(), cluster.clone()))
+    })
 }
 
 fn run(
     matches: &ArgMatches,
     load: impl Fn(&HostRoot) -> anyhow::Result<Job>,
 ) -> anyhow::Result<()> {
-    let host =
-        crate::host(matches.get_one::<String>("host-root").map_or("/", String::as_str).as_ref())?;
+    let host = crate::host::host(
+        matches.get_one::<String>("host-root").map_or("/", String::as_str).as_ref(),
+    )?;
     if !is_on(matches, "dry-run") {
-        return daemons::on_one_thread(labeller::run(|| load(&host)));
+        return daemons::on_one_thread(aliquot_labeller::run(|| load(&host)));
     }
     let labels = (load(&host)?.read)()?;
     labels.notes.iter().for_each(|note| output::remark(note));

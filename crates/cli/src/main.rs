@@ -4,6 +4,7 @@ mod bar;
 mod cluster;
 mod daemons;
 mod discover;
+pub mod host;
 mod input;
 mod label;
 mod output;
@@ -16,11 +17,9 @@ mod run;
 
 use std::env;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use aliquot_devices::HostRoot;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Labels GPU nodes, places pods on whole or fractional GPUs, and hands the cards to containers
 #[derive(Parser)]
@@ -53,7 +52,7 @@ enum Command {
     Plan(plan::Arguments),
     /// Run a trace of pods through the placement policies, and compare how tightly they pack
     Replay(replay::Arguments),
-    /// Run a program within a share of each NVIDIA card, with no Kubernetes
+    /// Run a program within a share of each GPU, with no Kubernetes
     Run(run::Arguments),
     /// Print the completions for a shell
     Completion { shell: clap_complete::Shell },
@@ -69,23 +68,10 @@ enum Command {
         #[arg(long)]
         keep_vendor_labels: bool,
         #[command(flatten)]
+        installed: rules::Installed,
+        #[command(flatten)]
         requests: rules::Requests,
     },
-}
-
-#[derive(Args)]
-struct Hardware {
-    /// Where the host's file system is mounted
-    #[arg(long, env = "ALIQUOT_HOST_ROOT", default_value = "/", value_name = "DIR")]
-    host_root: PathBuf,
-    /// The NVIDIA driver's root on the host [default: /run/nvidia/driver, else /]
-    #[arg(long, value_name = "DIR")]
-    nvidia_driver_root: Option<PathBuf>,
-}
-
-fn host(root: &Path) -> anyhow::Result<HostRoot> {
-    anyhow::ensure!(root.is_dir(), "--host-root: {} is not a directory", root.display());
-    Ok(HostRoot::new(root))
 }
 
 fn completion(shell: clap_complete::Shell) -> anyhow::Result<()> {
@@ -101,8 +87,8 @@ fn main() -> ExitCode {
         Command::Label,
     ) {
         Command::Label(labeller) => labeller.run(),
-        Command::Withdraw { keep_vendor_labels, requests } => daemons::on_one_thread(
-            aliquot_agent::withdraw(&requests.dialects(), keep_vendor_labels),
+        Command::Withdraw { keep_vendor_labels, installed, requests } => daemons::on_one_thread(
+            aliquot_agent::withdraw(&requests.over(installed.into()).dialects, keep_vendor_labels),
         ),
         Command::Top(arguments) => cluster::block_on(cluster::top::run(arguments)),
         Command::Explain(arguments) => cluster::block_on(cluster::explain::run(arguments)),

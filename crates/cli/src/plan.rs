@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use aliquot_core::placement::Policy;
-use aliquot_core::units::Compute;
-use aliquot_ops::overview::Overview;
-use aliquot_ops::plan::{Input, MAX_FILE_BYTES, Plan, PodPlan, plan};
+use aliquot_cluster::rules::Rules;
+use aliquot_inspect::overview::Overview;
+use aliquot_model::{Compute, Config, Policy};
+use aliquot_plan::limits::MAX_FILE_BYTES;
+use aliquot_plan::output::{Plan, PodPlan};
+use aliquot_plan::{Input, plan};
 use anyhow::{Context, ensure};
 use clap::Args;
 
@@ -40,7 +42,8 @@ pub fn run(
     let (mut input, policy) = if live {
         cluster::block_on(from_cluster(&access))?
     } else {
-        (Input::new(requests.dialects()), policies.into())
+        let Rules { config, dialects } = requests.over(policies.over(Config::default()));
+        (Input::new(dialects), config.placement)
     };
     access.namespace.into_iter().for_each(|namespace| input.namespace = namespace);
     for named in &files {
@@ -71,7 +74,7 @@ async fn from_cluster(access: &Access) -> anyhow::Result<(Input, Policy)> {
     let mut input = Input::new(rules.dialects);
     input.namespace = mirror.client.default_namespace().to_owned();
     input.add_cluster(&snapshot, None)?;
-    Ok((input, rules.policy))
+    Ok((input, rules.config.placement))
 }
 
 fn manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
@@ -109,7 +112,7 @@ fn rows(pod: &PodPlan) -> Vec<Vec<String>> {
         .iter()
         .flat_map(|(name, cards)| cards.iter().map(move |card| Some((name, card))));
     let cards = cards.chain(pod.containers.is_empty().then_some(None));
-    let row = |entry: Option<(&String, &aliquot_ops::plan::CardPlan)>| {
+    let row = |entry: Option<(&String, &aliquot_plan::output::CardPlan)>| {
         let card = entry.map(|(_, card)| card);
         vec![
             format!("{}/{}", pod.namespace, pod.name),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use aliquot_replay::trace::{self, Flaw, MAX_FILE_BYTES, Trace};
 use aliquot_replay::{Churn, Outcome, Policy, plot};
 use anyhow::{Context, anyhow, ensure};
-use clap::{Args, CommandFactory, value_parser};
+use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 
 use crate::output::{self, or_dash};
@@ -56,9 +56,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let policies = if arguments.compare { &Policy::ALL[..] } else { &arguments.policies };
     if arguments.placements.is_some() && policies.len() > 1 {
         let conflict = clap::error::ErrorKind::ArgumentConflict;
-        crate::Cli::command()
-            .error(conflict, "--placements takes the result of one --policy")
-            .exit();
+        clap::Error::raw(conflict, "--placements takes the result of one --policy\n").exit();
     }
     let trace = Trace {
         nodes: read(&arguments.nodes, trace::nodes)?,

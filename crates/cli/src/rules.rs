@@ -1,13 +1,26 @@
-//! The flags that say how requests are read and placed. `plan` takes the same as the daemons.
+//! The flags that override the configuration. `plan` takes the same as the daemons.
 
 use std::num::NonZeroU32;
 use std::str::FromStr;
 
-use aliquot_core::dialect::{BadCustom, Customs, Dialects, Peer};
-use aliquot_core::placement::{Packing, Policy};
-use aliquot_core::units::{Compute, Mib};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, CommandFactory};
+use aliquot_cluster::rules::Rules;
+use aliquot_model::{Config, Mib, Packing, Policy, Record};
+use clap::Args;
+use clap::error::ErrorKind;
+
+/// What the chart gives its pods.
+#[derive(Args)]
+pub struct Installed {
+    /// The configuration as JSON, as the chart writes it. The other flags override it
+    #[arg(long, env = Config::NAME, hide_env_values = true, value_name = "JSON", value_parser = Config::decode)]
+    config: Option<Config>,
+}
+
+impl From<Installed> for Config {
+    fn from(Installed { config }: Installed) -> Self {
+        config.unwrap_or_default()
+    }
+}
 
 #[derive(Args)]
 pub struct Requests {
@@ -17,33 +30,30 @@ pub struct Requests {
     /// The MiB in one unit of a memory resource, as in volcano.sh/vgpu-memory=10
     #[arg(long, value_name = "RESOURCE=MIB", value_parser = pair::<NonZeroU32>)]
     memory_factor: Vec<(String, NonZeroU32)>,
-    /// Leave this peer's resources to another program
-    #[arg(long, value_name = "PEER", value_parser = PossibleValuesParser::new(["volcano", "tkestack"])
-        .map(|name| if name == "volcano" { Peer::Volcano } else { Peer::Tkestack }))]
-    leave_out: Vec<Peer>,
-    /// The MiB of each card for a container that asks for nvidia.com/gpu and no memory. 0 is the whole card
-    #[arg(long, default_value_t = 0, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..1_000_000))]
-    default_memory: u64,
-    /// The percent of each card for a container that has part of its memory, and no nvidia.com/gpucores
-    #[arg(long, default_value_t = 0, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=100))]
-    default_cores: u8,
+    /// Leave this GPU stack's resources to another program
+    #[arg(long, value_name = "STACK", value_parser = ["volcano", "tkestack"])]
+    leave_out: Vec<String>,
+    /// The MiB of each card for a container that asks for nvidia.com/gpu and no memory [default: 0, the whole card]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..1_000_000))]
+    default_memory: Option<u64>,
+    /// The percent of each card for a container that has part of its memory, and no nvidia.com/gpucores [default: 0]
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..=100))]
+    default_cores: Option<u8>,
 }
 
 impl Requests {
-    pub fn read(self) -> Result<Dialects, BadCustom> {
-        Dialects::new(&Customs {
-            left_out: self.leave_out,
-            renames: self.rename,
-            memory_factors: self.memory_factor,
-            default_memory: Some(Mib(self.default_memory)),
-            default_compute: Compute::from_percent(self.default_cores),
-        })
-    }
-
     /// Exits as for any other bad usage.
-    pub fn dialects(self) -> Dialects {
-        self.read().unwrap_or_else(|error| {
-            crate::Cli::command().error(clap::error::ErrorKind::InvalidValue, error).exit()
+    pub fn over(self, mut config: Config) -> Rules {
+        let (requests, is_read) =
+            (&mut config.requests, |stack| self.leave_out.iter().all(|it| it != stack));
+        requests.volcano &= is_read("volcano");
+        requests.tkestack &= is_read("tkestack");
+        requests.rename.extend(self.rename);
+        requests.memory_factors.extend(self.memory_factor);
+        requests.default_memory = self.default_memory.map_or(requests.default_memory, Mib);
+        requests.default_cores = self.default_cores.unwrap_or(requests.default_cores);
+        Rules::new(config).unwrap_or_else(|error| {
+            clap::Error::raw(ErrorKind::InvalidValue, format!("{error}\n")).exit()
         })
     }
 }
@@ -63,8 +73,9 @@ pub struct Policies {
     card_policy: Option<Packing>,
 }
 
-impl From<Policies> for Policy {
-    fn from(Policies { node_policy: node, card_policy: card }: Policies) -> Self {
-        Self { node, card, ..Self::default() }
+impl Policies {
+    pub fn over(self, config: Config) -> Config {
+        let own = Policy { node: self.node_policy, card: self.card_policy, ..Policy::default() };
+        Config { placement: own.or(config.placement), ..config }
     }
 }

@@ -13,14 +13,13 @@ use std::process::{self, Command};
 use std::time::Duration;
 use std::{env, io};
 
-use aliquot_core::quantity::Quantity;
-use aliquot_core::units::{Compute, Mib};
+use aliquot_model::{Compute, Mib, Quantity};
 use aliquot_usage::{
     ALL_MEMORY, ANY_CARD, CARDS_DIRECTORY, CardLimit, LIMITS_DIRECTORY, LIMITS_FILE,
     LIMITS_VARIABLE, Limits,
 };
 use anyhow::{Context, ensure};
-use clap::{Args, value_parser};
+use clap::Args;
 use elf::ElfStream;
 use elf::endian::AnyEndian;
 use rustix::fs::{StatVfsMountFlags, statvfs};
@@ -36,13 +35,13 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", value_parser = memory)]
     memory: Option<Mib>,
     /// The most of each NVIDIA card's time, in percent
-    #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(1..=100))]
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
     compute: Option<u8>,
     /// Reserve that compute, as a pod does, and also use time that other runs leave
     #[arg(long, requires = "compute")]
     burst: bool,
-    /// Spare time goes to the lowest number first, as with nvidia.com/priority [default: 1]
-    #[arg(long, value_name = "NUMBER")]
+    /// Spare time goes to the lowest number first, as with nvidia.com/priority. Without --burst, --compute takes none [default: 1]
+    #[arg(long, value_name = "NUMBER", value_parser = priority, allow_negative_numbers = true)]
     priority: Option<u16>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
@@ -52,6 +51,17 @@ pub struct Arguments {
 fn memory(text: &str) -> Result<Mib, String> {
     let memory = text.parse::<Quantity>().ok().map(Quantity::mebibytes).filter(|it| !it.is_zero());
     memory.ok_or("it is not a size of 1Mi or more; write it as in 4096Mi or 4Gi".into())
+}
+
+fn percent(text: &str) -> Result<u8, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|it| (1..=100).contains(it))
+        .ok_or("write a whole number from 1 to 100, with no % sign")
+}
+
+fn priority(text: &str) -> Result<u16, &'static str> {
+    text.parse().map_err(|_| "write a whole number from 0, which is the highest, to 65535")
 }
 
 pub fn run(
@@ -64,6 +74,11 @@ pub fn run(
             "this container's limits in {LIMITS_DIRECTORY} apply, and not the flags"
         ));
     } else {
+        // Each run has a cap of its own, so the outer one would no longer hold.
+        ensure!(
+            env::var_os(LIMITS_VARIABLE).is_none(),
+            "this is inside another `aliquot run`, whose caps would be lost; give all the flags to the outer one"
+        );
         let compute = compute.map(|percent| Compute::from_percent(percent).0);
         let card = CardLimit {
             id: ANY_CARD.to_owned(),
@@ -128,7 +143,7 @@ fn is_abandoned(entry: &fs::DirEntry) -> bool {
         && age().is_ok_and(|age| age > KEPT_FOR)
 }
 
-/// Ours comes last, so that a profiler before it sees what the program asks for. An outer run's is dropped.
+/// Ours comes last, so that a profiler before it sees what the program asks for.
 fn preloads(library: &Path) -> OsString {
     let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
     let others = inherited.as_bytes().split(|it| b" :".contains(it)).map(OsStr::from_bytes);
@@ -152,16 +167,14 @@ fn is_beyond_reach(program: &OsStr) -> Option<bool> {
 
 #[cfg(test)]
 mod tests {
+    use crate::run::memory;
     #[test]
     fn every_size_that_a_refusal_suggests_is_taken() {
         for text in ["4GB", "500m", "3000", "-1"] {
-            let refusal = super::memory(text).unwrap_err();
+            let refusal = memory(text).unwrap_err();
             let mut sizes =
                 refusal.split([' ', ',']).filter(|it| it.starts_with(|c: char| c.is_ascii_digit()));
-            assert!(
-                sizes.clone().count() > 0 && sizes.all(|it| super::memory(it).is_ok()),
-                "{refusal}"
-            );
+            assert!(sizes.clone().count() > 0 && sizes.all(|it| memory(it).is_ok()), "{refusal}");
         }
     }
 }

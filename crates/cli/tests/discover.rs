@@ -4,8 +4,7 @@
 use std::path::Path;
 use std::process::{Command, Output};
 
-use aliquot_core::inventory::{Health, Inventory, Mode};
-use aliquot_core::record::Record;
+use aliquot_model::{Health, Inventory, Mode, Record};
 use aliquot_sim::{DriverLayout, Machine, Nodes};
 
 fn discover(root: &Path, arguments: &[&str]) -> (Inventory, String) {
@@ -87,7 +86,7 @@ fn one_card_that_does_not_answer_hides_no_other() {
 
 #[test]
 fn captured_amd_machines_give_one_device_for_each_card_or_partition() {
-    let Some(captures) = aliquot_sim::reference_data("amd") else { return };
+    let Some(captures) = aliquot_sim::amd_captures() else { return };
     let cases = [
         ("vega10-1gpu", 1, 16368, Mode::Shared, 0),
         ("mi210-8gpu", 8, 65520, Mode::Shared, 3),

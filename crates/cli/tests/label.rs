@@ -7,10 +7,9 @@ use std::path::Path;
 use std::process::{Child, Command, Output};
 use std::time::{Duration, Instant};
 
-use aliquot_core::labels::amd;
-use aliquot_core::profile::Profile;
-use aliquot_core::units::Mib;
-use aliquot_sim::{Machine, Nodes, reference_data};
+use aliquot_labeller::labels::amd;
+use aliquot_model::{Mib, Profile};
+use aliquot_sim::{Machine, Nodes};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -67,7 +66,7 @@ fn t4s() -> Machine {
 
 #[test]
 fn every_reference_run_of_gfd_gives_its_labels() {
-    let Some(data) = reference_data("nvidia") else { return };
+    let data = aliquot_sim::fixture("nvidia");
     let files = fs::read_dir(&data).unwrap().map(|entry| entry.unwrap().path());
     let mut runs = 0;
     for file in files.filter(|file| file.extension().is_some_and(|it| it == "json")) {
@@ -106,7 +105,7 @@ fn every_reference_run_of_gfd_gives_its_labels() {
 
 #[test]
 fn every_captured_amd_machine_gives_its_labels() {
-    let Some(data) = reference_data("amd") else { return };
+    let Some(data) = aliquot_sim::amd_captures() else { return };
     for name in ["vega10-1gpu", "mi210-8gpu", "mi308x-8gpu-cpx", "mixed-mi210-vega10"] {
         let kinds = amd::KINDS.iter().filter(|kind| **kind != "firmware" || name == "vega10-1gpu");
         let flags: String = kinds.map(|kind| format!(" -{kind}")).collect();
@@ -121,7 +120,7 @@ fn every_captured_amd_machine_gives_its_labels() {
 
 #[test]
 fn every_listed_mig_profile_gets_its_official_name() {
-    let Some(table) = reference_data("mig-profiles.csv") else { return };
+    let table = aliquot_sim::fixture("mig-profiles.csv");
     let table = fs::read_to_string(table).unwrap();
     for row in table.lines().skip(1) {
         let cells: Vec<_> = row.split(',').collect();

@@ -1,16 +1,15 @@
 //! What a ResourceClaim asks for and was given, and which containers use it.
 
-use aliquot_core::assignment::Grant;
-use aliquot_core::dra::{self, Allocation, Part};
-use aliquot_core::inventory::{DeviceId, Inventory};
-use aliquot_core::units::{Compute, Mib};
+use aliquot_model::account::claim;
+use aliquot_model::{Claim, ClaimDevice, Compute, DeviceId, Grant, Inventory, Mib};
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaim};
 use k8s_openapi::api::resource::v1::{
     CapacityRequirements, DeviceRequest, DeviceRequestAllocationResult, ResourceClaim,
 };
 
+use crate::object::thousandths;
+use crate::pod_spec;
 use crate::slice::{COMPUTE, DRIVER, MEMORY, device_name};
-use crate::{spec, thousandths};
 
 /// That of the chart's DeviceClasses.
 const CLASS_SUFFIX: &str = ".aliquot.dev";
@@ -35,20 +34,20 @@ pub fn node(claim: &ResourceClaim) -> Option<&str> {
 }
 
 /// `inventory` is that of its [`node`]. A device that has left it keeps its name as its id.
-pub fn allocation(claim: &ResourceClaim, inventory: &Inventory) -> Allocation {
+pub fn read(claim: &ResourceClaim, inventory: &Inventory) -> Claim {
     let part = |result: &DeviceRequestAllocationResult| {
         let device = inventory.devices.iter().find(|it| device_name(&it.id) == result.device);
         let id = device.map_or(DeviceId(result.device.clone()), |it| it.id.clone());
         let is_admin = result.admin_access == Some(true);
         let (memory, compute) = result.consumed_capacity.as_ref().map(amounts).unwrap_or_default();
         let consumed = memory.filter(|_| !is_admin).map(|it| (it, compute.unwrap_or_default()));
-        let share = dra::share(device.map_or(Mib(0), |it| it.memory), consumed);
+        let share = claim::share(device.map_or(Mib(0), |it| it.memory), consumed);
         // A container names the request, and not which of its alternatives was met.
         let request = result.request.split('/').next().unwrap_or_default().to_owned();
-        Part { request, grant: Grant { id, share }, is_admin }
+        ClaimDevice { request, grant: Grant { id, share }, is_admin }
     };
-    Allocation {
-        namespace: crate::namespace(&claim.metadata),
+    Claim {
+        namespace: crate::object::namespace(&claim.metadata),
         name: claim.metadata.name.clone().unwrap_or_default(),
         parts: results(claim).map(part).collect(),
     }
@@ -99,7 +98,7 @@ pub fn uses(pod: &Pod) -> Vec<Use<'_>> {
         resource_claim_name.as_deref().or_else(made)
     };
     let mut uses = Vec::new();
-    for spec::Member { container, .. } in spec::members(spec) {
+    for pod_spec::Member { container, .. } in pod_spec::members(spec) {
         for entry in container.resources.iter().flat_map(|it| it.claims.iter().flatten()) {
             let (container, request) = (&*container.name, entry.request.as_deref());
             uses.extend(claim_of(&entry.name).map(|claim| Use { container, claim, request }));
@@ -117,15 +116,20 @@ pub fn uses(pod: &Pod) -> Vec<Use<'_>> {
 }
 
 /// Those of one claim.
-pub fn uses_of<'a>(pod: &'a Pod, claim: &Allocation) -> Vec<Use<'a>> {
+pub fn uses_of<'a>(pod: &'a Pod, claim: &Claim) -> Vec<Use<'a>> {
     let mut uses = uses(pod);
-    uses.retain(|it| it.claim == claim.name && crate::namespace(&pod.metadata) == claim.namespace);
+    uses.retain(|it| {
+        it.claim == claim.name && crate::object::namespace(&pod.metadata) == claim.namespace
+    });
     uses
 }
 
 #[cfg(test)]
 mod tests {
-    use aliquot_core::inventory::{Device, Index, Minor, Vendor};
+    use aliquot_model::Device;
+    use aliquot_model::Index;
+    use aliquot_model::Minor;
+    use aliquot_model::Vendor;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -143,10 +147,11 @@ mod tests {
         ]);
         let status = json!({"allocation": {"devices": {"results": results}}});
         let claim = from_value(json!({"spec": {}, "status": status})).unwrap();
-        let spell = |Part { request, grant: Grant { id, share }, is_admin }: &Part| {
-            format!("{request} {id} {} {} {is_admin}", share.memory, share.compute)
-        };
-        let parts = allocation(&claim, &Inventory { devices: vec![device] }).parts;
+        let spell =
+            |ClaimDevice { request, grant: Grant { id, share }, is_admin }: &ClaimDevice| {
+                format!("{request} {id} {} {} {is_admin}", share.memory, share.compute)
+            };
+        let parts = read(&claim, &Inventory { devices: vec![device] }).parts;
         assert_eq!(node(&claim), Some("ash"));
         assert_eq!(
             parts.iter().map(spell).collect::<Vec<_>>(),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_core::inventory::{Device, DeviceId, Inventory};
-use aliquot_core::selection;
+use aliquot_model::request::selection;
+use aliquot_model::{Device, DeviceId, Inventory};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 /// A Node's annotation, with a list of ids.
@@ -82,15 +82,21 @@ pub fn lift(node: &ObjectMeta, inventory: &Inventory, card: &str) -> Result<Edit
 
 #[cfg(test)]
 mod tests {
-    use aliquot_core::inventory::{Index, Minor, Vendor};
-    use aliquot_core::units::Mib;
+    use aliquot_model::Index;
+    use aliquot_model::Mib;
+    use aliquot_model::Minor;
+    use aliquot_model::Part;
+    use aliquot_model::Vendor;
 
     use super::*;
 
     #[test]
     fn a_card_is_named_by_its_index_or_id_and_takes_its_instances_with_it() {
         let device = |id: &str, vendor, index, parent: Option<&str>| Device {
-            parent: parent.map(|it| DeviceId(it.into())),
+            part: parent.map_or(Part::Whole, |it| Part::Instance {
+                card: DeviceId(it.into()),
+                profile: aliquot_model::fixtures::mig("1g.5gb"),
+            }),
             ..Device::new(DeviceId(id.into()), vendor, Index(index), Minor(9), "".into(), Mib(9))
         };
         let devices = vec![

@@ -1,10 +1,11 @@
 //! Whether a kubelet would fail a pod for lack of slots. Its controller would then make another
 //! at once, and so on without end.
 
-use aliquot_core::dialect::Dialects;
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
 
-use crate::{pod, spec, thousandths};
+use crate::dialect::set::Dialects;
+use crate::object::thousandths;
+use crate::{pod, pod_spec};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
@@ -25,12 +26,13 @@ pub fn admits(
     pods: &[Pod],
 ) -> Result<(), OutOfSlots> {
     let others = || pods.iter().filter(|it| !pod::has_ended(it)).filter_map(|it| it.spec.as_ref());
-    let named = spec::members(spec).flat_map(|member| member.extended_resources());
+    let named = pod_spec::members(spec).flat_map(|member| member.extended_resources());
     for resource in named.filter(|resource| dialects.is_count(resource)) {
         let offered = node.status.as_ref().and_then(|it| it.allocatable.as_ref()?.get(resource));
-        let taken = others().map(|it| spec::requested(it, resource)).fold(0, u128::saturating_add);
+        let taken =
+            others().map(|it| pod_spec::requested(it, resource)).fold(0, u128::saturating_add);
         let free = offered.map_or(0, thousandths).saturating_sub(taken) / 1000;
-        let need = spec::requested(spec, resource) / 1000;
+        let need = pod_spec::requested(spec, resource) / 1000;
         if free < need {
             let node = node.metadata.name.clone().unwrap_or_default();
             return Err(OutOfSlots { node, resource: resource.to_owned(), free, need });

@@ -1,12 +1,13 @@
 //! What Kubernetes accepts, and does not do what its author meant. Each warning says what to write.
 
-use aliquot_core::dialect::Dialects;
-use aliquot_core::wishes;
+use aliquot_model::request::constraints;
 use k8s_openapi::api::core::v1::{EnvVar, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
-use crate::{spec, workload};
+use crate::dialect::set::Dialects;
+use crate::request::{PodReading, Refused, read};
+use crate::{names, pod_spec, workload};
 
 /// KAI Scheduler's annotations, and what each is here.
 const KAI: [(&str, &str); 3] = [
@@ -75,19 +76,19 @@ pub(crate) fn meant_resource(dialects: &Dialects, written: &str) -> Option<Strin
         .or_else(|| by_name().map(String::from))
 }
 
-fn is_wish(key: &str) -> bool {
-    wishes::keys().any(|it| it == key)
+fn is_constraint(key: &str) -> bool {
+    constraints::keys().any(|it| it == key)
 }
 
 fn of_annotation(dialects: &Dialects, key: &str) -> Option<String> {
     let limits = "a container's resources.limits";
-    let advice = if is_wish(key) {
+    let advice = if is_constraint(key) {
         return None;
     } else if let Some((_, ours)) = KAI.iter().find(|(kais, _)| *kais == key) {
         format!("it is KAI Scheduler's, and books no GPU here; in {limits}, write {ours}")
     } else if dialects.has(key) {
         format!("it is a resource, and does nothing as an annotation; move it to {limits}")
-    } else if let Some(proper) = meant(key, wishes::keys()) {
+    } else if let Some(proper) = meant(key, constraints::keys()) {
         format!("it is ignored; write {proper}")
     } else {
         let resource = meant_resource(dialects, key).filter(|_| key.contains('/'))?;
@@ -102,7 +103,7 @@ fn of_variable(EnvVar { name, value, .. }: &EnvVar) -> Option<String> {
     let advice = match (name.trim_end_matches(|it: char| it == '_' || it.is_ascii_digit()), value) {
         ("CUDA_DEVICE_MEMORY_LIMIT", _) => "in its resources.limits, write nvidia.com/gpumem",
         ("CUDA_DEVICE_SM_LIMIT", _) => "in its resources.limits, write nvidia.com/gpucores",
-        (spec::UTILIZATION_POLICY, Some(value)) if !is_policy(value) => {
+        (names::UTILIZATION_POLICY, Some(value)) if !is_policy(value) => {
             "for a hard cap, set it to force"
         }
         _ => return None,
@@ -117,19 +118,19 @@ pub fn of_pod(dialects: &Dialects, metadata: &ObjectMeta, spec: &PodSpec) -> Vec
         annotations.filter_map(|(key, _)| of_annotation(dialects, key)).collect();
     for (key, _) in metadata.labels.iter().flatten() {
         let is_annotated = metadata.annotations.as_ref().is_some_and(|it| it.contains_key(key));
-        if is_wish(key) && !is_annotated {
+        if is_constraint(key) && !is_annotated {
             found.push(format!(
                 "label {key}: it does nothing as a label; move it to the annotations"
             ));
         }
     }
-    for spec::Member { container, .. } in spec::members(spec) {
+    for pod_spec::Member { container, .. } in pod_spec::members(spec) {
         let advice = container.env.iter().flatten().filter_map(of_variable);
         found.extend(advice.map(|it| format!("container {:?}: {it}", container.name)));
         let lists = container.resources.iter().flat_map(|it| [&it.limits, &it.requests]);
         let names = lists.flatten().flat_map(|list| list.keys());
         for name in std::collections::BTreeSet::from_iter(names) {
-            let advice = match is_wish(name) {
+            let advice = match is_constraint(name) {
                 true => Some("it is an annotation; move it to the pod's annotations".to_owned()),
                 false => meant_resource(dialects, name)
                     .map(|it| format!("Aliquot does not read it; write {it}")),
@@ -149,7 +150,8 @@ pub fn of_workload(dialects: &Dialects, kind: &str, object: &Value) -> Vec<Strin
     let path = template[1..].replace('/', ".");
     let advice = |(key, value): (&String, &Value)| {
         let is_on_pods = annotations(template).and_then(|it| it.get(key)) == Some(value);
-        let proper = wishes::keys().find(|it| it == key).or_else(|| meant(key, wishes::keys()));
+        let proper =
+            constraints::keys().find(|it| it == key).or_else(|| meant(key, constraints::keys()));
         let misplaced = proper.map(|proper| {
             format!("annotation {key}: it has no effect on a {kind}; write {proper} in {path}.metadata.annotations")
         });
@@ -161,6 +163,17 @@ pub fn of_workload(dialects: &Dialects, kind: &str, object: &Value) -> Vec<Strin
         .flatten()
         .filter_map(advice)
         .collect()
+}
+
+/// The same, for whoever shows the warnings to the pod's author.
+pub fn review<'a>(
+    dialects: &Dialects,
+    metadata: &ObjectMeta,
+    spec: &'a PodSpec,
+) -> Result<PodReading<'a>, Refused> {
+    let mut pod = read(dialects, metadata, spec)?;
+    pod.warnings.extend(of_pod(dialects, metadata, spec));
+    Ok(pod)
 }
 
 #[cfg(test)]
@@ -186,8 +199,8 @@ mod tests {
         assert!(
             advice("CUDA_DEVICE_MEMORY_LIMIT_0", "2000m").unwrap().ends_with("nvidia.com/gpumem")
         );
-        assert!(advice(spec::UTILIZATION_POLICY, "forced").unwrap().ends_with("set it to force"));
-        assert_eq!(advice(spec::UTILIZATION_POLICY, "FORCE"), None);
+        assert!(advice(names::UTILIZATION_POLICY, "forced").unwrap().ends_with("set it to force"));
+        assert_eq!(advice(names::UTILIZATION_POLICY, "FORCE"), None);
     }
 
     #[test]
@@ -256,7 +269,7 @@ mod tests {
             "example.com/use-gpus",
             "priority",
         ];
-        for key in wishes::keys().chain(others).chain(aliquot_core::adoption::record_keys()) {
+        for key in constraints::keys().chain(others).chain(crate::adoption::record_keys()) {
             assert_eq!(warnings("annotation", key), "", "{key}");
         }
     }

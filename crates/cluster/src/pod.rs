@@ -1,36 +1,32 @@
-//! What a Pod means for the books.
+//! What a Pod holds, or asks for.
 
-use aliquot_core::adoption::{Annotations, Asker, Legacy};
-use aliquot_core::assignment::Assignment;
-use aliquot_core::books::{Booking, Holding, PodUid};
-use aliquot_core::dialect::Dialects;
-use aliquot_core::ledger::{Applicant, PodRef, PodState, Standing, Stray};
-use aliquot_core::load::Footprint;
-use aliquot_core::record::RecordError;
-use aliquot_core::request::{Request, Role};
-use aliquot_core::requirement::Labels;
-use aliquot_core::wishes::Wishes;
+use aliquot_model::{Assignment, Constraints, Holder, HolderKind, RecordError, Request, Role, Uid};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 
-use crate::{quota, spec};
+use crate::adoption::peers::GpuContainer;
+use crate::adoption::{Adoption, Annotations};
+use crate::budget::Labels;
+use crate::dialect::set::Dialects;
+use crate::pod_state::{PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
+use crate::{pod_spec, request};
 
 /// A field selector. A pod that ends leaves it, which a watch shows as a deletion.
 pub const NOT_ENDED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
-pub fn uid(pod: &Pod) -> PodUid {
-    PodUid(pod.metadata.uid.as_deref().unwrap_or_default().into())
+pub fn uid(pod: &Pod) -> Uid {
+    Uid(pod.metadata.uid.as_deref().unwrap_or_default().into())
 }
 
 pub fn reference(pod: &Pod) -> PodRef {
     PodRef {
         uid: uid(pod),
-        namespace: crate::namespace(&pod.metadata),
+        namespace: crate::object::namespace(&pod.metadata),
         name: pod.metadata.name.clone().unwrap_or_default(),
     }
 }
 
 pub fn assignment(pod: &Pod) -> Option<Result<Assignment, RecordError>> {
-    crate::record(&pod.metadata)
+    crate::object::record(&pod.metadata)
 }
 
 /// The kubelet reports these phases only once every container has stopped. A pod that is being
@@ -87,8 +83,8 @@ fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
 }
 
-fn standing(pod: &Pod) -> Standing {
-    Standing {
+fn meta(pod: &Pod) -> PodMeta {
+    PodMeta {
         pod: reference(pod),
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
@@ -99,50 +95,43 @@ fn standing(pod: &Pod) -> Standing {
 
 /// Those that its limits ask more than 0 of. A device plugin may serve any of them.
 pub fn extended_resources(pod: &Pod) -> impl Iterator<Item = &str> {
-    pod.spec.iter().flat_map(spec::members).flat_map(spec::Member::extended_resources)
+    pod.spec.iter().flat_map(pod_spec::members).flat_map(pod_spec::Member::extended_resources)
 }
 
 /// It is taken for a pod of our own scheduler's.
-pub fn applicant(pod: &Pod, request: Request) -> Applicant {
+pub fn pending(pod: &Pod, request: Request) -> PendingPod {
     let policy = pod.spec.as_ref().and_then(|spec| spec.preemption_policy.as_deref());
     let nominated = pod.status.as_ref().and_then(|status| status.nominated_node_name.clone());
     let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
-    Applicant {
-        standing: standing(pod),
+    PendingPod {
+        meta: meta(pod),
         request,
         resources: extended_resources(pod).map(String::from).collect(),
         is_foreign: false,
         parked: reason == Some("Unschedulable"),
-        has_preferences: pod.spec.as_ref().is_some_and(spec::has_preferences),
+        has_preferences: pod.spec.as_ref().is_some_and(pod_spec::has_preferences),
         may_preempt: policy != Some("Never"),
         nominated: nominated.filter(|node| !node.is_empty()),
-    }
-}
-
-/// What its assignment gives it, whatever its limits and annotations say.
-pub fn footprint(pod: &Pod) -> Footprint {
-    match (assignment(pod), &pod.spec) {
-        (Some(Ok(assignment)), Some(spec)) => Footprint::new(&assignment, device_users(spec)),
-        _ => Footprint::default(),
     }
 }
 
 /// The containers that the kubelet may call a plugin for, under today's names or earlier ones.
 /// A record for any other could only take room from other pods.
 fn device_users(spec: &PodSpec) -> impl Iterator<Item = (&str, Role)> + Clone {
-    let users = spec::members(spec).filter(|member| member.extended_resources().next().is_some());
+    let users =
+        pod_spec::members(spec).filter(|member| member.extended_resources().next().is_some());
     users.map(|member| (member.container.name.as_str(), member.role))
 }
 
-fn askers(dialects: &Dialects, pod: &Pod, spec: &PodSpec) -> Vec<Asker> {
-    let asker = |member: spec::Member| {
+fn gpu_containers(dialects: &Dialects, pod: &Pod, spec: &PodSpec) -> Vec<GpuContainer> {
+    let gpu_container = |member: pod_spec::Member| {
         let resources = member.extended_resources().filter(|name| dialects.covers(name));
         let resources: Vec<_> = resources.map(String::from).collect();
         let (name, role, position) = (member.container.name.clone(), member.role, member.position);
         let has_run = phase(pod) == Some("Running") || has_used_gpus(pod, |it| it == name);
-        (!resources.is_empty()).then_some(Asker { name, role, position, resources, has_run })
+        (!resources.is_empty()).then_some(GpuContainer { name, role, position, resources, has_run })
     };
-    spec::members(spec).filter_map(asker).collect()
+    pod_spec::members(spec).filter_map(gpu_container).collect()
 }
 
 /// `agent`, `plugin` or `scheduler`, for a pod that is labelled as one of the chart's.
@@ -194,48 +183,61 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     if device_users(spec).next().is_none() {
         return match node {
             Some(node) if is_running_agent(pod) => PodState::Agent { node },
-            Some(node) => PodState::Guest { node, host: spec::host(spec) },
+            Some(node) => PodState::NonGpu { node, host: pod_spec::host(spec) },
             None => PodState::Absent,
         };
     }
-    let reading = spec::read(dialects, &pod.metadata, spec);
+    let reading = request::read(dialects, &pod.metadata, spec);
     let refusal = reading.as_ref().err().map(ToString::to_string);
     // A pod with a bad annotation still waits, as that can be corrected.
-    let lenient = |_| spec::read_limits(dialects, &pod.metadata, spec, Wishes::default());
+    let lenient = |_| request::read_limits(dialects, &pod.metadata, spec, Constraints::default());
     let mut reading = reading.or_else(lenient).unwrap_or_default();
-    reading.request.tenant = quota::tenant(&pod.metadata, spec);
+    reading.request.scope = pod_spec::scope(&pod.metadata, spec);
     let request = reading.as_the_kubelet_sees_it();
     let Some(node) = node else {
         let waits = !request.is_empty() && pod.metadata.deletion_timestamp.is_none();
-        return if waits { PodState::Unbound(applicant(pod, request)) } else { PodState::Absent };
+        return if waits { PodState::Unbound(pending(pod, request)) } else { PodState::Absent };
     };
     let PodRef { namespace, name, .. } = reference(pod);
     let name = format!("{namespace}/{name}");
-    let holding = match (assignment(pod), askers(dialects, pod, spec)) {
-        (Some(Ok(it)), _) => Holding::Cards(Booking::new(&it, device_users(spec), &request)),
-        (Some(Err(_)), _) => Holding::Unknown { pod: name },
-        (None, askers) if askers.is_empty() => {
-            return PodState::Guest { node, host: spec::host(spec) };
+    let holder = match (assignment(pod), gpu_containers(dialects, pod, spec)) {
+        (Some(Ok(it)), _) => Holder::pod(&it, device_users(spec), &request),
+        (Some(Err(_)), _) => Holder::unaccounted(HolderKind::Pod, &name),
+        (None, gpu_containers) if gpu_containers.is_empty() => {
+            return PodState::NonGpu { node, host: pod_spec::host(spec) };
         }
-        (None, askers) => {
-            let (theirs, wishes) = (dialects.without_default_memory(), request.wishes.clone());
-            let asked = spec::read_limits(&theirs, &pod.metadata, spec, wishes).unwrap_or_default();
-            let asked = Request { tenant: request.tenant.clone(), ..asked.request };
-            let (applicant, none) = (applicant(pod, request), Annotations::new());
+        (None, gpu_containers) => {
+            let (theirs, constraints) =
+                (dialects.without_default_memory(), request.constraints.clone());
+            let asked =
+                request::read_limits(&theirs, &pod.metadata, spec, constraints).unwrap_or_default();
+            let asked = Request { scope: request.scope.clone(), ..asked.request };
+            let (pending, none) = (pending(pod, request), Annotations::new());
             let annotations = pod.metadata.annotations.as_ref().unwrap_or(&none);
-            let legacy = Legacy::read(dialects, name, askers, asked, annotations);
-            let stray = Stray { node, applicant, refusal, legacy };
-            return PodState::Unassigned(Box::new(stray));
+            let adoption = Adoption::read(dialects, name, gpu_containers, asked, annotations);
+            let unassigned = UnassignedPod { node, pending, refusal, adoption };
+            return PodState::Unassigned(Box::new(unassigned));
         }
     };
-    PodState::Assigned { node, holding, standing: standing(pod), request }
+    PodState::Assigned { node, holder, meta: meta(pod), request }
+}
+
+/// kube-scheduler adds how its own remedies fared, and those see no shares.
+pub fn own_part(refusal: &str) -> &str {
+    let cut = [" no new claims to deallocate", " preemption: "]
+        .into_iter()
+        .filter_map(|it| refusal.find(it));
+    &refusal[..cut.min().unwrap_or(refusal.len())]
 }
 
 #[cfg(test)]
 mod tests {
-    use aliquot_core::dialect::Customs;
-    use aliquot_core::inventory::{Device, DeviceId, Index, Minor, Vendor};
-    use aliquot_core::units::Mib;
+    use aliquot_model::Device;
+    use aliquot_model::DeviceId;
+    use aliquot_model::Index;
+    use aliquot_model::Mib;
+    use aliquot_model::Minor;
+    use aliquot_model::Vendor;
     use serde_json::{Value, json};
 
     use super::*;
@@ -263,17 +265,17 @@ mod tests {
     }
 
     fn holds(pod: Value) -> &'static str {
-        let holding = match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
-            PodState::Assigned { holding, .. } => holding,
-            PodState::Unassigned(stray) if stray.legacy.has_run() => {
-                stray.legacy.holding(None, [card()].iter())
+        let holder = match state(&Dialects::default(), &serde_json::from_value(pod).unwrap()) {
+            PodState::Assigned { holder, .. } => holder,
+            PodState::Unassigned(unassigned) if unassigned.adoption.has_run() => {
+                unassigned.adoption.holder(None, [card()].iter()).unwrap()
             }
             _ => return "nothing",
         };
-        match holding.footprint() {
-            Some(footprint) if footprint.iter().next().is_none() => "nothing",
-            Some(_) => "its cards",
-            None => "any card",
+        match holder.unaccounted {
+            None if holder.allocation.iter().next().is_none() => "nothing",
+            None => "its cards",
+            Some(_) => "any card",
         }
     }
 
@@ -334,12 +336,18 @@ mod tests {
                 "metadata": {"annotations": annotations},
                 "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": limits}}]},
             });
-            let customs = Customs { default_memory: Some(Mib(100)), ..Customs::default() };
+            let requests =
+                aliquot_model::config::Requests { default_memory: Mib(100), ..Default::default() };
             let state =
-                state(&Dialects::new(&customs).unwrap(), &serde_json::from_value(pod).unwrap());
-            let PodState::Unassigned(stray) = state else { panic!() };
+                state(&Dialects::new(&requests).unwrap(), &serde_json::from_value(pod).unwrap());
+            let PodState::Unassigned(unassigned) = state else { panic!() };
             let seen = [("main".to_owned(), vec![card().id])].into();
-            stray.holding(Some(&seen), [card()].iter()).unwrap().footprint().unwrap().on(&card().id)
+            unassigned
+                .adoption
+                .holder(Some(&seen), [card()].iter())
+                .unwrap()
+                .allocation
+                .on(&card().id)
         };
         assert_eq!(load(json!({}), json!({"nvidia.com/gpu": 1})).memory, Mib(900));
         let share = json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 200});

@@ -1,17 +1,11 @@
 //! What a ResourceQuota caps, and whom a pod is charged to.
 
-use aliquot_core::dialect::Dialects;
-use aliquot_core::quantity::Quantity;
-use aliquot_core::quota::{Cap, Dimension, Quota, Scopes, Tenant};
-use aliquot_core::requirement::Requirement;
-use aliquot_core::wishes::GROUP_POLICY;
-use k8s_openapi::api::core::v1::{PodSpec, ResourceQuotaSpec, ResourceRequirements};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use aliquot_model::request::selector::Requirement;
+use aliquot_model::{Cap, Dimension, Quantity, Quota};
+use k8s_openapi::api::core::v1::ResourceQuotaSpec;
 
-use crate::{mistakes, spec};
-
-/// Volcano's controllers put it on the pods of a PodGroup.
-pub const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
+use crate::dialect::set::Dialects;
+use crate::mistakes;
 
 /// No cluster has this many MiB. Below it, only a suffix such as `Mi` shows that bytes are meant.
 const MEANT_AS_BYTES: u128 = 1_000_000_000;
@@ -79,34 +73,6 @@ pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<St
     Quota { caps, rules: named.chain(selected).collect() }
 }
 
-pub fn tenant(pod: &ObjectMeta, spec: &PodSpec) -> Tenant {
-    let annotation = |key| pod.annotations.as_ref()?.get(key);
-    // Volcano makes one group of the pods of one controller.
-    let owner = pod.owner_references.iter().flatten().find(|it| it.controller == Some(true));
-    let group = annotation(GROUP_NAME).or(annotation(GROUP_POLICY).and(owner).map(|it| &it.uid));
-    Tenant { namespace: crate::namespace(pod), scopes: scopes(spec), group: group.cloned() }
-}
-
-fn scopes(spec: &PodSpec) -> Scopes {
-    let names_cpu_or_memory = |resources: &ResourceRequirements| {
-        let mut names = resources.requests.iter().chain(&resources.limits).flatten();
-        names.any(|(name, amount)| ["cpu", "memory"].contains(&name.as_str()) && amount.0 != "0")
-    };
-    let resources = spec::members(spec).filter_map(|it| it.container.resources.as_ref());
-    let is_best_effort = !resources.chain(&spec.resources).any(names_cpu_or_memory);
-    let crosses = spec::pod_terms(spec).any(|it| {
-        it.term.namespace_selector.is_some() || it.term.namespaces.iter().any(|it| !it.is_empty())
-    });
-    let plain = [
-        Some(if spec.active_deadline_seconds.is_some() { "Terminating" } else { "NotTerminating" }),
-        Some(if is_best_effort { "BestEffort" } else { "NotBestEffort" }),
-        crosses.then_some("CrossNamespacePodAffinity"),
-    ];
-    let class = spec.priority_class_name.clone().filter(|name| !name.is_empty());
-    let plain = plain.into_iter().flatten().map(|scope| (scope.to_owned(), String::new()));
-    plain.chain(class.map(|name| ("PriorityClass".to_owned(), name))).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -121,8 +87,7 @@ mod tests {
 
     #[test]
     fn a_key_caps_the_same_in_every_spelling() {
-        let (_, profile) =
-            aliquot_core::profile::Profile::of_resource("nvidia.com/mig-1g.5gb").unwrap();
+        let (_, profile) = aliquot_model::Profile::of_resource("nvidia.com/mig-1g.5gb").unwrap();
         let cases = [
             ("nvidia.com/gpu", Dimension::Count),
             ("volcano.sh/vgpu-number", Dimension::Count),

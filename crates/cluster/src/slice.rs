@@ -1,11 +1,10 @@
 //! A node's devices, as a ResourceSlice lists them. The names here are a contract with users' claims.
 
-use aliquot_core::dra;
-use aliquot_core::inventory::{Device, DeviceId, Inventory};
-use aliquot_core::units::Mib;
+use aliquot_model::account::claim;
+use aliquot_model::{Device, DeviceId, Inventory, Mib};
+use k8s_openapi::api::resource::v1 as resource;
 use k8s_openapi::api::resource::v1::{
-    self as resource, CapacityRequestPolicy, CapacityRequestPolicyRange, DeviceAttribute,
-    DeviceCapacity,
+    CapacityRequestPolicy, CapacityRequestPolicyRange, DeviceAttribute, DeviceCapacity,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -30,7 +29,7 @@ pub fn device_name(id: &DeviceId) -> String {
 
 /// Those that take new claims. `can_share` is whether the cluster has consumable capacity.
 pub fn devices(inventory: &Inventory, can_share: bool) -> Vec<resource::Device> {
-    let offered = |device: &Device| Some(describe(device, dra::capacity(device, can_share)?));
+    let offered = |device: &Device| Some(describe(device, claim::capacity(device, can_share)?));
     inventory.devices.iter().filter_map(offered).collect()
 }
 
@@ -78,7 +77,7 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
         ("index", Some(number(device.index.0))),
         ("mig", Some(flag(device.is_instance()))),
         // A selector that reads an absent attribute stops the pod from being placed anywhere.
-        ("profile", Some(text(&device.profile.map(|it| it.to_string()).unwrap_or_default()))),
+        ("profile", Some(text(&device.profile().map(|it| it.to_string()).unwrap_or_default()))),
         ("numa", device.numa.map(number)),
         ("resource.kubernetes.io/pciBusID", device.pci.as_deref().map(text)),
         ("resource.kubernetes.io/pcieRoot", device.pcie_root.as_deref().map(text)),
@@ -96,7 +95,7 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
     };
     // Beside foreign use the default does not fit, so a claim for a whole card goes elsewhere.
     let [memory, whole] = [memory, device.memory].map(|it| format!("{}Mi", it.0));
-    let [usual, least] = [dra::default_compute(device.vendor), dra::LEAST_COMPUTE]
+    let [usual, least] = [claim::default_compute(device.vendor), claim::LEAST_COMPUTE]
         .map(|it| it.as_percent().to_string());
     let capacity = [
         (MEMORY, amount(&memory, &whole, "1Mi", "1Mi")),

@@ -3,23 +3,16 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_core::assignment::{Assignment, Grant};
-use aliquot_core::books::{Books, Card, PodUid};
-use aliquot_core::dialect::Dialects;
-use aliquot_core::dra::{self, Allocation};
-use aliquot_core::inventory::{DeviceId, Health, Index, Mode, Vendor};
-use aliquot_core::ledger::{PodRef, PodState};
-use aliquot_core::load::{Footprint, Load};
-use aliquot_core::placement::room;
-use aliquot_core::profile::Profile;
-use aliquot_core::status::{CardUse, Enforcer, Status, Use};
-use aliquot_core::units::{Compute, Mib};
+use aliquot_model::{
+    Allocation, Assignment, Card, CardUse, Claim, Compute, DeviceId, Enforcer, Grant, Health,
+    Index, LiveUsage, Load, Mib, Mode, Profile, Uid, Use, Vendor,
+};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::Serialize;
 
-use crate::{claim, cordon, node, pod};
-
-pub const CORDONED: &str = "node is cordoned";
+use crate::dialect::set::Dialects;
+use crate::pod_state::{PodRef, PodState};
+use crate::{account, claim, cordon, node, pod};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Amount {
@@ -62,21 +55,21 @@ pub struct CardView {
     pub free: Amount,
     /// `None` where no agent has said.
     pub used: Option<Use>,
-    pub pods: Vec<Holder>,
+    pub pods: Vec<PodView>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Holder {
+pub struct PodView {
     pub namespace: String,
     pub name: String,
     /// Its peak, so an init container's share is not added to the others'.
     pub booked: Amount,
     pub used: Option<Use>,
-    pub containers: Vec<Occupant>,
+    pub containers: Vec<ContainerView>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Occupant {
+pub struct ContainerView {
     pub name: String,
     /// The card's place among the container's.
     #[serde(skip)]
@@ -89,7 +82,7 @@ pub struct Occupant {
     pub held_by: Vec<Enforcer>,
 }
 
-impl Holder {
+impl PodView {
     pub fn unenforced(&self) -> Option<&str> {
         self.containers.iter().find_map(|it| it.unenforced.as_deref())
     }
@@ -125,55 +118,52 @@ impl NodeView {
     pub fn new<'a>(
         dialects: &Dialects,
         node: &Node,
-        pods: impl IntoIterator<Item = &'a Pod>,
-        claims: &[Allocation],
-        status: Option<&Status>,
+        pods: impl IntoIterator<Item = &'a Pod> + Clone,
+        claims: &[(Uid, Claim)],
+        status: Option<&LiveUsage>,
     ) -> Self {
         let (name, metadata) = (node.metadata.name.clone().unwrap_or_default(), &node.metadata);
         let inventory = node::inventory(metadata).unwrap_or_default();
         let inherited = node::report(metadata).unwrap_or_default().inherited;
-        let (mut books, mut residents) = (Books::default(), Vec::new());
-        books.set_inventory(&name, node::offer(metadata));
-        for pod in pods {
-            residents.extend(claimant(pod, claims));
-            let (holding, assignment) = match pod::state(dialects, pod) {
-                PodState::Assigned { holding, .. } => {
-                    (holding, pod::assignment(pod).and_then(Result::ok))
+        let claimed = claims.iter().map(|(uid, claim)| (uid.clone(), claim.holder()));
+        let account =
+            account::of_node(dialects, node::offer(metadata), &inherited, pods.clone(), claimed);
+        let by_slots = |pod: &Pod| {
+            let uid = pod::uid(pod);
+            let allocation = account.holder(&uid)?.allocation.clone();
+            let assignment = match pod::assignment(pod) {
+                Some(own) => own.ok()?,
+                None => {
+                    let PodState::Unassigned(it) = pod::state(dialects, pod) else { return None };
+                    it.adoption.assignment(inherited.get(&uid), account.devices())?
                 }
-                PodState::Unassigned(stray) => {
-                    let (sighting, devices) =
-                        (inherited.get(&pod::uid(pod)), inventory.devices.iter());
-                    let Some(holding) = stray.holding(sighting, devices.clone()) else { continue };
-                    (holding, stray.legacy.assignment(sighting, devices))
-                }
-                _ => continue,
             };
-            let (pod, footprint) = (pod::reference(pod), holding.footprint().cloned());
-            books.hold(&pod.uid, &name, holding);
-            residents.extend(footprint.zip(assignment).map(|(all, record)| (pod, all, record)));
-        }
+            Some((pod::reference(pod), allocation, assignment))
+        };
+        let mut residents: Vec<_> = pods
+            .into_iter()
+            .flat_map(|pod| [claimant(pod, claims), by_slots(pod)])
+            .flatten()
+            .collect();
         residents.sort_by(|(one, ..), (other, ..)| {
             (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
         });
-        let Some(book) = books.node(&name) else { return Self { name, ..Self::default() } };
         // Its instances stand for a card that is cut, or its memory would count twice.
-        let is_cut = |id| inventory.devices.iter().any(|it| it.parent.as_ref() == Some(id));
-        let claimed: Vec<_> = claims.iter().map(Allocation::footprint).collect();
+        let is_cut = |id| inventory.devices.iter().any(|it| it.parent() == Some(id));
         let view = |card @ Card { device, load, .. }: &Card| {
-            let load = claimed.iter().map(|it| it.on(&device.id)).fold(*load, Load::plus);
             let used = status.and_then(|status| status.cards.get(&device.id));
-            let (memory, compute) = room(card).or(dra::room(device, load)).unwrap_or_default();
+            let (memory, compute) = card.room().unwrap_or_default();
             CardView {
                 uuid: device.id.clone(),
                 index: device.index,
                 vendor: device.vendor,
                 product: device.product.clone(),
-                profile: device.profile,
+                profile: device.profile(),
                 mode: device.mode,
                 slots: device.slots.max(device.claims),
                 unoffered: device.unoffered.clone(),
                 fault: match inventory.device(&device.id).map(|it| &it.health) {
-                    Some(Health::Unhealthy { reason }) => Some(reason.clone()),
+                    Some(Health::Unhealthy { reason, .. }) => Some(reason.clone()),
                     _ => None,
                 },
                 cordoned: cordon::holds(metadata, device),
@@ -185,11 +175,12 @@ impl NodeView {
                 pods: residents.iter().filter_map(|it| holder(it, &device.id, status)).collect(),
             }
         };
-        let cards = book.cards().iter().filter(|card| !is_cut(&card.device.id)).map(view).collect();
+        let cards =
+            account.cards().iter().filter(|card| !is_cut(&card.device.id)).map(view).collect();
         let mut view = Self { name: name.clone(), closed: None, cards };
-        book.doubt().into_iter().for_each(|doubt| view.close(doubt));
+        account.why_blocked().into_iter().for_each(|why_blocked| view.close(why_blocked));
         if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
-            view.close(CORDONED);
+            view.close("node is cordoned");
         }
         view
     }
@@ -202,11 +193,11 @@ impl NodeView {
 }
 
 /// A claim that several pods use is booked once, and shown under each.
-fn claimant(pod: &Pod, claims: &[Allocation]) -> Option<(PodRef, Footprint, Assignment)> {
+fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<(PodRef, Allocation, Assignment)> {
     let (mut loads, mut record) = (BTreeMap::<DeviceId, Load>::new(), Assignment::default());
-    for claim in claims.iter().filter(|_| !pod::has_ended(pod)) {
+    for (_, claim) in claims.iter().filter(|_| !pod::has_ended(pod)) {
         let uses = claim::uses_of(pod, claim);
-        for (id, more) in claim.footprint().iter().filter(|_| !uses.is_empty()) {
+        for (id, more) in claim.holder().allocation.iter().filter(|_| !uses.is_empty()) {
             let load = loads.entry(id.clone()).or_default();
             *load = load.plus(more);
         }
@@ -222,12 +213,12 @@ fn claimant(pod: &Pod, claims: &[Allocation]) -> Option<(PodRef, Footprint, Assi
 }
 
 fn holder(
-    (pod, footprint, assignment): &(PodRef, Footprint, Assignment),
+    (pod, allocation, assignment): &(PodRef, Allocation, Assignment),
     card: &DeviceId,
-    status: Option<&Status>,
-) -> Option<Holder> {
+    status: Option<&LiveUsage>,
+) -> Option<PodView> {
     let used = status.and_then(|it| it.cards.get(card));
-    let load = Some(footprint.on(card)).filter(|load| !load.is_idle())?;
+    let load = Some(allocation.on(card)).filter(|load| !load.is_idle())?;
     let occupant = |(name, grants): (&String, &Vec<Grant>)| {
         let (position, Grant { share, .. }) =
             grants.iter().enumerate().find(|it| it.1.id == *card)?;
@@ -236,10 +227,10 @@ fn holder(
         let unenforced = status.and_then(|it| it.unenforced.get(&pod.uid)?.get(name)).cloned();
         let held_by =
             status.and_then(|it| it.held_by.get(&pod.uid)?.get(name).cloned()).unwrap_or_default();
-        Some(Occupant { name: name.clone(), position, booked, used, unenforced, held_by })
+        Some(ContainerView { name: name.clone(), position, booked, used, unenforced, held_by })
     };
     let containers: Vec<_> = assignment.containers.iter().filter_map(occupant).collect();
-    Some(Holder {
+    Some(PodView {
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         booked: Amount { memory: load.memory, compute: load.compute },
@@ -248,6 +239,6 @@ fn holder(
     })
 }
 
-fn of_container(card: &CardUse, pod: &PodUid, container: &str) -> Use {
+fn of_container(card: &CardUse, pod: &Uid, container: &str) -> Use {
     card.pods.get(pod).and_then(|all| all.get(container)).copied().unwrap_or(card.absent)
 }

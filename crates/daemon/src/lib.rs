@@ -8,9 +8,14 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::Router;
 use axum_server::tls_rustls::RustlsConfig;
+use futures::StreamExt;
 pub use guard::guarded;
-use kube::Client;
+use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::ExponentialBackoff;
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+use std::fmt::Debug;
 
 /// A call that fails is not sent again. The client's own retries last minutes, by when a daemon
 /// has taken a write for settled, and to them a disruption budget's refusal is a reason to go on.
@@ -34,4 +39,25 @@ pub async fn serve_https(address: SocketAddr, routes: Router) -> anyhow::Result<
     let tls = RustlsConfig::from_pem(certificate.into(), key.into()).await?;
     let served = axum_server::bind_rustls(address, tls).serve(routes.into_make_service()).await;
     served.with_context(|| format!("listening on {address}"))
+}
+
+/// Keeps a store equal to the API server's objects that have `fields`, and calls `changed` after each change.
+pub async fn mirror<K>(
+    api: Api<K>,
+    fields: &str,
+    writer: Writer<K>,
+    changed: impl Fn(),
+) -> anyhow::Result<()>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let events = watcher(api, watcher::Config::default().fields(fields)).backoff(backoff());
+    let mut events = std::pin::pin!(events.reflect(writer));
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(_) => changed(),
+            Err(error) => tracing::warn!(%error, fields, "a watch failed, and is tried again"),
+        }
+    }
+    anyhow::bail!("the watch of {fields} ended")
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use aliquot_core::inventory::Vendor;
+use aliquot_model::Vendor;
 
 /// As many as the kernel follows.
 const MAX_LINKS: u32 = 40;

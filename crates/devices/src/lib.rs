@@ -1,86 +1,23 @@
-//! Turns a machine's GPUs into inventory entries. A vendor is one back end here.
+//! Turns a machine's GPUs into inventory entries. Each vendor is one [`Backend`].
 
 pub mod amd;
+mod backend;
+pub mod cdi;
+pub mod files;
 mod host;
 mod links;
 pub mod nvidia;
+pub mod scan;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use aliquot_core::compute_units::Layout;
-use aliquot_core::faults::InstanceIds;
-use aliquot_core::inventory::{Device, DeviceId};
-use aliquot_core::settings::Settings;
-use aliquot_core::units::Mib;
+pub use backend::{Backend, Conditions, Discovery, Facts};
 pub use host::HostRoot;
 
-pub const LOST: &str = "it does not answer, and may have fallen off the bus; check the kernel log";
-const UNCORRECTABLE: &str =
-    "its memory has had an uncorrectable error; reset the card or reboot the node";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DeviceNode {
-    /// Where programs expect it.
-    pub path: PathBuf,
-    /// Where the host has it, which differs when the driver runs in a container.
-    pub host_path: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gpu {
-    pub device: Device,
-    /// What opens this device and no other.
-    pub nodes: Vec<DeviceNode>,
-    /// For a MIG instance.
-    pub instance: Option<InstanceIds>,
-    /// For an AMD card.
-    pub compute_units: Option<Layout>,
-    /// For an AMD card, its `gpu_id`.
-    pub kfd_id: Option<u32>,
-}
-
-impl Gpu {
-    pub fn new(device: Device, nodes: Vec<DeviceNode>) -> Self {
-        Self { device, nodes, instance: None, compute_units: None, kfd_id: None }
-    }
-}
-
-/// How much of a device is in use right now.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Without what the driver keeps for itself. 0 if it is not known.
-    pub used: Mib,
-    /// By the host's process id. The driver may not list them all.
-    pub processes: BTreeMap<u32, Mib>,
-    /// In percent. `None` where the driver does not say, as for a MIG instance.
-    pub busy: Option<u32>,
-    /// The same for each process that is not idle.
-    pub busy_processes: Option<BTreeMap<u32, u32>>,
-}
-
-/// What one vendor's driver reports.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Scan {
-    pub gpus: Vec<Gpu>,
-    pub usage: BTreeMap<DeviceId, Usage>,
-    /// What every container needs, whichever card it has.
-    pub control_nodes: Vec<DeviceNode>,
-    /// The devices that could not be read, and why. One never hides the others.
-    pub problems: Vec<String>,
-    /// Whether the driver lists a card that does not answer, and so is not in `gpus`.
-    pub has_silent_card: bool,
-    /// Why the settings leave a device unoffered that they were meant to offer.
-    pub unoffered: Option<String>,
-}
-
-impl Scan {
-    /// Decides how each device is offered.
-    pub fn under(mut self, settings: &Settings) -> Self {
-        let host = rustix::system::sysinfo();
-        let host_memory = Mib::within_bytes(host.totalram.saturating_mul(host.mem_unit.into()));
-        let mut devices: Vec<_> = self.gpus.iter_mut().map(|gpu| &mut gpu.device).collect();
-        self.unoffered = settings.apply(&mut devices, host_memory);
-        self
-    }
+/// One for each vendor. `nvidia_driver_root` is for a driver that is in no usual place.
+pub fn backends(host: &HostRoot, nvidia_driver_root: Option<PathBuf>) -> Vec<Box<dyn Backend>> {
+    vec![
+        Box::new(nvidia::backend::Nvidia::new(host, nvidia_driver_root)),
+        Box::new(amd::backend::Amd::default()),
+    ]
 }

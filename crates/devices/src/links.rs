@@ -1,8 +1,10 @@
 //! Gives each card its place in the PCIe tree, and its best path to every other.
 
-use aliquot_core::links::{Link, LinkKind, PciePlace};
+use aliquot_model::hardware::links::PciePlace;
+use aliquot_model::{Link, LinkKind};
 
-use crate::{Gpu, HostRoot};
+use crate::host::HostRoot;
+use crate::scan::Gpu;
 
 /// `fabric` answers for two PCI addresses that have something faster than PCIe between them.
 pub fn connect(

@@ -11,6 +11,7 @@
 extern crate alloc;
 
 mod amd;
+mod card;
 mod compute;
 mod ffi;
 mod memory;

@@ -13,13 +13,15 @@ use aliquot_usage::{
     USAGE_FILE,
 };
 
-use crate::amd::Amd;
-use crate::compute::{Gate, Meter};
-use crate::ffi::driver;
+use crate::amd::state::Amd;
+use crate::card::Card;
+use crate::compute::Gate;
+use crate::compute::meter::Meter;
 use crate::ffi::os::{self, Errno, File};
 use crate::ffi::sync::Lazy;
-use crate::ffi::types::{Device, Handle};
-use crate::memory::Memory;
+use crate::ffi::types::Device;
+use crate::ffi::{driver, runtime};
+use crate::memory::tracker::Memory;
 
 const MAX_ORDINALS: usize = 64;
 
@@ -39,18 +41,6 @@ pub struct Process {
     pub memory: Memory,
     pub meter: Meter,
     pub amd: Amd,
-}
-
-/// An NVIDIA card that has a limit.
-pub struct Card {
-    pub device: Device,
-    pub id: String,
-    /// `None` if its memory is not capped.
-    pub cap: Option<u64>,
-    pub row: &'static usage::Card,
-    pub gate: Gate,
-    /// NVML's handle, from the first context on.
-    pub nvml: Lazy<Option<Handle>>,
 }
 
 /// `None` while its limits cannot be read.
@@ -190,7 +180,7 @@ impl Process {
 fn read_limits() -> Result<(Vec<u8>, Limits), String> {
     let mut path = format!("{LIMITS_DIRECTORY}/{LIMITS_FILE}").into_bytes();
     let mut content = os::read(&path);
-    if let Some(named) = os::named_limits().filter(|_| content == Err(Errno::NOT_FOUND)) {
+    if let Some(named) = runtime::named_limits().filter(|_| content == Err(Errno::NOT_FOUND)) {
         (path, content) = (named.to_vec(), os::read(named));
     }
     let limits = match content {

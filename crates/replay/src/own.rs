@@ -1,13 +1,12 @@
-//! Aliquot's own policies: the trace as books and requests, placed by the scheduler's code.
+//! Aliquot's own policies: the trace as a cluster state and requests, placed by the scheduler's code.
 
 use std::collections::HashMap;
 
-use aliquot_core::books::{Books, PodUid};
-use aliquot_core::inventory::{Device, DeviceId, Index, Inventory, Minor, Vendor};
-use aliquot_core::placement::{Placer, Policy};
-use aliquot_core::request::{Ask, ContainerAsk, Memory, Request, Role};
-use aliquot_core::units::{Compute, Host, Mib};
-use aliquot_core::wishes::Wishes;
+use aliquot_model::{
+    Ask, Compute, Constraints, ContainerAsk, Device, DeviceId, Host, Index, Inventory, Memory, Mib,
+    Minor, Policy, Request, Role, Uid, Vendor,
+};
+use aliquot_placement::{ClusterState, Placer};
 
 use crate::trace::{Node, Pod, Trace, WHOLE};
 use crate::{Chooser, Free, Seating};
@@ -51,12 +50,14 @@ impl Models {
             ask,
         });
         let products = pod.models.iter().map(|it| self.product(it)).collect::<Vec<_>>().join(",");
-        let wishes =
-            Wishes::read([("nvidia.com/use-gputype", &*products)].into_iter(), &mut Vec::new());
+        let constraints = Constraints::read(
+            [("nvidia.com/use-gputype", &*products)].into_iter(),
+            &mut Vec::new(),
+        );
         let host = Host { millicores: pod.millicores, memory: Mib(pod.memory_mib) };
         Request {
             asks: Vec::from_iter(ask),
-            wishes: wishes.unwrap_or_default(),
+            constraints: constraints.unwrap_or_default(),
             host,
             ..Request::default()
         }
@@ -73,21 +74,21 @@ pub struct Own<'a> {
     without_cards: Vec<usize>,
     models: Models,
     policy: Policy,
-    books: Books,
+    cluster: ClusterState,
     places_all: bool,
 }
 
 impl<'a> Own<'a> {
     pub fn new(Trace { nodes, .. }: &'a Trace, policy: Policy) -> Self {
-        let (models, mut books) = (Models::of(nodes), Books::default());
+        let (models, mut cluster) = (Models::of(nodes), ClusterState::default());
         for node in nodes {
-            books.set_inventory(&node.name, Ok(models.inventory(node)));
-            books.set_allocatable(&node.name, Some(allocatable(node)));
+            cluster.set_inventory(&node.name, Ok(models.inventory(node)));
+            cluster.set_allocatable(&node.name, Some(allocatable(node)));
         }
         let position =
             nodes.iter().enumerate().map(|(at, node)| (node.name.as_str(), at)).collect();
         let without_cards = (0..nodes.len()).filter(|at| nodes[*at].cards == 0).collect();
-        Self { nodes, position, without_cards, models, policy, books, places_all: true }
+        Self { nodes, position, without_cards, models, policy, cluster, places_all: true }
     }
 
     pub fn for_gpus_only(self) -> Self {
@@ -109,12 +110,12 @@ impl Chooser for Own<'_> {
         let is_feasible = |at: usize| {
             free[at].has_host_for(pod) && (pod.cards > 0 || pod.accepts(&self.nodes[at]))
         };
-        let (request, uid) = (self.models.request(pod), PodUid(arrival.to_string().into()));
+        let (request, uid) = (self.models.request(pod), Uid(arrival.to_string().into()));
         if pod.cards == 0 && !self.places_all {
             let score = |at: &usize| stock_score(&self.nodes[*at], &free[*at], pod);
             let feasible = (0..free.len()).filter(|at| is_feasible(*at));
             let node = feasible.max_by(|one, other| score(one).total_cmp(&score(other)))?;
-            self.books.set_guest(&uid, Some((self.nodes[node].name.clone(), request.host)));
+            self.cluster.set_non_gpu_pod(&uid, Some((self.nodes[node].name.clone(), request.host)));
             return Some(Seating { node, cards: Vec::new() });
         }
         if let Some(node) =
@@ -122,19 +123,19 @@ impl Chooser for Own<'_> {
         {
             return Some(Seating { node, cards: Vec::new() });
         }
-        self.books.note((arrival.try_into().ok()?, uid.clone()), &request);
-        self.books.learn();
+        self.cluster.note((arrival.try_into().ok()?, uid.clone()), &request);
+        self.cluster.learn();
         let allowed = |name: &str| self.position.get(name).is_some_and(|at| is_feasible(*at));
-        let placement = Placer::new(&request, self.policy, &self.books).best(allowed)?;
-        self.books.hold(&uid, &placement.node, placement.holding(&request));
+        let placement = Placer::new(&request, self.policy, &self.cluster).best(allowed)?;
+        self.cluster.hold(&uid, &placement.node, placement.holder(&request));
         let grants = placement.assignment.containers.values().flatten();
         let cards = grants.filter_map(|grant| grant.id.0.parse().ok()).collect();
         Some(Seating { node: *self.position.get(&*placement.node)?, cards })
     }
 
     fn depart(&mut self, arrival: usize) {
-        let uid = PodUid(arrival.to_string().into());
-        self.books.release(&uid);
-        self.books.set_guest(&uid, None);
+        let uid = Uid(arrival.to_string().into());
+        self.cluster.release(&uid);
+        self.cluster.set_non_gpu_pod(&uid, None);
     }
 }

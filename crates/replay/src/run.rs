@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use aliquot_core::placement::{self, Packing};
+use aliquot_model::Packing;
 
 use crate::baseline::Baseline;
 use crate::own::Own;
@@ -56,7 +56,7 @@ impl<'a> Cluster<'a> {
         let own = |packing| {
             Box::new(Own::new(
                 trace,
-                placement::Policy { node: packing, card: packing, ..Default::default() },
+                aliquot_model::Policy { node: packing, card: packing, ..Default::default() },
             ))
         };
         let chooser: Box<dyn Chooser> = match policy {

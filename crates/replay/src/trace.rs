@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use aliquot_core::inventory::Inventory;
+use aliquot_model::Inventory;
 
 /// One card, in the thousandths that shares are given in.
 pub const WHOLE: u32 = 1000;

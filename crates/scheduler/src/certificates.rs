@@ -17,7 +17,7 @@ use kube::api::PostParams;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::time::{sleep, timeout};
 
-use crate::Scheduler;
+use crate::context::Scheduler;
 
 const LIFE: SignedDuration = SignedDuration::from_hours(365 * 24);
 const RENEW_AFTER: SignedDuration = SignedDuration::from_hours(240 * 24);
@@ -79,7 +79,7 @@ impl Identity {
 }
 
 fn secrets(scheduler: &Scheduler) -> Api<Secret> {
-    Api::namespaced(scheduler.client.clone(), &scheduler.config.namespace)
+    Api::namespaced(scheduler.client.clone(), &scheduler.options.namespace)
 }
 
 fn webhooks(scheduler: &Scheduler) -> Api<MutatingWebhookConfiguration> {
@@ -94,7 +94,7 @@ pub async fn establish(scheduler: &Scheduler) -> anyhow::Result<RustlsConfig> {
 /// Renews the certificate when it is due, and mends the Secret and the webhook when they change.
 pub async fn maintain(scheduler: &Scheduler, tls: &RustlsConfig) -> anyhow::Result<()> {
     let ours =
-        || watcher::Config::default().fields(&format!("metadata.name={}", scheduler.config.name));
+        || watcher::Config::default().fields(&format!("metadata.name={}", scheduler.options.name));
     let secret_changes =
         watcher(secrets(scheduler), ours()).backoff(aliquot_daemon::backoff()).map(drop);
     let webhook_changes =
@@ -126,7 +126,7 @@ async fn reconciled(scheduler: &Scheduler) -> Identity {
 
 /// Both writes carry a resource version, so two replicas cannot each install their own.
 async fn reconcile(scheduler: &Scheduler) -> anyhow::Result<Identity> {
-    let crate::Config { name, namespace, .. } = &scheduler.config;
+    let crate::context::Options { name, namespace, .. } = &scheduler.options;
     let (post, now) = (PostParams::default(), Timestamp::now());
     let mut secret = secrets(scheduler).get(name).await.context("reading the chart's Secret")?;
     let stored = match Identity::load(&secret) {

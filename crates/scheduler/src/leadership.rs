@@ -1,7 +1,7 @@
 //! Which replica places pods: the one whose kube-scheduler holds the lease.
 //!
-//! There is no second election, so the two cannot disagree for long. A follower's books may lag by
-//! any amount, so each term begins with empty books and a consistent read.
+//! There is no second election, so the two cannot disagree for long. A follower's state may lag by
+//! any amount, so each term begins with an empty state and a consistent read.
 
 use std::future::pending;
 use std::pin::pin;
@@ -13,8 +13,9 @@ use kube::Api;
 use kube::runtime::{WatchStreamExt, watcher};
 use tokio::sync::Semaphore;
 
-use crate::state::Role;
-use crate::{Scheduler, upkeep, watch};
+use crate::context::Scheduler;
+use crate::lock::Role;
+use crate::{leader, watch};
 
 /// One unbroken hold of the lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,10 +32,10 @@ fn own_term(lease: LeaseSpec, host: &str) -> Option<Term> {
 }
 
 fn terms(scheduler: &Scheduler) -> impl Stream<Item = Option<Term>> {
-    let Some(name) = &scheduler.config.lease else {
+    let Some(name) = &scheduler.options.lease else {
         return stream::iter([Some(Term::default())]).chain(stream::pending()).left_stream();
     };
-    let leases = Api::<Lease>::namespaced(scheduler.client.clone(), &scheduler.config.namespace);
+    let leases = Api::<Lease>::namespaced(scheduler.client.clone(), &scheduler.options.namespace);
     let changes = watcher::watch_object(leases, name).backoff(aliquot_daemon::backoff());
     let term = async |change: watcher::Result<Option<Lease>>| {
         let warn =
@@ -54,7 +55,7 @@ pub async fn serve_terms(scheduler: &Scheduler) -> anyhow::Result<()> {
         let mut changes = terms.by_ref().filter(|next| std::future::ready(*next != term));
         current = tokio::select! {
             biased;
-            () = scheduler.state.spoilt.notified() => Some(term.clone()),
+            () = scheduler.lock.spoilt.notified() => Some(term.clone()),
             ended = serve(scheduler, term.is_some()) => return ended,
             next = changes.next() => next,
         };
@@ -62,18 +63,18 @@ pub async fn serve_terms(scheduler: &Scheduler) -> anyhow::Result<()> {
 }
 
 async fn serve(scheduler: &Scheduler, leads: bool) -> anyhow::Result<()> {
-    scheduler.state.clear(&mut scheduler.ledger());
+    scheduler.lock.clear(&mut scheduler.state());
     let lists = Semaphore::new(0);
     let duties = async {
         lists.acquire_many(watch::KINDS).await?.forget();
         let role = if leads { Role::Leader } else { Role::Follower };
-        scheduler.state.role.send_replace(role);
+        scheduler.lock.role.send_replace(role);
         tracing::info!(?role, "read the cluster");
-        if leads { upkeep::lead(scheduler).await } else { upkeep::follow(scheduler).await }
+        if leads { leader::lead(scheduler).await } else { leader::follow(scheduler).await }
     };
     // Only Volcano asks a follower about room.
-    if !leads && scheduler.config.volcano_address.is_none() {
-        scheduler.state.role.send_replace(Role::Follower);
+    if !leads && scheduler.options.rules.config.volcano_address.is_none() {
+        scheduler.lock.role.send_replace(Role::Follower);
         return pending().await;
     }
     tokio::select! {

@@ -2,14 +2,9 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Instant;
 
-use aliquot_core::placement::Cause;
-use axum::Router;
-use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
+use aliquot_placement::Cause;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -18,9 +13,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
 
-use crate::Scheduler;
-use crate::state::Role;
-
 type Label = [(&'static str, &'static str); 1];
 
 pub struct Metrics {
@@ -28,8 +20,8 @@ pub struct Metrics {
     pub(crate) filter: Histogram,
     pub(crate) bind: Histogram,
     refusals: Family<Label, Counter>,
-    waiting: Gauge,
-    leads: Gauge,
+    pub(crate) waiting: Gauge,
+    pub(crate) leads: Gauge,
 }
 
 impl Default for Metrics {
@@ -94,18 +86,4 @@ impl Drop for Stopwatch<'_> {
     fn drop(&mut self) {
         self.0.observe(self.1.elapsed().as_secs_f64());
     }
-}
-
-pub(crate) async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
-    let scrape = async |scheduler: State<Arc<Scheduler>>| {
-        let (metrics, leads) = (&scheduler.metrics, *scheduler.state.role.borrow() == Role::Leader);
-        let waiting = if leads { scheduler.ledger().waiting() } else { 0 };
-        metrics.waiting.set(waiting.try_into().unwrap_or(i64::MAX));
-        metrics.leads.set(leads.into());
-        ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], metrics.text())
-    };
-    let address = scheduler.config.metrics_address;
-    let routes =
-        aliquot_daemon::guarded(Router::new().route("/metrics", get(scrape)), &scheduler.client);
-    aliquot_daemon::serve_https(address, routes.with_state(scheduler)).await
 }

@@ -1,4 +1,4 @@
-//! Feeds the ledger from the API server.
+//! Feeds the state from the API server.
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -6,8 +6,9 @@ use std::hash::Hash;
 use std::pin::pin;
 use std::time::Instant;
 
-use aliquot_cluster::{budget, namespace, node, pod, quota};
-use aliquot_core::ledger::PodState;
+use aliquot_cluster::object::namespace;
+use aliquot_cluster::pod_state::PodState;
+use aliquot_cluster::{budget, node, pod, quota};
 use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
@@ -19,7 +20,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
-use crate::Scheduler;
+use crate::context::Scheduler;
 
 pub const KINDS: u32 = 4;
 
@@ -72,15 +73,15 @@ async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let live = Config::default().fields(pod::NOT_ENDED);
     let observe = |uid: &_, pod: Option<&Pod>| {
         let mut state =
-            pod.map_or(PodState::Absent, |it| pod::state(&scheduler.config.dialects, it));
-        if let PodState::Unbound(applicant) = &mut state {
+            pod.map_or(PodState::Absent, |it| pod::state(&scheduler.options.rules.dialects, it));
+        if let PodState::Unbound(pending) = &mut state {
             let profile = pod.and_then(|pod| pod.spec.as_ref()?.scheduler_name.as_ref());
-            applicant.is_foreign =
-                !profile.is_some_and(|it| scheduler.config.profiles.contains(it));
+            pending.is_foreign =
+                !profile.is_some_and(|it| scheduler.options.rules.config.profiles.contains(it));
         }
-        scheduler.ledger().observe_pod(uid, state, Instant::now());
+        scheduler.state().observe_pod(uid, state, Instant::now());
     };
-    let retain = |listed: &_, began| scheduler.ledger().retain_pods(listed, began);
+    let retain = |listed: &_, began| scheduler.state().retain_pods(listed, began);
     follow((scheduler, live, lists), pod::uid, observe, retain).await
 }
 
@@ -89,29 +90,29 @@ async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
         let (gone, allocatable) = (ObjectMeta::default(), node.and_then(node::allocatable));
         let node = node.map_or(&gone, |node| &node.metadata);
         let (inventory, report) = (node::offer(node), node::report(node).unwrap_or_default());
-        let mut ledger = scheduler.ledger();
-        ledger.observe_node(name, inventory, report, Instant::now());
-        ledger.observe_allocatable(name, allocatable);
+        let mut state = scheduler.state();
+        state.observe_node(name, inventory, report, Instant::now());
+        state.observe_allocatable(name, allocatable);
     };
-    let retain = |listed: &_, _| scheduler.ledger().retain_nodes(listed, Instant::now());
+    let retain = |listed: &_, _| scheduler.state().retain_nodes(listed, Instant::now());
     follow((scheduler, Config::default(), lists), ResourceExt::name_any, observe, retain).await
 }
 
 async fn quotas(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let observe = |(namespace, name): &(String, String), object: Option<&ResourceQuota>| {
-        let read = |spec| quota::read(&scheduler.config.dialects, spec, &mut Vec::new());
+        let read = |spec| quota::read(&scheduler.options.rules.dialects, spec, &mut Vec::new());
         let quota = object.and_then(|it| it.spec.as_ref()).map(read).unwrap_or_default();
-        scheduler.ledger().observe_quota(namespace, name, quota);
+        scheduler.state().observe_quota(namespace, name, quota);
     };
-    let retain = |listed: &_, _| scheduler.ledger().retain_quotas(listed);
+    let retain = |listed: &_, _| scheduler.state().retain_quotas(listed);
     follow((scheduler, Config::default(), lists), qualified_name, observe, retain).await
 }
 
 async fn budgets(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let observe = |(namespace, name): &(String, String), object: Option<&PodDisruptionBudget>| {
-        scheduler.ledger().observe_budget(namespace, name, object.and_then(budget::read));
+        scheduler.state().observe_budget(namespace, name, object.and_then(budget::read));
     };
-    let retain = |listed: &_, _| scheduler.ledger().retain_budgets(listed);
+    let retain = |listed: &_, _| scheduler.state().retain_budgets(listed);
     follow((scheduler, Config::default(), lists), qualified_name, observe, retain).await
 }
 

@@ -2,34 +2,12 @@
 
 use std::fs;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::DriverLayout;
+use crate::machine::{AmdGpu, DriverLayout, Process};
 use crate::tree::Tree;
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct AmdGpu {
-    pub name: String,
-    pub memory_total_bytes: u64,
-    /// From 2 up, the card is in `CPX` and `NPS4` mode, and its memory is split evenly.
-    pub partitions: u32,
-    pub uncorrected_ecc_errors: u32,
-    pub lost: bool,
-    /// On its first partition.
-    pub processes: Vec<Process>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Process {
-    pub pid: u32,
-    pub memory_mib: u64,
-    #[serde(default)]
-    pub busy_percent: u32,
-}
 
 /// Device N is `/dev/dri/card<N+1>` and `/dev/dri/renderD<N+128>`, as beside a management card.
 pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
@@ -133,7 +111,7 @@ pub fn complete(tree: &Tree, answers: &Map<String, Value>) -> anyhow::Result<()>
         }
     }
     // On a test cluster's node it would hide the real library from the node's own programs.
-    if tree.1 == crate::Nodes::Plain {
+    if tree.1 == crate::tree::Nodes::Plain {
         tree.stand_in(
             &DriverLayout::Host.library_directory(),
             "libdrm_amdgpu.so.1",

@@ -3,6 +3,7 @@
 //! The product runs its real code against these. Nothing here is linked into it.
 
 mod amd;
+mod machine;
 mod nvidia;
 mod tree;
 
@@ -11,68 +12,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use amd::{AmdGpu, Process};
 use anyhow::Context;
-pub use nvidia::{DriverLayout, NvidiaGpu};
-use serde::{Deserialize, Serialize};
+pub use machine::{AmdGpu, DriverLayout, Machine, NvidiaGpu, Process};
 pub use tree::Nodes;
 use tree::Tree;
 
-/// The JSON of a machine file. Facts that only the stand-in NVML reads pass through in `rest`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Machine {
-    /// A machine with none has no NVIDIA driver.
-    pub driver_version: Option<String>,
-    #[serde(default)]
-    pub driver_layout: DriverLayout,
-    #[serde(default)]
-    pub gpus: Vec<NvidiaGpu>,
-    #[serde(default)]
-    pub amd_gpus: Vec<AmdGpu>,
-    #[serde(flatten)]
-    pub rest: serde_json::Map<String, serde_json::Value>,
-}
-
 impl Machine {
-    /// Adds a card for each of `minors`, in the order of their indexes.
-    pub fn with_nvidia(mut self, product: &str, memory_mib: u64, minors: &[u32]) -> Self {
-        self.driver_version.get_or_insert_with(|| "570.86.15".to_owned());
-        self.rest.entry("cuda_driver_version").or_insert(12080.into());
-        self.gpus
-            .extend(minors.iter().map(|minor| NvidiaGpu::made_up(product, memory_mib, *minor)));
-        self
-    }
-
-    /// Eight A100s of 40 GB, each cut into two `3g.20gb`.
-    pub fn eight_halved_a100s() -> Self {
-        let mut machine =
-            Self::default().with_nvidia("A100-SXM4-40GB", 40537, &[2, 3, 1, 0, 6, 7, 5, 4]);
-        machine.gpus.iter_mut().for_each(|gpu| gpu.cut(&[3, 3]));
-        machine
-    }
-
-    /// Joins two NVIDIA cards, by their indexes, with four NVLinks.
-    pub fn bridge(&mut self, one: usize, other: usize) {
-        for (here, there) in [(one, other), (other, one)] {
-            let address = self.gpus[there].pci_bus_id.clone();
-            self.gpus[here].set("nvlinks", vec![address; 4]);
-        }
-    }
-
-    pub fn with_amd(mut self, product: &str, memory_mib: u64, count: usize) -> Self {
-        let card = AmdGpu {
-            name: product.to_owned(),
-            memory_total_bytes: memory_mib << 20,
-            ..AmdGpu::default()
-        };
-        self.amd_gpus.extend(vec![card; count]);
-        self
-    }
-
-    pub fn from_file(path: &Path) -> anyhow::Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(path)?)?)
-    }
-
     /// Writes the machine's files under `root`. Writing again changes it under a running program.
     pub fn write(&self, root: &Path, nodes: Nodes) -> anyhow::Result<()> {
         let tree = Tree(root, nodes);
@@ -113,14 +58,19 @@ pub fn attach(command: &mut Command, root: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Other people's captures and reference output, if they are beside the checkout. If they are
-/// not, it says so where a test harness cannot capture it.
-pub fn reference_data(path: &str) -> Option<PathBuf> {
-    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat").join(path);
+/// One of the project's own comparisons with the programs that it replaces.
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/compat").join(path)
+}
+
+/// The captures of AMD machines, which are other people's data, if they are beside the checkout.
+/// If they are not, it says so where a test harness cannot capture it.
+pub fn amd_captures() -> Option<PathBuf> {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat/amd");
     if !data.exists() {
         let _ = writeln!(
             std::io::stderr(),
-            "==> SKIPPED: a test on {path}, as ../shared is not beside this checkout"
+            "==> SKIPPED: a test on AMD's captures, as ../shared is not beside this checkout"
         );
     }
     data.exists().then_some(data)

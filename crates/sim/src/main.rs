@@ -1,5 +1,10 @@
 //! `aliquot-sim MACHINE -- CMD`
 
+pub mod amd;
+pub mod machine;
+pub mod nvidia;
+pub mod tree;
+
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;

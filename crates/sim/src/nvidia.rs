@@ -1,98 +1,9 @@
 //! An NVIDIA driver, laid out in one of the ways that real hosts have it.
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Machine;
+use crate::machine::{DriverLayout, LIBRARIES, Machine, NvidiaGpu};
 use crate::tree::Tree;
-
-const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DriverLayout {
-    /// Distribution packages, and a `nvidia.com/gpu` CDI spec.
-    #[default]
-    Host,
-    /// Distribution packages and `nvidia-ctk`, but no CDI spec.
-    Toolkit,
-    /// The GPU Operator's driver container, and a `management.nvidia.com/gpu` CDI spec.
-    Operator,
-    /// A bare folder of libraries and programs, as on GKE.
-    Folder,
-}
-
-impl DriverLayout {
-    pub fn root(self) -> &'static str {
-        match self {
-            Self::Host | Self::Toolkit => "",
-            Self::Operator => "/run/nvidia/driver",
-            Self::Folder => "/var/lib/nvidia",
-        }
-    }
-
-    pub fn library_directory(self) -> String {
-        format!("{}{}", self.root(), if self == Self::Folder { "/lib64" } else { LIBRARIES })
-    }
-
-    fn dev_root(self) -> &'static str {
-        if self == Self::Operator { self.root() } else { "" }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct NvidiaGpu {
-    pub uuid: String,
-    pub minor: u32,
-    pub pci_bus_id: String,
-    /// The other fields, which `docs/testing.md` lists.
-    #[serde(flatten)]
-    pub facts: serde_json::Map<String, Value>,
-}
-
-impl NvidiaGpu {
-    pub(crate) fn made_up(product: &str, memory_mib: u64, minor: u32) -> Self {
-        let facts = [
-            ("name", json!(product)),
-            ("compute_capability", json!([8, 0])),
-            ("pci_class", json!("0x030200")),
-            ("memory_total_bytes", json!(memory_mib << 20)),
-        ];
-        Self {
-            uuid: format!(
-                "GPU-{:08x}-5a1d-4e57-9c3b-51a7ed000000",
-                0x1f3d_5b79_u32.wrapping_mul(minor + 1)
-            ),
-            minor,
-            pci_bus_id: format!("00000000:{:02X}:00.0", 0x1a + minor),
-            facts: facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-        }
-    }
-
-    pub fn set(&mut self, fact: &str, value: impl Into<Value>) {
-        self.facts.insert(fact.to_owned(), value.into());
-    }
-
-    /// Turns MIG on, with an instance of each of these sizes, from 1g to 3g, as on an A100 of 40 GB.
-    pub fn cut(&mut self, sizes: &[u32]) {
-        let instance = |(id, slices): (u32, &u32)| {
-            let (profile_id, memory) = match slices {
-                1 => (19, 4864),
-                2 => (14, 9984),
-                _ => (9, 20096),
-            };
-            json!({
-                "uuid": format!("{}-{id}", self.uuid.replace("GPU", "MIG")), "gi_id": id, "ci_id": 0,
-                "gi_profile": slices - 1, "gi_profile_id": profile_id, "ci_profile": slices - 1,
-                "gi_slices": slices, "ci_slices": slices, "memory_mib": memory,
-                "multiprocessors": 14 * slices, "copy": slices, "decoder": slices - 1,
-            })
-        };
-        let instances: Value = (1..).zip(sizes).map(instance).collect();
-        self.set("mig_mode", "enabled");
-        self.set("mig_devices", instances);
-    }
-}
 
 pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     let Some(version) = &machine.driver_version else { return Ok(()) };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_core::inventory::Mode;
+use aliquot_model::Mode;
 use aliquot_sim::Process;
 use xtask::examples::why_waiting;
 use xtask::shell::Run;

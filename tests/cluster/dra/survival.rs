@@ -6,6 +6,7 @@ use crate::testbed::one_card;
 const PREPARED: &str = "ls /var/lib/aliquot/claims /run/cdi/aliquot-* 2>/dev/null || true";
 
 #[test]
+#[ignore = "it reboots the node"]
 fn a_claim_is_kept_through_restarts_and_a_reboot_and_waits_for_its_predecessor() {
     let Some(testbed) = start(&dra_setup(one_card(24000))) else { return };
     let oak = run(&testbed, &claimant("oak", "memory=20000Mi"));

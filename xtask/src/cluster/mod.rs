@@ -9,8 +9,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, os, thread};
 
-use aliquot_core::record::Record;
-use aliquot_core::report::Report;
+use aliquot_model::{NodeReport, Record};
 use aliquot_sim::{Machine, Nodes};
 use anyhow::{Context, anyhow, bail};
 use rig::Rig;
@@ -76,7 +75,8 @@ impl Cluster {
         self.until("the agent to be ready", || self.kubectl(&agent).map(Some))?;
         self.until("the agent to publish its cards", || {
             let node = self.get(&["node", NODE])?;
-            let report = node["metadata"]["annotations"][Report::NAME].as_str().map(Report::decode);
+            let report =
+                node["metadata"]["annotations"][NodeReport::NAME].as_str().map(NodeReport::decode);
             Ok(report.transpose()?.filter(|it| it.stuck.is_none()).map(drop))
         })
     }

@@ -4,11 +4,9 @@
 use std::fs;
 use std::process::Command;
 
-use aliquot_core::dialect::{Counted, Dialects};
-use aliquot_core::inventory::Inventory;
-use aliquot_core::record::Record;
+use aliquot_model::{Inventory, Record};
 use anyhow::Context;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Cluster, NAMESPACE, NODE, Setup};
 use crate::shell::Run;
@@ -21,10 +19,12 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     let chart = |kind| cluster.get(&[kind, "aliquot-scheduler", "--namespace", NAMESPACE]);
 
     let kubeconfig = cluster.schedulers_kubeconfig()?;
-    let arguments =
-        chart("deployment")?["spec"]["template"]["spec"]["containers"][0]["args"].take();
+    let mut container = chart("deployment")?["spec"]["template"]["spec"]["containers"][0].take();
+    let (arguments, variables) = (container["args"].take(), container["env"].as_array());
+    let variable = |it: &Value| Some(format!("{}={}", it["name"].as_str()?, it["value"].as_str()?));
     let mut aliquot = cluster.rig.command("start");
-    aliquot.arg("env").arg(format!("KUBECONFIG={}", kubeconfig.display())).arg(&setup.binary);
+    aliquot.arg("env").args(variables.into_iter().flatten().filter_map(variable));
+    aliquot.arg(format!("KUBECONFIG={}", kubeconfig.display())).arg(&setup.binary);
     aliquot.args(serde_json::from_value::<Vec<String>>(arguments)?).read()?;
 
     let config = chart("configmap")?["data"]["config.yaml"].take();
@@ -48,11 +48,10 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     let inventory = discover.read()?;
     let mut allocatable = json!({"cpu": 64, "memory": "256Gi", "pods": 110});
     for device in Inventory::decode(&inventory)?.devices {
-        for Counted { resource, units } in Dialects::default().counted(&device) {
-            let slots = &mut allocatable[resource];
-            *slots =
-                (slots.as_u64().unwrap_or(0) + u64::from(units.unwrap_or(device.slots))).into();
-        }
+        let of_vendor = format!("{}.com/gpu", device.vendor.name().to_lowercase());
+        let slots = &mut allocatable
+            [device.offered_profile().map_or(of_vendor, |it| it.resource(device.vendor))];
+        *slots = (slots.as_u64().unwrap_or(0) + u64::from(device.slots)).into();
     }
     let node = json!({
         "apiVersion": "v1", "kind": "Node",
@@ -73,7 +72,7 @@ pub fn stand_in(cluster: &Cluster, setup: &Setup) -> anyhow::Result<()> {
     cluster.apply(&all.to_string())
 }
 
-/// The webhook answers sooner, and the books start afresh when the replica takes the lead.
+/// The webhook answers sooner, and the scheduler's state starts afresh when the replica takes the lead.
 pub fn await_lead(cluster: &Cluster) -> anyhow::Result<()> {
     let token = cluster.token("metrics")?;
     cluster.until("the scheduler to lead", || {

@@ -5,6 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use oci_spec::image::{
+    ANNOTATION_REF_NAME, Config, Descriptor, ImageConfigurationBuilder, ImageIndexBuilder,
+    ImageManifestBuilder, MediaType, OciLayoutBuilder, RootFsBuilder, SCHEMA_VERSION, Sha256Digest,
+};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -62,39 +66,48 @@ impl Image {
     }
 
     /// `config` has the OCI keys, such as `Entrypoint`.
-    pub fn write(&self, name: &str, mut config: Value, archive: &Path) -> anyhow::Result<()> {
+    pub fn write(&self, name: &str, config: Value, archive: &Path) -> anyhow::Result<()> {
         let mut out = Builder::new(Vec::new());
-        let mut blob = |kind: &str, content: &[u8]| {
-            let digest = hex::encode(Sha256::digest(content));
-            append(&mut out, format!("blobs/sha256/{digest}"), content)?;
-            let media_type = format!("application/vnd.oci.image.{kind}");
-            anyhow::Ok(
-                json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": content.len()}),
-            )
+        let mut blob = |kind: MediaType, content: &[u8]| {
+            let digest: Sha256Digest = hex::encode(Sha256::digest(content)).parse()?;
+            let path = format!("blobs/sha256/{}", digest.digest());
+            append(&mut out, &path, content)?;
+            anyhow::Ok((Descriptor::new(kind, content.len() as u64, digest), path))
         };
-        let layer = blob("layer.v1.tar", &self.layer()?)?;
-        let variables = config["Env"].as_array().into_iter().flatten().cloned();
-        config["Env"] = variables.chain([json!("PATH=/usr/local/bin:/usr/bin:/bin")]).collect();
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        let rootfs = json!({"type": "layers", "diff_ids": [layer["digest"]]});
-        let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});
-        let config = blob("config.v1+json", config.to_string().as_bytes())?;
-        let media_type = "application/vnd.oci.image.manifest.v1+json";
-        let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer]});
-        let mut manifest = blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        let tag = name.rsplit(':').next();
-        manifest["annotations"] =
-            json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": tag});
+        let (layer, layer_path) = blob(MediaType::ImageLayer, &self.layer()?)?;
+        let mut config: Config = serde_json::from_value(config)?;
+        let variables = config.env().iter().flatten().cloned();
+        config
+            .set_env(Some(variables.chain(["PATH=/usr/local/bin:/usr/bin:/bin".into()]).collect()));
+        let rootfs = RootFsBuilder::default().diff_ids([layer.digest().to_string()]).build()?;
+        let config = ImageConfigurationBuilder::default().config(config).rootfs(rootfs).build()?;
+        let (config, config_path) = blob(MediaType::ImageConfig, config.to_string()?.as_bytes())?;
+        let manifest = ImageManifestBuilder::default()
+            .schema_version(SCHEMA_VERSION)
+            .media_type(MediaType::ImageManifest);
+        let manifest = manifest.config(config).layers([layer]).build()?;
+        let (mut manifest, _) = blob(MediaType::ImageManifest, manifest.to_string()?.as_bytes())?;
+        let names = [
+            ("io.containerd.image.name", name),
+            (ANNOTATION_REF_NAME, name.rsplit(':').next().unwrap_or(name)),
+        ];
+        manifest.set_annotations(Some(names.map(|(key, it)| (key.into(), it.into())).into()));
+        let index = ImageIndexBuilder::default()
+            .schema_version(SCHEMA_VERSION)
+            .manifests([manifest])
+            .build()?;
 
-        let path =
-            |blob: &Value| blob["digest"].as_str().map(|it| it.replace("sha256:", "blobs/sha256/"));
+        // As values, their maps are sorted.
         let files = [
-            ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-            ("index.json", json!({"schemaVersion": 2, "manifests": [manifest]})),
+            (
+                "oci-layout",
+                json!(OciLayoutBuilder::default().image_layout_version("1.0.0").build()?),
+            ),
+            ("index.json", json!(index)),
             // For `docker load` and crane, which look for this one.
             (
                 "manifest.json",
-                json!([{"Config": path(&config), "RepoTags": [name], "Layers": [path(&layer)]}]),
+                json!([{"Config": config_path, "RepoTags": [name], "Layers": [layer_path]}]),
             ),
         ];
         for (file, content) in files {

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use aliquot_cluster::VISIBLE_DEVICES;
-use aliquot_core::books::PodUid;
+use aliquot_cluster::names::VISIBLE_DEVICES;
 use aliquot_devices::HostRoot;
+use aliquot_model::Uid;
 use anyhow::{Context, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::StreamExt;
@@ -16,17 +16,17 @@ use inotify::{Inotify, WatchMask};
 use prost::Message;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use tokio::sync::Notify;
 
-use super::{PLUGIN_DIRECTORY, proto, slots};
-use crate::handover::Token;
+use super::sockets::PLUGIN_DIRECTORY;
+use super::{proto, slots};
+use crate::container::Token;
 
 const FILE: &str = "kubelet_internal_checkpoint";
 
 /// One container that this agent, or an earlier one, gave a token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    pub pod: PodUid,
+    pub pod: Uid,
     pub container: String,
     pub resource: String,
     pub slots: BTreeSet<String>,
@@ -36,7 +36,7 @@ pub struct Entry {
 /// What one container got of one resource, with no token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Foreign {
-    pub pod: PodUid,
+    pub pod: Uid,
     pub container: String,
     pub resource: String,
     pub ids: BTreeSet<String>,
@@ -98,7 +98,7 @@ fn parse(text: &[u8]) -> serde_json::Result<Checkpoint> {
         let reply = reply.and_then(|bytes| proto::Allocation::decode(&bytes[..]).ok());
         let proto::Allocation { mut envs, devices, cdi_devices, .. } = reply.unwrap_or_default();
         let (pod, container, resource) =
-            (PodUid(raw.pod_uid.into()), raw.container_name, raw.resource_name);
+            (Uid(raw.pod_uid.into()), raw.container_name, raw.resource_name);
         let ids = raw.device_ids.into_iter().flat_map(BTreeMap::into_values).flatten().collect();
         if let Some(token) = cdi_devices.iter().find_map(|it| Token::from_cdi_name(&it.name)) {
             checkpoint.own.push(Entry { pod, container, resource, slots: ids, token });
@@ -120,16 +120,16 @@ pub fn read(host: &HostRoot) -> anyhow::Result<Checkpoint> {
     checkpoint.with_context(|| format!("reading the kubelet's {}", path.display()))
 }
 
-/// Rings `bell` whenever the kubelet has written the file.
-pub async fn watch(host: &HostRoot, bell: &Notify) -> anyhow::Result<()> {
+/// Calls `changed` whenever the kubelet has written the file.
+pub async fn watch(host: &HostRoot, changed: impl Fn()) -> anyhow::Result<()> {
     let inotify = Inotify::init().context("watching files; raise fs.inotify.max_user_instances")?;
     inotify.watches().add(host.locate(PLUGIN_DIRECTORY), WatchMask::MOVED_TO).with_context(
         || format!("watching the host's {PLUGIN_DIRECTORY}; is --host-root right?"),
     )?;
     let mut events = inotify.into_event_stream([0; 1024])?;
-    bell.notify_one();
+    changed();
     while events.next().await.transpose()?.is_some() {
-        bell.notify_one();
+        changed();
     }
     bail!("the watch of {PLUGIN_DIRECTORY} ended")
 }

@@ -1,59 +1,10 @@
-//! The kubelet's side: its device plugin API, its checkpoint, and the slots that it counts.
+//! The kubelet's side: the device plugin, the DRA plugin, its checkpoint, and the slots that it counts.
 
 pub mod checkpoint;
-pub mod retirement;
-pub mod rivals;
+pub mod device_plugin;
+pub mod dra;
+pub mod other_plugins;
+pub mod pre_start;
+mod proto;
 pub mod slots;
-
-use std::fs;
-use std::path::Path;
-use std::time::Duration;
-
-use aliquot_devices::HostRoot;
-use anyhow::Context;
-use tokio::net::UnixListener;
-use tokio::time::timeout;
-use tonic::transport::{Channel, Endpoint};
-
-use crate::state::if_present;
-
-#[allow(clippy::all, dead_code)]
-pub mod proto {
-    tonic::include_proto!("v1beta1");
-}
-
-#[allow(clippy::all, dead_code)]
-mod pod_resources {
-    tonic::include_proto!("v1");
-}
-
-const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
-
-/// The kubelet uses it whatever its root directory is.
-pub const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
-
-pub const SOCKET_PREFIX: &str = "aliquot-";
-
-pub type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
-
-/// In place of any socket that an earlier agent left.
-pub fn listen(socket: &Path) -> anyhow::Result<UnixListener> {
-    let listener = if_present(fs::remove_file(socket)).and_then(|_| UnixListener::bind(socket));
-    listener.with_context(|| format!("listening on {}", socket.display()))
-}
-
-pub async fn connect(socket: &Path) -> Result<Channel, tonic::transport::Error> {
-    Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await
-}
-
-/// Has the kubelet drop the entries of pods that have ended, which it does before it lists the
-/// others. While one is left, it takes that resource for a plugin's.
-pub async fn drop_ended_entries(host: &HostRoot) -> anyhow::Result<()> {
-    let list = async {
-        let kubelet = connect(&host.locate(POD_RESOURCES_SOCKET)).await?;
-        let mut client =
-            pod_resources::pod_resources_lister_client::PodResourcesListerClient::new(kubelet);
-        anyhow::Ok(client.list(pod_resources::Empty {}).await.map(drop)?)
-    };
-    timeout(Duration::from_secs(2), list).await?
-}
+pub mod sockets;

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use aliquot_core::dialect::{Counted, Dialects};
-use aliquot_core::inventory::{Device, DeviceId, Health, Inventory};
-use aliquot_core::quota::Dimension;
-use aliquot_core::record::Record;
+use aliquot_cluster::dialect::set::{Counted, Dialects};
+use aliquot_model::{Device, DeviceId, Dimension, Health, Inventory, Record};
 use serde::{Deserialize, Serialize};
 
 use super::proto;
@@ -120,7 +118,7 @@ pub fn offer<'a>(
     pools.into_iter().map(listing).collect()
 }
 
-/// As many of an amount as the books could ever give out.
+/// As many of an amount as the scheduler could ever give out.
 fn units(dialects: &Dialects, inventory: &Inventory, amount: &str) -> usize {
     let of = |device: &Device| match dialects.meter(amount) {
         Some((meter, _)) if meter.vendor != device.vendor => 0,
@@ -158,11 +156,12 @@ impl Pool<'_> {
 
 #[cfg(test)]
 mod tests {
-    use aliquot_core::units::Mib;
+    use aliquot_model::Mib;
+    use aliquot_model::Problem;
     use prost::Message;
 
     use super::*;
-    use crate::handover::tests::gpu;
+    use crate::fixtures::gpu;
 
     fn listed(devices: Vec<Device>, resource: &str, held: BTreeSet<String>) -> Listings {
         let (dialects, resource) = (Dialects::default(), resource.to_owned());
@@ -175,7 +174,7 @@ mod tests {
     fn a_withdrawn_card_takes_away_its_own_free_slots_and_no_others() {
         let held = BTreeSet::from(["slot-19".to_owned()]);
         let (mut failed, mut kept) = (gpu("b", 1).device, gpu("b", 1).device);
-        failed.fail(String::new());
+        failed.fail(Problem::without_remedy(""));
         kept.slots = 0;
         for withdrawn in [failed, kept] {
             let offer = listed(vec![gpu("a", 0).device, withdrawn], "nvidia.com/gpu", held.clone());

@@ -1,20 +1,19 @@
 //! Cleans up after an uninstall.
 
-use aliquot_core::dialect::Dialects;
-use aliquot_core::inventory::Inventory;
-use aliquot_core::labels::{self, neutral};
-use aliquot_core::record::Record;
-use aliquot_core::report::Report;
+use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::node::capacity;
+use aliquot_labeller::labels::{self, neutral};
+use aliquot_model::{Inventory, NodeReport, Record};
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
-use super::AMPLE;
-use super::patch::{Changes, capacity, set_metadata, set_resources};
+use super::node::{set_metadata, set_resources};
+use crate::reconcile::node::{AMPLE, Changes};
 
 /// A cordon is the operator's own, and its card is as faulty after a reinstall as before.
-const RECORDS: [&str; 2] = [Inventory::NAME, Report::NAME];
+const RECORDS: [&str; 2] = [Inventory::NAME, NodeReport::NAME];
 
 /// Takes from every Node all that the agents put there.
 pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::Result<()> {
@@ -28,8 +27,9 @@ pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::
             else {
                 continue;
             };
-            set_resources(&client, node, resources).await?;
-            set_metadata(&client, node, &labels, RECORDS.map(|key| (key, None)).into()).await?;
+            set_resources(&client, node, &resources).await?;
+            set_metadata(&client, node, &labels, &RECORDS.map(|key| (key.to_owned(), None)).into())
+                .await?;
             tracing::info!(node = node.name_any(), "cleaned up");
         }
         match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
@@ -39,21 +39,21 @@ pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::
     }
 }
 
-struct Traces<'a> {
-    labels: Changes<'a>,
-    resources: Changes<'a>,
+struct Traces {
+    labels: Changes,
+    resources: Changes,
 }
 
 /// A Node with no inventory may have gone back to another stack, whose labels and counts must stay.
-fn traces<'a>(node: &'a Node, dialects: &Dialects, keep_vendor_labels: bool) -> Option<Traces<'a>> {
+fn traces(node: &Node, dialects: &Dialects, keep_vendor_labels: bool) -> Option<Traces> {
     let is_served = node.annotations().contains_key(Inventory::NAME);
     let owns = if is_served && !keep_vendor_labels { labels::is_ours } else { neutral::owns };
     let labels: Changes =
-        node.labels().keys().filter(|key| owns(key)).map(|key| (key.as_str(), None)).collect();
+        node.labels().keys().filter(|key| owns(key)).map(|key| (key.clone(), None)).collect();
     // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
     let resources = capacity(node)
         .filter(|(name, amount)| dialects.has(name) && (is_served || *amount == AMPLE))
-        .map(|(name, _)| (name, None))
+        .map(|(name, _)| (name.to_owned(), None))
         .collect();
     let has_record = RECORDS.iter().any(|key| node.annotations().contains_key(*key));
     let was_served = has_record || node.labels().keys().any(|key| neutral::owns(key));
@@ -82,7 +82,7 @@ mod tests {
             removed(Inventory::NAME, ours).unwrap(),
             "aliquot.dev/gpu.count nvidia.com/gpu.count nvidia.com/gpu nvidia.com/gpumem"
         );
-        for left in ["note", Report::NAME] {
+        for left in ["note", NodeReport::NAME] {
             assert_eq!(removed(left, ours).unwrap(), "aliquot.dev/gpu.count nvidia.com/gpumem");
         }
         assert_eq!(removed("note", "zone"), None);

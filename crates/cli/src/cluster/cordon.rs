@@ -1,6 +1,6 @@
 //! `aliquot cordon` and `aliquot uncordon`
 
-use aliquot_ops::live::set_cordon;
+use aliquot_inspect::live::set_cordon;
 use clap::Args;
 
 use super::Access;

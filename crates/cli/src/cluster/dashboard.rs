@@ -4,11 +4,11 @@ use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_ops::page;
+use aliquot_inspect::page;
 use clap::Args;
 use tokio::sync::watch;
 
-use super::{Access, survey};
+use super::{Access, look_at_fleet};
 use crate::output;
 
 const REFRESH: Duration = Duration::from_secs(5);
@@ -27,7 +27,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { port, no_open, access }: Arguments) -> anyhow::Result<()> {
     let mirror = access.mirror().await?;
-    let (latest, readers) = watch::channel(Arc::new(survey(&mirror, |_| ()).await?));
+    let (latest, readers) = watch::channel(Arc::new(look_at_fleet(&mirror, |_| ()).await?));
     let (address, server) = page::listen(port.unwrap_or(0), readers).await?;
     output::lines([&address])?;
     output::remark("the page is at that address until you press Ctrl-C");
@@ -37,7 +37,7 @@ pub async fn run(Arguments { port, no_open, access }: Arguments) -> anyhow::Resu
     let refresh = async {
         loop {
             tokio::time::sleep(REFRESH).await;
-            latest.send_replace(Arc::new(survey(&mirror, |_| ()).await?));
+            latest.send_replace(Arc::new(look_at_fleet(&mirror, |_| ()).await?));
         }
     };
     tokio::select! {

@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use aliquot_core::finding::Severity;
-use aliquot_ops::abridged;
-use aliquot_ops::doctor::{Diagnosis, Evidence, Located, Shares, diagnose};
+use aliquot_cluster::object::abridged;
+use aliquot_inspect::doctor::notes::Located;
+use aliquot_inspect::doctor::{Diagnosis, Evidence, Shares, diagnose};
+use aliquot_model::Severity;
 use anyhow::ensure;
 use clap::Args;
 
 use super::{Access, rules};
-use crate::Hardware;
+use crate::host::Hardware;
 use crate::output::{self, Format, counted};
 
 #[derive(Args)]
@@ -32,8 +33,10 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let Arguments { host, hardware, runtime_socket, output, access } = arguments;
     let diagnosis = if host {
-        let (root, socket) = (crate::host(&hardware.host_root)?, runtime_socket.as_deref());
-        Diagnosis::of_host(aliquot_agent::examine(&root, hardware.nvidia_driver_root, socket).await)
+        let (root, socket) = (crate::host::host(&hardware.host_root)?, runtime_socket.as_deref());
+        Diagnosis::of_host(
+            aliquot_agent::check_host(&root, hardware.nvidia_driver_root, socket).await,
+        )
     } else {
         let mirror = access.mirror().await?;
         let snapshot = mirror.snapshot();

@@ -2,9 +2,10 @@
 
 use std::io;
 
-use aliquot_core::units::Compute;
-use aliquot_ops::plan::{Explanation, explain};
-use aliquot_ops::{abridged, live};
+use aliquot_cluster::object::abridged;
+use aliquot_inspect::live::{self, client};
+use aliquot_model::Compute;
+use aliquot_plan::Explanation;
 use anyhow::anyhow;
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
@@ -33,10 +34,10 @@ pub async fn run(Arguments { pod, output, access }: Arguments) -> anyhow::Result
     };
     let pod = Api::<Pod>::namespaced(client.clone(), namespace).get(name).await;
     let pod =
-        pod.map_err(|error| anyhow!("in the namespace {namespace}: {}", live::plain(&error)))?;
+        pod.map_err(|error| anyhow!("in the namespace {namespace}: {}", client::plain(&error)))?;
     let mirror = live::Mirror::start(client).await?;
     let snapshot = mirror.snapshot();
-    let mut explanation = explain(&snapshot, &rules(&snapshot)?, &pod)?;
+    let mut explanation = aliquot_inspect::explain::explain(&snapshot, &rules(&snapshot)?, &pod)?;
     let is_its_node = |name: &str| {
         explanation.node.as_deref() == Some(name) && !explanation.containers.is_empty()
     };
@@ -76,8 +77,8 @@ fn print(it: &Explanation, format: Format) -> io::Result<()> {
         })
     });
     section("It has", cards.collect())?;
-    let lapses = it.unenforced.iter().map(|(container, why)| format!("{container}: {why}"));
-    section("It is not held to its share", lapses.collect())?;
+    let causes = it.unenforced.iter().map(|(container, why)| format!("{container}: {why}"));
+    section("It is not held to its share", causes.collect())?;
     let (shown, rest) = it.refusals.split_at(it.refusals.len().min(format.most(6)));
     let causes =
         shown.iter().map(|it| format!("{}: {}", abridged(&it.nodes, format.most(2)), it.cause));

@@ -11,10 +11,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aliquot_ops::live::{self, Mirror};
-use aliquot_ops::overview::Overview;
-use aliquot_ops::page::Fleet;
-use aliquot_ops::snapshot::{Rules, Snapshot, Statuses};
+use aliquot_cluster::rules::Rules;
+use aliquot_cluster::snapshot::{Snapshot, Statuses};
+use aliquot_inspect::live::{self, Mirror, client};
+use aliquot_inspect::overview::Overview;
+use aliquot_inspect::page::render::Fleet;
 use clap::Args;
 use kube::Client;
 
@@ -41,7 +42,7 @@ impl Access {
     }
 
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        live::connect(self.kubeconfig.clone(), self.context.clone(), self.namespace.clone()).await
+        client::connect(self.kubeconfig.clone(), self.context.clone(), self.namespace.clone()).await
     }
 
     pub async fn mirror(&self) -> anyhow::Result<Mirror> {
@@ -63,11 +64,19 @@ pub fn command_first(mut words: Vec<OsString>) -> Vec<OsString> {
 
 /// The installed scheduler's, so that no flag has to repeat the chart's values.
 pub fn rules(snapshot: &Snapshot) -> anyhow::Result<Rules> {
-    crate::daemons::rules(snapshot.scheduler_arguments().unwrap_or_default())
+    let rules = || anyhow::Ok(Rules::new(snapshot.config()?)?);
+    rules().map_err(|cause| {
+        anyhow::anyhow!(
+            "the installed scheduler's {cause}; use the aliquot command of the chart's release"
+        )
+    })
 }
 
 /// `narrow` cuts the overview down. Only the agents of the nodes that it leaves are asked.
-pub async fn survey(mirror: &Mirror, narrow: impl Fn(&mut Overview)) -> anyhow::Result<Fleet> {
+pub async fn look_at_fleet(
+    mirror: &Mirror,
+    narrow: impl Fn(&mut Overview),
+) -> anyhow::Result<Fleet> {
     let snapshot = mirror.snapshot();
     let dialects = rules(&snapshot)?.dialects;
     let look = |statuses: &Statuses| {
@@ -83,9 +92,9 @@ pub async fn survey(mirror: &Mirror, narrow: impl Fn(&mut Overview)) -> anyhow::
     let (overview, is_bare) = look(&statuses);
     let failed = statuses.iter().filter_map(|(node, it)| Some((node, it.as_ref().err()?)));
     let (silent, causes): (Vec<_>, Vec<_>) = failed.unzip();
-    let unknown = causes
-        .first()
-        .map(|cause| format!("Use is not known on {}: {cause}", aliquot_ops::abridged(&silent, 3)));
+    let unknown = causes.first().map(|cause| {
+        format!("Use is not known on {}: {cause}", aliquot_cluster::object::abridged(&silent, 3))
+    });
     let bare = is_bare.then(|| "No node has published a card; run `aliquot doctor`".to_owned());
     Ok(Fleet { overview, warnings: staleness.or(unknown).into_iter().chain(bare).collect() })
 }

@@ -4,17 +4,15 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use aliquot_cluster::view::{Amount, CardView, Holder, NodeView, Occupant};
-use aliquot_core::inventory::Vendor;
-use aliquot_core::status::Use;
-use aliquot_core::units::Mib;
-use aliquot_ops::abridged;
-use aliquot_ops::live::selected;
-use aliquot_ops::overview::{Overview, Totals};
+use aliquot_cluster::object::abridged;
+use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
+use aliquot_inspect::live::client::selected;
+use aliquot_inspect::overview::{Overview, Totals};
+use aliquot_model::{Mib, Use, Vendor};
 use clap::{Args, ValueEnum};
 use k8s_openapi::api::core::v1::{Node, Pod};
 
-use super::{Access, survey};
+use super::{Access, look_at_fleet};
 use crate::bar::{FREE, bar};
 use crate::output::{self, Format, counted, or_dash};
 
@@ -65,7 +63,8 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
             (None, _) => None,
         };
         let own = client.default_namespace();
-        let fleet = survey(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
+        let fleet =
+            look_at_fleet(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
         let Arguments { subject, watch, output, .. } = arguments;
         match output {
             Format::Yaml if watch => output::lines(["---"])?,
@@ -167,19 +166,19 @@ fn print(
             abridged(&names, format.most(3))
         )
     });
-    let mut lapses = BTreeMap::<_, BTreeSet<_>>::new();
+    let mut causes = BTreeMap::<_, BTreeSet<_>>::new();
     for pod in nodes.iter().flat_map(|node| &node.cards).flat_map(|card| &card.pods) {
         if let Some(why) = pod.unenforced() {
-            lapses.entry(why).or_default().insert(format!("{}/{}", pod.namespace, pod.name));
+            causes.entry(why).or_default().insert(format!("{}/{}", pod.namespace, pod.name));
         }
     }
-    let lapses = lapses.iter().map(|(why, pods)| {
+    let causes = causes.iter().map(|(why, pods)| {
         format!(
             "Not held to its share, as {why}: {}.",
             abridged(&Vec::from_iter(pods), format.most(3))
         )
     });
-    let notes: Vec<_> = closed.chain(lapses).chain(waits).collect();
+    let notes: Vec<_> = closed.chain(causes).chain(waits).collect();
     output::lines(notes.first().map(|_| String::new()).into_iter().chain(notes))
 }
 
@@ -221,7 +220,7 @@ fn node_row(node: &NodeView, vendor: Option<Vendor>, all: &Totals) -> Vec<String
     ]
 }
 
-fn held_by(containers: &[Occupant]) -> String {
+fn held_by(containers: &[ContainerView]) -> String {
     let all: BTreeSet<_> =
         containers.iter().flat_map(|it| &it.held_by).map(|it| it.to_string()).collect();
     or_dash(all.into_iter().reduce(|all, next| format!("{all}+{next}")))
@@ -268,7 +267,7 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
 
 fn pod_rows(
     (node, card): (&NodeView, &CardView),
-    pod: &Holder,
+    pod: &PodView,
     format: Format,
 ) -> Vec<Vec<String>> {
     let row = |container: Option<&String>, booked: Amount, used: Option<Use>| {
@@ -282,7 +281,7 @@ fn pod_rows(
     };
     match format {
         Format::Wide => {
-            let wide = |it: &Occupant| {
+            let wide = |it: &ContainerView| {
                 let own: Vec<_> = row(Some(&it.name), it.booked, it.used);
                 [own, vec![held_by(std::slice::from_ref(it))]].concat()
             };

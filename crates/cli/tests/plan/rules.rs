@@ -44,7 +44,7 @@ fn an_odd_quantity_is_refused_with_its_field_and_never_means_no_limit() {
 }
 
 #[test]
-fn the_dialects_share_one_card_and_one_set_of_books() {
+fn the_dialects_share_one_card_and_one_account() {
     let pods = [
         "nvidia.com/gpumem: 4000, nvidia.com/gpucores: 20",
         "volcano.sh/vgpu-number: 1, volcano.sh/vgpu-memory: 4000, volcano.sh/vgpu-cores: 20",

@@ -8,8 +8,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use aliquot_core::labels::amd::Firmware;
 use libloading::Library;
+
+use super::description::Firmware;
 
 const DEVICE_INFO: u32 = 0x16;
 

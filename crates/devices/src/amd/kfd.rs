@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::{fs, io};
 
-use aliquot_core::compute_units::Layout;
-use aliquot_core::labels::amd::Unit;
-use aliquot_core::units::Mib;
+use aliquot_model::Mib;
+use aliquot_model::hardware::compute_units::Layout;
 
-use crate::HostRoot;
+use super::description::Unit;
+use crate::host::HostRoot;
 
 pub const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
 

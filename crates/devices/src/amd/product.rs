@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::HostRoot;
+use crate::host::HostRoot;
 
 /// libdrm's, whose lines are `device, revision, name`.
 const TABLE: &str = "/usr/share/libdrm/amdgpu.ids";

@@ -1,14 +1,12 @@
 //! Reads what the labels and the inventory both need. A fact that is missing costs only itself.
 
-use aliquot_core::inventory::{DeviceId, Index, Minor};
-use aliquot_core::labels::nvidia::{Card, Facts, Instance};
-use aliquot_core::profile::Profile;
-use aliquot_core::units::Mib;
+use aliquot_model::{DeviceId, Index, Mib, Minor, Profile};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
+use super::description::{Card, Facts, Instance};
 use super::{ffi, vgpu};
-use crate::HostRoot;
+use crate::host::HostRoot;
 
 /// The display adapters of DGX workstations, which run no pods.
 const IGNORED: [&str; 2] = ["DGX Display", "NVIDIA DGX Display"];

@@ -5,8 +5,8 @@ use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::path::Path;
 
-use aliquot_core::faults::{Fault, InstanceIds};
-use aliquot_core::inventory::DeviceId;
+use aliquot_model::DeviceId;
+use aliquot_model::hardware::faults::{Fault, InstanceIds};
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings as sys;

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 
-use aliquot_core::faults::InstanceIds;
-use aliquot_core::inventory::{Device, Health, Mode, Vendor};
-use aliquot_core::labels::nvidia::Card;
-use aliquot_core::links::LinkKind;
-use aliquot_core::units::Mib;
+use aliquot_model::hardware::faults::InstanceIds;
+use aliquot_model::{Device, Health, LinkKind, Mib, Mode, Part, Problem, Vendor};
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 
-use super::facts::sysfs_address;
-use super::{Driver, Reading, ffi, usage};
-use crate::{DeviceNode, Gpu, HostRoot, Scan, links};
+use super::description::Card;
+use super::driver::Driver;
+use super::facts::{Reading, sysfs_address};
+use super::{ffi, usage};
+use crate::host::HostRoot;
+use crate::links;
+use crate::scan::{DeviceNode, Gpu, Scan, uncorrectable};
 
 /// CUDA fails without these, and the driver creates the second only on first use.
 const CONTROL_NODES: [&str; 2] = ["/dev/nvidiactl", "/dev/nvidia-uvm"];
@@ -51,13 +52,10 @@ impl Driver {
             gpus.push(Gpu::new(whole.clone(), nodes));
 
             for instance in card.instances.iter().flatten() {
-                let (id, memory, profile) =
-                    (instance.id.clone(), instance.memory, Some(instance.profile));
                 let mut device = Device {
-                    id,
-                    memory,
-                    profile,
-                    parent: Some(card.id.clone()),
+                    id: instance.id.clone(),
+                    memory: instance.memory,
+                    part: Part::Instance { card: card.id.clone(), profile: instance.profile },
                     driver_memory: Mib(0),
                     mode: Mode::Whole,
                     // The count of ECC errors does not say whose they were. The events do.
@@ -73,7 +71,9 @@ impl Driver {
                         Some(minor) => {
                             nodes.push(node(&format!("/dev/nvidia-caps/nvidia-cap{minor}")))
                         }
-                        None => device.fail(format!("the host's {MIG_MINORS} has no {capability}")),
+                        None => device.fail(Problem::without_remedy(format!(
+                            "the host's {MIG_MINORS} has no {capability}"
+                        ))),
                     }
                 }
                 gpus.push(Gpu { instance: Some(instance.ids), ..Gpu::new(device, nodes) });
@@ -131,7 +131,7 @@ impl Driver {
             .and_then(|it| it.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))
             .is_ok_and(|count| count > 0)
         {
-            device.fail(crate::UNCORRECTABLE.to_owned());
+            device.fail(uncorrectable());
         }
         device
     }

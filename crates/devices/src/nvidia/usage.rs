@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use aliquot_core::inventory::DeviceId;
-use aliquot_core::labels::nvidia::Card;
-use aliquot_core::units::Mib;
+use aliquot_model::{DeviceId, Mib};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use crate::Usage;
+use super::description::Card;
+use crate::scan::Usage;
 
 /// The driver keeps older samples too, of processes that have since gone idle.
 const RECENT: Duration = Duration::from_secs(5);

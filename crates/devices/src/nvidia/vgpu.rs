@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::Read;
 
-use aliquot_core::inventory::Vendor;
-use aliquot_core::labels::nvidia::Vgpu;
+use aliquot_model::Vendor;
 
-use crate::HostRoot;
+use super::description::Vgpu;
+use crate::host::HostRoot;
 
 const HAS_CAPABILITIES: u8 = 0x10;
 const VENDOR_SPECIFIC: u8 = 0x09;

@@ -2,11 +2,10 @@
 //! when a card may take it. A program frees it by `munmap`, which the driver sees and the limiter
 //! does not, so the driver is asked now and then which ranges are left.
 
-use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use super::Gpu;
-use super::memory::Capped;
+use super::capped::Capped;
+use super::state::{Gpu, Managed};
 use crate::ffi::kfd::{Attribute, Kfd, Outcome, Svm};
 use crate::ffi::os::{self, Errno};
 use crate::ffi::types::Ptr;
@@ -23,13 +22,6 @@ const SET_FLAGS: u32 = 5;
 const ALWAYS_MAPPED: u32 = 0x40;
 
 const SWEPT_EVERY: u64 = 250 * MILLISECOND;
-
-#[derive(Default)]
-pub struct Managed {
-    /// The end of each range, by its card and its start. None overlap.
-    ranges: BTreeMap<(Gpu, u64), u64>,
-    kfd: Option<Kfd>,
-}
 
 impl Managed {
     /// The parts of a range that are not yet charged.

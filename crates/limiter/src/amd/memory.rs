@@ -3,59 +3,14 @@
 use alloc::format;
 use alloc::string::String;
 
-use aliquot_usage::usage;
-
-use super::{Gpu, limit, managed};
+use super::capped::Capped;
+use super::managed;
 use crate::ffi::kfd::{Allocation, Available, Outcome};
-use crate::ffi::os::Errno;
 use crate::ffi::types::Ptr;
 use crate::process::{self, Process};
 
 const VRAM: u32 = 1;
 const PAGE: u64 = 4096;
-
-/// A card whose memory is capped.
-#[derive(Clone, Copy)]
-pub struct Capped<'a> {
-    process: &'a Process,
-    gpu: Gpu,
-    id: &'a str,
-    row: &'static usage::Card,
-    cap: u64,
-}
-
-impl<'a> Capped<'a> {
-    pub fn of(process: &'a Process, gpu: Gpu) -> Option<Self> {
-        let (limit, row) = limit(process, gpu)?;
-        Some(Self { process, gpu, id: &limit.id, row, cap: process::cap(limit)? })
-    }
-
-    pub fn lacks(self, bytes: u64) -> bool {
-        self.row.used().saturating_add(bytes) > self.cap
-    }
-
-    pub fn take(self, bytes: u64) -> Outcome {
-        let attempt = || {
-            let mut held = self.process.amd.held.lock();
-            let held = held.entry(self.gpu).or_default();
-            let fits = self.row.raise(self.process.slot, *held, bytes, self.cap);
-            *held = held.saturating_add(if fits { bytes } else { 0 });
-            fits
-        };
-        if bytes == 0 || attempt() || self.process.try_again(self.row, attempt) {
-            return Ok(());
-        }
-        self.process.explain_refusal(self.id, bytes, self.row, self.cap);
-        Err(Errno::NO_MEMORY)
-    }
-
-    pub fn give_back(self, bytes: u64) {
-        let mut held = self.process.amd.held.lock();
-        let held = held.entry(self.gpu).or_default();
-        *held = held.saturating_sub(bytes);
-        self.row.set(self.process.slot, *held);
-    }
-}
 
 pub fn allocate(
     process: &Process,

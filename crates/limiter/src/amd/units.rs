@@ -2,7 +2,8 @@
 
 use alloc::vec::Vec;
 
-use super::{Gpu, limit};
+use super::capped::limit;
+use super::state::Gpu;
 use crate::ffi::kfd::{Kfd, Mask, Outcome, Queue};
 use crate::ffi::types::Ptr;
 use crate::process::Process;
@@ -60,8 +61,9 @@ pub fn set_mask(
 
 #[cfg(test)]
 mod tests {
+    use crate::amd::units::mask;
     #[test]
     fn runs_of_units_become_bits() {
-        assert_eq!(super::mask("0-1,4,30-33")[..3], [0xc000_0013, 3, 0]);
+        assert_eq!(mask("0-1,4,30-33")[..3], [0xc000_0013, 3, 0]);
     }
 }

@@ -6,10 +6,10 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::rules::queue::{Kernel, Mark, Queue};
+use crate::card::Card;
 use crate::ffi::sync::Mutex;
 use crate::ffi::types::{Handle, NOT_READY, SUCCESS, Stream};
 use crate::ffi::{driver, os};
-use crate::process::Card;
 use crate::time::MILLISECOND;
 
 const NO_TIMING: u32 = 2;

@@ -3,21 +3,19 @@
 
 mod gate;
 mod lane;
+pub mod meter;
 mod rules;
 mod sampler;
 
 use alloc::sync::Arc;
-use alloc::vec::Vec;
-use core::cell::RefCell;
 use core::ffi::{c_uint, c_void};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use gate::Gate;
 use lane::Lane;
+use meter::{Lanes, Meter};
 use rules::queue::Kernel;
 
-use crate::ffi::sync::{Alarm, Mutex, PerThread};
 use crate::ffi::types::{Code, Device, Handle, Launch, SUCCESS, Stream};
 use crate::ffi::{driver, os};
 use crate::process::{self, Process};
@@ -25,65 +23,6 @@ use crate::time::MILLISECOND;
 
 /// How often a process that is not measured asks whether it should be.
 const RECONSIDERED_AFTER: u64 = 50 * MILLISECOND;
-
-pub struct Meter {
-    /// It starts once the process or a neighbour has terms, and never stops.
-    is_on: AtomicBool,
-    off_until: AtomicU64,
-    /// The sampler holds it while it asks the driver.
-    lanes: Mutex<Lanes>,
-    /// Those that each thread has used, so that a launch takes no lock.
-    known: Option<PerThread<RefCell<Vec<Arc<Lane>>>>>,
-    has_captures: AtomicBool,
-    has_exited: AtomicBool,
-    /// Also before the sampler has started.
-    is_parked: AtomicBool,
-    alarm: Alarm,
-    samples: AtomicU64,
-}
-
-#[derive(Default)]
-struct Lanes {
-    all: Vec<Arc<Lane>>,
-    captures: Vec<Stream>,
-    /// The sampler keeps away from the driver meanwhile.
-    ending_contexts: usize,
-    has_sampler: bool,
-}
-
-impl Meter {
-    pub fn new() -> Self {
-        let (is_on, off_until, lanes, has_captures, has_exited, alarm, samples) =
-            Default::default();
-        let (known, is_parked) = (PerThread::new(), true.into());
-        Self { is_on, off_until, lanes, known, has_captures, has_exited, is_parked, alarm, samples }
-    }
-
-    fn edit<T>(&self, change: impl FnOnce(&mut Lanes) -> T) -> T {
-        let mut lanes = self.lanes.lock();
-        let outcome = change(&mut lanes);
-        self.has_captures.store(!lanes.captures.is_empty(), SeqCst);
-        outcome
-    }
-
-    fn discard(&self, have_events: bool, is_doomed: impl Fn(&Arc<Lane>) -> bool) {
-        let doomed: Vec<_> =
-            self.edit(|lanes| lanes.all.extract_if(.., |lane| is_doomed(lane)).collect());
-        doomed.iter().for_each(|lane| lane.discard(have_events));
-    }
-
-    /// Until the work that has just ended is charged.
-    #[cold]
-    fn await_sample(&self) {
-        let (seen, until) = (self.samples.load(SeqCst), os::now().saturating_add(20 * MILLISECOND));
-        while self.samples.load(SeqCst).wrapping_sub(seen) < 2
-            && !self.is_parked.load(SeqCst)
-            && os::now() < until
-        {
-            os::sleep(MILLISECOND / 10);
-        }
-    }
-}
 
 #[inline]
 pub fn kernel(function: Handle, grid: &[c_uint]) -> Kernel {

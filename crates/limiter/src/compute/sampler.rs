@@ -9,9 +9,10 @@ use aliquot_usage::activity::{Activity, Identity, WANTED_WORD};
 
 use super::lane::Found;
 use super::rules::account::{Account, Sample};
+use crate::card::Card;
 use crate::ffi::driver;
 use crate::ffi::os::{self, KeptFile};
-use crate::process::{Card, Process};
+use crate::process::Process;
 use crate::time::{MILLISECOND, SECOND};
 
 /// A longer gap means that the process was stopped.

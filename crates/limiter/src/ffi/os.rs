@@ -12,7 +12,6 @@ use aliquot_usage::usage::Usage;
 
 pub use super::libc::getpid as pid;
 use super::libc::{self, Timespec};
-pub use super::runtime::named_limits;
 use super::system;
 use crate::time::SECOND;
 

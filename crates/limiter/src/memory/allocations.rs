@@ -1,8 +1,9 @@
 //! The calls whose cost is known beforehand. Host memory and imported memory have no hook, or no
 //! entry, and so cost nothing.
 
-use super::books::{Allocation, Key};
-use super::{Capped, after, sizes};
+use super::capped::{Capped, after};
+use super::registry::{Allocation, Key};
+use super::sizes;
 use crate::ffi::driver;
 use crate::ffi::types::{Array, Call, Code, Handle, Placing, Ptr};
 
@@ -19,9 +20,9 @@ fn allocate(
     capped.take(
         expected,
         || call.run(),
-        |ledger| {
+        |tracker| {
             let allocation = Allocation { device, bytes: actual(), is_managed, context };
-            ledger.books.add(key(out.get().unwrap_or(0)), allocation);
+            tracker.registry.add(key(out.get().unwrap_or(0)), allocation);
         },
     )
 }
@@ -53,9 +54,9 @@ pub fn pitched(
 pub fn free(address: Handle, call: Call<impl Fn() -> Code>) -> Code {
     after(
         || call.run(),
-        |ledger, seen| {
-            ledger.books.release(Key::Address(address), seen);
-            ledger.graphs.free(address);
+        |tracker, seen| {
+            tracker.registry.release(Key::Address(address), seen);
+            tracker.graphs.free(address);
         },
     )
 }
@@ -76,7 +77,7 @@ pub fn array(
 }
 
 pub fn destroy_array(array: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, seen| ledger.books.release(Key::Array(array), seen))
+    after(|| call.run(), |tracker, seen| tracker.registry.release(Key::Array(array), seen))
 }
 
 /// It names its own card, and needs no context.
@@ -94,22 +95,25 @@ pub fn physical(
     capped.take(
         bytes,
         || call.run(),
-        |ledger| ledger.books.add(Key::Physical(out.get().unwrap_or(0)), allocation),
+        |tracker| tracker.registry.add(Key::Physical(out.get().unwrap_or(0)), allocation),
     )
 }
 
 pub fn retain(out: Ptr<Handle>, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, _| _ = ledger.books.retain(Key::Physical(out.get().unwrap_or(0))))
+    after(
+        || call.run(),
+        |tracker, _| _ = tracker.registry.retain(Key::Physical(out.get().unwrap_or(0))),
+    )
 }
 
 pub fn release(handle: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, seen| ledger.books.release(Key::Physical(handle), seen))
+    after(|| call.run(), |tracker, seen| tracker.registry.release(Key::Physical(handle), seen))
 }
 
 pub fn map(address: Handle, handle: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, _| ledger.books.map(address, handle))
+    after(|| call.run(), |tracker, _| tracker.registry.map(address, handle))
 }
 
 pub fn unmap(address: Handle, bytes: u64, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, seen| ledger.books.unmap(address, bytes, seen))
+    after(|| call.run(), |tracker, seen| tracker.registry.unmap(address, bytes, seen))
 }

@@ -1,6 +1,6 @@
 //! Memory that no allocation call shows: contexts, modules, stacks and the driver's rounding.
 //!
-//! It is what NVML reports for this process, beyond the books. NVML may name processes by their ids
+//! It is what NVML reports for this process, beyond what is tracked. NVML may name processes by their ids
 //! on the host, which a container cannot know. So this process is one of those that appeared while
 //! it made its first context, and of those, the ones that hold too little are ruled out.
 

@@ -1,9 +1,9 @@
 //! Contexts, and what grows inside them with no allocation call: stacks, the heap and modules.
 
 use super::audit::Unseen;
-use super::books::Serial;
-use super::ledger::Ledger;
-use super::{Capped, after, edit, unseen_growth};
+use super::capped::{Capped, after, edit, unseen_growth};
+use super::registry::Serial;
+use super::tracker::Tracker;
 use crate::ffi::types::{Call, Code, Device, Handle, Ptr};
 use crate::ffi::{driver, os};
 
@@ -33,17 +33,18 @@ fn begin(
     call: Call<impl Fn() -> Code>,
 ) -> Code {
     let Some(capped) = Capped::of(Some(device)) else { return call.run() };
-    if is_primary && edit(capped.process, |ledger| ledger.account(capped.card).primary.is_some()) {
+    if is_primary && edit(capped.process, |tracker| tracker.account(capped.card).primary.is_some())
+    {
         return call.run();
     }
     capped.card.nvml.get_or_make(|| Some(driver::nvml_card(&capped.card.id)));
     let stacks = threads(device).saturating_mul(DEFAULT_STACK);
-    let before = edit(capped.process, |ledger| {
-        let account = ledger.account(capped.card);
+    let before = edit(capped.process, |tracker| {
+        let account = tracker.account(capped.card);
         account.contexts.is_empty().then(|| account.processes()).flatten()
     });
-    let book = |ledger: &mut Ledger| {
-        let (account, context) = (ledger.account(capped.card), out.get().unwrap_or(0));
+    let record = |tracker: &mut Tracker| {
+        let (account, context) = (tracker.account(capped.card), out.get().unwrap_or(0));
         // It stands only until NVML has answered. Code and buffers take about as much again.
         let estimate = stacks.saturating_mul(2);
         if account.contexts.insert(context, estimate).is_none() {
@@ -55,7 +56,7 @@ fn begin(
         {
             account.unseen.identify(os::pid(), &before, &after);
         }
-        capped.audit(ledger);
+        capped.audit(tracker);
     };
     let undo = || {
         let context = out.get().unwrap_or(0);
@@ -64,15 +65,15 @@ fn begin(
         } else {
             after(
                 || driver::destroy_context(context).unwrap_or(0),
-                |ledger, seen| ended(ledger, context, seen),
+                |tracker, seen| ended(tracker, context, seen),
             );
         }
     };
-    capped.take_on_trial(stacks, || call.run(), book, undo)
+    capped.take_on_trial(stacks, || call.run(), record, undo)
 }
 
 pub fn destroy(context: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    after(|| call.run(), |ledger, seen| ended(ledger, context, seen))
+    after(|| call.run(), |tracker, seen| ended(tracker, context, seen))
 }
 
 pub fn release_primary(device: Device, call: Call<impl Fn() -> Code>) -> Code {
@@ -81,26 +82,26 @@ pub fn release_primary(device: Device, call: Call<impl Fn() -> Code>) -> Code {
 
 fn end_primary(device: Device, call: impl FnOnce() -> Code) -> Code {
     let Some(capped) = Capped::of(Some(device)) else { return call() };
-    after(call, |ledger, seen| {
-        let primary = ledger.account(capped.card).primary;
+    after(call, |tracker, seen| {
+        let primary = tracker.account(capped.card).primary;
         if let Some(context) = primary.filter(|_| driver::is_primary_active(device) == Some(false))
         {
-            ended(ledger, context, seen);
+            ended(tracker, context, seen);
         }
     })
 }
 
-fn ended(ledger: &mut Ledger, context: Handle, seen: Serial) {
-    ledger.books.end_context(context, seen);
-    for capped in Capped::all(ledger) {
-        let account = ledger.account(capped.card);
+fn ended(tracker: &mut Tracker, context: Handle, seen: Serial) {
+    tracker.registry.end_context(context, seen);
+    for capped in Capped::all(tracker) {
+        let account = tracker.account(capped.card);
         let Some(estimate) = account.contexts.remove(&context) else { continue };
         account.primary.take_if(|primary| *primary == context);
         account.unseen.bytes = account.unseen.bytes.saturating_sub(estimate);
         if account.contexts.is_empty() {
             account.unseen = Unseen::default();
         }
-        capped.audit(ledger);
+        capped.audit(tracker);
     }
 }
 
@@ -116,8 +117,8 @@ pub fn set_limit(limit: u32, value: u64, call: Call<impl Fn() -> Code>) -> Code 
     capped.take(
         new.saturating_sub(old),
         || call.run(),
-        |ledger| {
-            let unseen = &mut ledger.account(capped.card).unseen;
+        |tracker| {
+            let unseen = &mut tracker.account(capped.card).unseen;
             unseen.bytes = unseen.bytes.saturating_add(new).saturating_sub(old);
         },
     )
@@ -132,17 +133,17 @@ pub fn unload_module(call: Call<impl Fn() -> Code>) -> Code {
     let before = driver::free_memory();
     after(
         || call.run(),
-        |ledger, _| {
+        |tracker, _| {
             let rise = before
                 .zip(driver::free_memory())
                 .map_or(u64::MAX, |(before, after)| after.saturating_sub(before));
-            let account = ledger.account(capped.card);
+            let account = tracker.account(capped.card);
             // A sibling may be waiting for what an audit has counted.
             let was_counted = rise > account.suspected;
             (account.suspected, account.audited_at_held) =
                 (account.suspected.saturating_sub(rise), None);
             if was_counted {
-                capped.audit(ledger);
+                capped.audit(tracker);
             }
         },
     )

@@ -7,8 +7,10 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::pools::Pool;
-use super::{Capped, after, edit, sizes, unseen_growth};
+use super::capped::{Capped, after, edit, unseen_growth};
+use super::pool::Pool;
+use super::sizes;
+use super::tracker::{Graphs, Plan};
 use crate::ffi::driver;
 use crate::ffi::types::{AllocationNode, Call, Code, Device, Handle, Ptr, SUCCESS};
 use crate::process;
@@ -16,22 +18,6 @@ use crate::process;
 const CHILD_NODE: u32 = 4;
 const ALLOCATION_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
-
-#[derive(Default)]
-pub struct Graphs {
-    /// For each executable graph that allocates or frees.
-    plans: BTreeMap<Handle, Arc<Plan>>,
-    /// What graphs have left allocated, by address.
-    left: BTreeMap<Handle, AllocationNode>,
-}
-
-struct Plan {
-    /// The most that it holds of each card.
-    needs: Vec<(Device, u64)>,
-    /// By address.
-    leaves: BTreeMap<Handle, AllocationNode>,
-    frees: Vec<Handle>,
-}
 
 impl Graphs {
     pub fn free(&mut self, address: Handle) {
@@ -87,26 +73,26 @@ pub fn instantiate(out: Ptr<Handle>, graph: Handle, call: Call<impl Fn() -> Code
         && let Some(plan) = Plan::of(graph)
     {
         process.memory.has_pools.store(true, Relaxed);
-        process.memory.ledger.lock().graphs.plans.insert(out.get().unwrap_or(0), Arc::new(plan));
+        process.memory.tracker.lock().graphs.plans.insert(out.get().unwrap_or(0), Arc::new(plan));
     }
     code
 }
 
 pub fn destroy(executable: Handle, call: Call<impl Fn() -> Code>) -> Code {
-    process::current().inspect(|it| _ = it.memory.ledger.lock().graphs.plans.remove(&executable));
-    after(|| call.run(), |ledger, _| ledger.read_pools())
+    process::current().inspect(|it| _ = it.memory.tracker.lock().graphs.plans.remove(&executable));
+    after(|| call.run(), |tracker, _| tracker.read_pools())
 }
 
 pub fn start(executable: Handle, call: &dyn Fn() -> Code) -> Code {
     let Some(process) = process::current().filter(|it| it.memory.has_pools.load(Relaxed)) else {
         return call();
     };
-    let Some(plan) = process.memory.ledger.lock().graphs.plans.get(&executable).cloned() else {
+    let Some(plan) = process.memory.tracker.lock().graphs.plans.get(&executable).cloned() else {
         return call();
     };
     let code = with_room(&plan, &plan.needs, call);
     if code == SUCCESS {
-        let graphs = &mut process.memory.ledger.lock().graphs;
+        let graphs = &mut process.memory.tracker.lock().graphs;
         plan.frees.iter().for_each(|address| graphs.free(*address));
         graphs.left.extend(&plan.leaves);
     }
@@ -118,12 +104,12 @@ fn with_room(plan: &Plan, needs: &[(Device, u64)], call: &dyn Fn() -> Code) -> C
     let Some((&(device, bytes), rest)) = needs.split_first() else { return call() };
     let Some(capped) = Capped::of(Some(device)) else { return with_room(plan, rest, call) };
     let pool = Pool::OfGraphs(device);
-    let taken = edit(capped.process, |ledger| ledger.graphs.left_by_others(plan, device));
+    let taken = edit(capped.process, |tracker| tracker.graphs.left_by_others(plan, device));
     let growth = || bytes.saturating_sub(pool.reserved().unwrap_or(0).saturating_sub(taken));
     if growth() > 0 {
         capped.persist(|_| capped.card.row.used().saturating_add(growth()) <= capped.cap);
     }
     let expected = growth();
-    let book = |ledger: &mut _| pool.book(capped, ledger, expected);
-    capped.take(expected, || with_room(plan, rest, call), book)
+    let record = |tracker: &mut _| capped.record_pool(pool, tracker, expected);
+    capped.take(expected, || with_room(plan, rest, call), record)
 }

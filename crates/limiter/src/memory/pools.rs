@@ -3,66 +3,13 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::ledger::Ledger;
-use super::{Capped, after, allocations, edit, sizes};
+use super::capped::{Capped, after, edit};
+use super::pool::{Home, Pool};
+use super::tracker::Tracker;
+use super::{allocations, sizes};
 use crate::ffi::driver;
-use crate::ffi::types::{Call, Code, Device, Handle, Location, Placing, Ptr, Stream};
+use crate::ffi::types::{Call, Code, Handle, Location, Placing, Ptr, Stream};
 use crate::process;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pool {
-    OfStreams(Handle),
-    /// All the graphs of a card draw on one.
-    OfGraphs(Device),
-}
-
-/// Whose memory a pool of streams hands out.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Home {
-    Card(Device),
-    /// Its location is only a preference.
-    Managed,
-    Host,
-}
-
-impl Home {
-    fn new(kind: u32, location: Location) -> Self {
-        const MANAGED: u32 = 2;
-        if kind == MANAGED {
-            Self::Managed
-        } else {
-            location.device().map_or(Self::Host, Self::Card)
-        }
-    }
-
-    fn card(self) -> Option<Device> {
-        if let Self::Card(device) = self { Some(device) } else { None }
-    }
-}
-
-impl Pool {
-    /// Even to read a pool spoils an open capture.
-    pub fn reserved(self) -> Option<u64> {
-        driver::beside_captures(|| match self {
-            Self::OfStreams(pool) => driver::pool_attribute(pool, 5),
-            Self::OfGraphs(device) => driver::graph_attribute(device, 2),
-        })
-    }
-
-    pub fn trim(self) {
-        driver::beside_captures(|| match self {
-            Self::OfStreams(pool) => driver::trim_pool(pool, 0),
-            Self::OfGraphs(device) => driver::trim_graphs(device),
-        });
-    }
-
-    /// Books what it holds now, or else that it has grown as expected.
-    pub(super) fn book(self, capped: Capped, ledger: &mut Ledger, expected: u64) {
-        capped.process.memory.has_pools.store(true, Relaxed);
-        let reserved = ledger.account(capped.card).pools.entry(self).or_default();
-        *reserved = self.reserved().unwrap_or(reserved.saturating_add(expected));
-    }
-}
 
 /// What a pool of streams holds and has not handed out.
 fn spare(pool: Handle) -> Option<u64> {
@@ -103,18 +50,18 @@ pub fn allocate(
             driver::synchronize(stream);
             pool.trim();
         });
-        edit(capped.process, Ledger::read_pools);
+        edit(capped.process, Tracker::read_pools);
     };
     capped.take_on_trial(
         expected,
         || call.run(),
-        |ledger| pool.book(capped, ledger, expected),
+        |tracker| capped.record_pool(pool, tracker, expected),
         undo,
     )
 }
 
 fn home(pool: Handle) -> Home {
-    let known = || process::current()?.memory.ledger.lock().pool_homes.get(&pool).copied();
+    let known = || process::current()?.memory.tracker.lock().pool_homes.get(&pool).copied();
     let by_default =
         || (0..driver::device_count()?).find(|device| driver::default_pool(*device) == Some(pool));
     known().or_else(|| by_default().map(Home::Card)).unwrap_or(Home::Host)
@@ -133,7 +80,7 @@ pub fn learn(
     call: Call<impl Fn() -> Code>,
 ) -> Code {
     let home = Home::new(kind, location);
-    after(|| call.run(), |ledger, _| _ = ledger.pool_homes.insert(out.get().unwrap_or(0), home))
+    after(|| call.run(), |tracker, _| _ = tracker.pool_homes.insert(out.get().unwrap_or(0), home))
 }
 
 /// The pool is forgotten first, so that no thread asks about a dead one. What is still allocated
@@ -142,23 +89,23 @@ pub fn destroy(handle: Handle, call: Call<impl Fn() -> Code>) -> Code {
     let (pool, Some(capped)) = (Pool::OfStreams(handle), Capped::of(home(handle).card())) else {
         return call.run();
     };
-    edit(capped.process, |ledger| {
-        ledger.pool_homes.remove(&handle);
-        let account = ledger.account(capped.card);
+    edit(capped.process, |tracker| {
+        tracker.pool_homes.remove(&handle);
+        let account = tracker.account(capped.card);
         let reserved = account.pools.remove(&pool).unwrap_or(0);
         account.unseen.bytes = account
             .unseen
             .bytes
             .saturating_add(reserved.saturating_sub(spare(handle).unwrap_or(0)));
     });
-    after(|| call.run(), |ledger, _| capped.audit(ledger))
+    after(|| call.run(), |tracker, _| capped.audit(tracker))
 }
 
 /// A pool gives memory back at a synchronisation, and a sibling process may be waiting for it.
 pub fn may_shrink(call: Call<impl Fn() -> Code>) -> Code {
     let code = call.run();
     if let Some(process) = process::current().filter(|it| it.memory.has_pools.load(Relaxed)) {
-        edit(process, Ledger::read_pools);
+        edit(process, Tracker::read_pools);
     }
     code
 }

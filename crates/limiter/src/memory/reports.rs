@@ -1,6 +1,6 @@
 //! What a program is told of the card's memory, so that it sizes itself to its share.
 
-use super::{Capped, edit};
+use super::capped::{Capped, edit};
 use crate::ffi::types::{Call, Code, Device, Handle, NvmlMemory, NvmlMemory2, Ptr, SUCCESS};
 use crate::ffi::{driver, elf};
 use crate::process;
@@ -23,16 +23,16 @@ pub fn free_and_total(free: Ptr<u64>, total: Ptr<u64>, call: Call<impl Fn() -> C
         return code;
     };
     capped.process.reap(capped.card.row);
-    let is_first = edit(capped.process, |ledger| ledger.account(capped.card).overhead.is_none());
+    let is_first = edit(capped.process, |tracker| tracker.account(capped.card).overhead.is_none());
     let of_buffers = if is_first && elf::is_loaded(c"libnccl.so.2") { MOST_FOR_NCCL } else { 0 };
-    let overhead = edit(capped.process, |ledger| {
-        ledger.read_pools();
+    let overhead = edit(capped.process, |tracker| {
+        tracker.read_pools();
         match is_first || capped.is_near_cap() {
-            true => capped.audit(ledger),
-            false => capped.audit_if_due(ledger, 0),
+            true => capped.audit(tracker),
+            false => capped.audit_if_due(tracker, 0),
         }
-        let held = ledger.held(capped.card);
-        let account = ledger.account(capped.card);
+        let held = tracker.held(capped.card);
+        let account = tracker.account(capped.card);
         let unseen = account.unseen.bytes;
         let at_first = if held.saturating_sub(unseen) <= of_buffers { held } else { unseen };
         *account.overhead.insert(account.overhead.unwrap_or(at_first).min(held))

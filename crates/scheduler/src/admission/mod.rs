@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_cluster::kubelet::{self, OutOfSlots};
-use aliquot_cluster::spec;
+use aliquot_cluster::mistakes;
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::post;
@@ -24,7 +24,8 @@ use serde::Deserialize;
 use tokio::time::timeout;
 use verdict::Verdict;
 
-use crate::{MAX_BODY_BYTES, Scheduler, certificates, probes};
+use crate::context::{MAX_BODY_BYTES, Scheduler};
+use crate::{certificates, probes};
 
 /// For the calls that are under way at a stop. Cutting one off would refuse its pod.
 const DRAIN: Duration = Duration::from_secs(3);
@@ -39,7 +40,7 @@ pub async fn serve(
     scheduler: Arc<Scheduler>,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let (address, mut stop) = (scheduler.config.webhook_address, pin!(stop));
+    let (address, mut stop) = (scheduler.options.webhook_address, pin!(stop));
     let tls = tokio::select! {
         tls = certificates::establish(&scheduler) => tls?,
         () = &mut stop => return Ok(()),
@@ -101,7 +102,7 @@ async fn answer(
 }
 
 async fn admit(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
-    let verdict = review::review(call, &scheduler.config)?;
+    let verdict = review::review(call, &scheduler.options.rules)?;
     kubelets_refusal(scheduler, call, &verdict.patch)
         .await
         .map_or(Ok(verdict), |it| Err(it.to_string()))
@@ -114,7 +115,7 @@ async fn hide_cards(scheduler: &Scheduler, call: &Call) -> Verdict {
         return Verdict::default();
     };
     let (nodes, dialects) =
-        (Api::<Node>::all(scheduler.client.clone()), &scheduler.config.dialects);
+        (Api::<Node>::all(scheduler.client.clone()), &scheduler.options.rules.dialects);
     let node = match visibility::pinned_node(&spec) {
         Some(name) => timeout(NODE_PATIENCE, nodes.get(name)).await.ok().and_then(Result::ok),
         None => None,
@@ -123,7 +124,7 @@ async fn hide_cards(scheduler: &Scheduler, call: &Call) -> Verdict {
     let debuggers = earlier.map(|it| it.ephemeral_containers.unwrap_or_default().len());
     let mut verdict = visibility::hide_cards(dialects, &spec, node.as_ref(), debuggers);
     // A mistake can be why the pod asks for no GPU, and then no other webhook sees it.
-    let reading = spec::review(dialects, &pod.metadata, &spec).ok();
+    let reading = mistakes::review(dialects, &pod.metadata, &spec).ok();
     let unseen = reading.filter(|it| it.request.is_empty() && debuggers.is_none());
     verdict.warnings.extend(unseen.into_iter().flat_map(|it| it.warnings));
     verdict
@@ -144,5 +145,5 @@ async fn kubelets_refusal(
     let node = Api::<Node>::all(client.clone()).get(name).await.ok()?;
     let on_node = ListParams::default().fields(&format!("spec.nodeName={name}"));
     let pods = Api::<Pod>::all(client.clone()).list(&on_node).await.ok()?;
-    kubelet::admits(&scheduler.config.dialects, &spec, &node, &pods.items).err()
+    kubelet::admits(&scheduler.options.rules.dialects, &spec, &node, &pods.items).err()
 }

@@ -1,11 +1,10 @@
 //! Decides what happens to a GPU pod, a workload that makes them or their quota, at `kubectl apply`.
 
-use aliquot_cluster::TASK_PRIORITY;
-use aliquot_cluster::spec::{self, PodReading};
-use aliquot_cluster::{mistakes, quota, workload};
-use aliquot_core::assignment::Assignment;
-use aliquot_core::inventory::Vendor;
-use aliquot_core::record::Record;
+use aliquot_cluster::names::TASK_PRIORITY;
+use aliquot_cluster::request::{self, PodReading};
+use aliquot_cluster::rules::Rules;
+use aliquot_cluster::{mistakes, pod_spec, quota, workload};
+use aliquot_model::{Assignment, Record, Vendor};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceQuotaSpec};
 use kube::ResourceExt;
 use kube::core::DynamicObject;
@@ -15,15 +14,11 @@ use serde_json::json;
 
 use super::verdict::Verdict;
 use super::visibility;
-use crate::Config;
 
 /// The scheduler names that express no choice of a pod's author.
 const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
 
-pub fn review(
-    request: &AdmissionRequest<DynamicObject>,
-    config: &Config,
-) -> Result<Verdict, String> {
+pub fn review(request: &AdmissionRequest<DynamicObject>, rules: &Rules) -> Result<Verdict, String> {
     let kind = request.kind.kind.as_str();
     let template_of = |object: &DynamicObject| {
         let part = object.data.pointer(workload::template_pointer(kind)?)?;
@@ -37,20 +32,21 @@ pub fn review(
     let Some(object) = &request.object else { return Ok(verdict) };
     if kind == "ResourceQuota" {
         let spec = ResourceQuotaSpec::deserialize(&object.data["spec"]).unwrap_or_default();
-        quota::read(&config.dialects, &spec, &mut verdict.warnings);
+        quota::read(&rules.dialects, &spec, &mut verdict.warnings);
     }
     let Some((metadata, spec)) = template_of(object) else { return Ok(verdict) };
-    verdict.warnings.extend(mistakes::of_workload(&config.dialects, kind, &json!(object)));
-    match spec::review(&config.dialects, &metadata, &spec) {
-        Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, config)),
+    verdict.warnings.extend(mistakes::of_workload(&rules.dialects, kind, &json!(object)));
+    match mistakes::review(&rules.dialects, &metadata, &spec) {
+        Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, rules)),
         Ok(reading) => {
             Ok(Verdict { warnings: [verdict.warnings, reading.warnings].concat(), ..verdict })
         }
         Err(refused) => {
             // A workload from before Aliquot must stay free to be scaled down and deleted.
             let old = request.old_object.as_ref().and_then(template_of);
-            let earlier = old
-                .and_then(|(metadata, spec)| spec::read(&config.dialects, &metadata, &spec).err());
+            let earlier = old.and_then(|(metadata, spec)| {
+                request::read(&rules.dialects, &metadata, &spec).err()
+            });
             if earlier.as_ref() == Some(&refused) {
                 return Ok(Verdict { warnings: vec![refused.to_string()], ..verdict });
             }
@@ -59,7 +55,7 @@ pub fn review(
     }
 }
 
-fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Config) -> Verdict {
+fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, rules: &Rules) -> Verdict {
     let PodReading { request, missing_counts, priorities, warnings } = reading;
     let mut verdict = Verdict { patch: Vec::new(), warnings };
     // It comes along when a running pod's manifest is applied again, or restored from a backup.
@@ -69,8 +65,9 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
 
     // HAMi's webhook may have been called before ours.
     let named = spec.scheduler_name.as_deref().unwrap_or(UNNAMED[0]);
-    let is_unrouted = UNNAMED.contains(&named) && !config.profiles.iter().any(|ours| ours == named);
-    if let Some(profile) = config.profiles.first().filter(|_| is_unrouted) {
+    let is_unrouted =
+        UNNAMED.contains(&named) && !rules.config.profiles.iter().any(|ours| ours == named);
+    if let Some(profile) = rules.config.profiles.first().filter(|_| is_unrouted) {
         verdict.set("/spec", "schedulerName", profile.as_str());
     }
 
@@ -78,11 +75,11 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
         verdict.set(&format!("{}/resources/limits", member.pointer()), &count, "1");
     }
     let lacks_class = request.wants(Vendor::Nvidia) && spec.runtime_class_name.is_none();
-    if let Some(class) = config.runtime_class.as_ref().filter(|_| lacks_class) {
+    if let Some(class) = rules.config.runtime_class_name.as_ref().filter(|_| lacks_class) {
         verdict.set("/spec", "runtimeClassName", class.as_str());
     }
 
-    for member in spec::members(spec).filter(|_| request.wants(Vendor::Nvidia)) {
+    for member in pod_spec::members(spec).filter(|_| request.wants(Vendor::Nvidia)) {
         let Container { name, env, .. } = member.container;
         let (pointer, has_cards) =
             (member.pointer(), request.vendor_of(name) == Some(Vendor::Nvidia));
@@ -97,26 +94,18 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, config: &Conf
 
 #[cfg(test)]
 mod tests {
-    use aliquot_cluster::VISIBLE_DEVICES;
+    use aliquot_cluster::names::VISIBLE_DEVICES;
+    use aliquot_model::Config;
     use serde_json::Value;
 
     use super::*;
 
     /// The object as it is stored, and the warnings.
     fn admit(mut object: Value, old: Option<&Value>) -> Result<(Value, Vec<String>), String> {
-        let config = Config {
-            name: "aliquot".into(),
-            namespace: "aliquot".into(),
-            profiles: vec!["aliquot".into(), "second".into()],
-            runtime_class: Some("nvidia".into()),
-            dialects: Default::default(),
-            policy: Default::default(),
-            extender_port: 0,
-            metrics_address: ([127, 0, 0, 1], 0).into(),
-            lease: None,
-            volcano_address: None,
-            webhook_address: ([127, 0, 0, 1], 0).into(),
-        };
+        let (profiles, runtime_class_name) =
+            (vec!["aliquot".into(), "second".into()], Some("nvidia".into()));
+        let config =
+            Rules::new(Config { profiles, runtime_class_name, ..Config::default() }).unwrap();
         let request = json!({
             "uid": "1", "name": "", "operation": "CREATE", "userInfo": {}, "dryRun": false,
             "kind": {"group": "", "version": "v1", "kind": object["kind"]},

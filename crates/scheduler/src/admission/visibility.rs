@@ -3,8 +3,9 @@
 //! NVIDIA's runtime gives a container whatever cards `NVIDIA_VISIBLE_DEVICES` names, and every
 //! CUDA image names all. Only a pod's own variable overrides an image's.
 
-use aliquot_cluster::{VISIBLE_DEVICES, node, spec};
-use aliquot_core::dialect::Dialects;
+use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::names::VISIBLE_DEVICES;
+use aliquot_cluster::{node, pod_spec};
 use k8s_openapi::api::core::v1::{EnvVar, Node, PodSpec};
 
 use super::verdict::Verdict;
@@ -75,7 +76,7 @@ pub fn hide_cards(
         || node.iter().flat_map(|it| &it.status).flat_map(|it| it.capacity.iter().flatten());
     let is_other_stacks = node.is_some_and(|it| !node::has_inventory(&it.metadata))
         && offered().any(|(resource, amount)| gives_cards(dialects, resource) && amount.0 != "0");
-    if is_other_stacks || spec::members(spec).any(|it| it.is_privileged()) {
+    if is_other_stacks || pod_spec::members(spec).any(|it| it.is_privileged()) {
         return verdict;
     }
     let mut hide = |name: &str, pointer: String, env: Option<&[EnvVar]>| {
@@ -94,7 +95,7 @@ pub fn hide_cards(
             && (spec.node_name.as_deref().is_none_or(str::is_empty)
                 || offered().any(|it| it.0 == resource))
     };
-    for member in spec::members(spec).filter(|it| !it.extended_resources().any(is_served)) {
+    for member in pod_spec::members(spec).filter(|it| !it.extended_resources().any(is_served)) {
         hide(&member.container.name, member.pointer(), member.container.env.as_deref());
     }
     verdict

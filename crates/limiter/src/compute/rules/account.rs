@@ -11,7 +11,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use aliquot_usage::activity::{Demand, Identity, Seat, Terms, WHOLE};
 
 use super::bill::Bill;
-use super::{MILLISECOND, SECOND, division, scaled, turns};
+use super::{division, scaled, turns};
+use crate::time::{MILLISECOND, SECOND};
 
 /// How much idle time can be saved up.
 const CREDIT: u64 = 100 * MILLISECOND;

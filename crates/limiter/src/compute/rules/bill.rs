@@ -5,7 +5,8 @@
 //! goes on only at a turn. So a stretch that ends just after one, and whose like is not known to end
 //! at other times, was such a wait, and costs only as much as a usual stretch.
 
-use super::{MILLISECOND, scaled, turns};
+use super::{scaled, turns};
+use crate::time::MILLISECOND;
 
 /// By how much the clocks of two machines may differ.
 const SKEW: u64 = 4 * MILLISECOND;

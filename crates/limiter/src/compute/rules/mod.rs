@@ -9,8 +9,6 @@ pub mod queue;
 mod simulation;
 mod turns;
 
-use crate::time::{MILLISECOND, SECOND};
-
 /// `value` × `above` / `below`, and 0 if `below` is.
 fn scaled(value: u64, above: u64, below: u64) -> u64 {
     let exact = u128::from(value).saturating_mul(above.into()).checked_div(below.into());

@@ -6,7 +6,8 @@
 
 use alloc::collections::VecDeque;
 
-use super::{MILLISECOND, SECOND, scaled};
+use super::scaled;
+use crate::time::{MILLISECOND, SECOND};
 
 /// What is launched, and on what grid. Launches that share it mostly take as long.
 pub type Kernel = u64;

@@ -3,11 +3,12 @@
 use core::sync::atomic::AtomicU64;
 use std::collections::VecDeque;
 
+use Call::*;
 use aliquot_usage::activity::{Activity, Identity, Terms};
 
 use super::account::{Account, Sample};
 use super::queue::{Mark, Queue};
-use super::{MILLISECOND, SECOND};
+use crate::time::{MILLISECOND, SECOND};
 
 const STEP: u64 = MILLISECOND / 20;
 const MS: u64 = MILLISECOND;
@@ -20,7 +21,6 @@ enum Call {
     Synchronise,
     Sleep(u64),
 }
-use Call::*;
 
 struct Process {
     who: Identity,

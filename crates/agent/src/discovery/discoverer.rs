@@ -1,0 +1,185 @@
+//! One look at everything on the host that a container's cards and the node's labels depend on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aliquot_devices::cdi::Edits;
+use aliquot_devices::scan::{Gpu, lost};
+use aliquot_devices::{Backend, Conditions, Discovery, HostRoot};
+use aliquot_labeller::labels::{self, neutral};
+use aliquot_model::{
+    Check, Device, DeviceId, Finding, Inventory, LiveUsage, Mode, Problem, Settings, Vendor,
+};
+use anyhow::Context;
+
+use super::hardware::Hardware;
+use super::runtime::{ProbeError, Runtime};
+use super::{foreign, usage};
+use crate::container::limiter::executable_directory;
+use crate::container::running::Cgroups;
+use crate::node_pods::NodePods;
+
+/// What a discovery is told from outside the host.
+pub struct Circumstances {
+    pub pause: Option<String>,
+    pub settings: Result<Settings, Problem>,
+    pub node_pods: Arc<NodePods>,
+}
+
+pub struct Discoverer {
+    host: HostRoot,
+    backends: Vec<Box<dyn Backend>>,
+    census: foreign::Census,
+    runtime: Option<Runtime>,
+    /// The last that could be read.
+    settings: Settings,
+    known: Inventory,
+    missing: BTreeSet<DeviceId>,
+    logged: Vec<String>,
+}
+
+impl Discoverer {
+    pub fn new(host: &HostRoot, nvidia_driver_root: Option<PathBuf>) -> Self {
+        let (census, runtime, known, missing, logged) = Default::default();
+        let (backends, settings) =
+            (aliquot_devices::backends(host, nvidia_driver_root), Settings::closed());
+        Self { host: host.clone(), backends, census, runtime, settings, known, missing, logged }
+    }
+
+    /// Takes up what an earlier agent published, in case the driver is down now.
+    pub fn recall(&mut self, published: Inventory) {
+        self.backends.iter_mut().for_each(|backend| backend.recall(&published));
+        self.known = published;
+    }
+
+    pub fn cap(&self, cgroup: &Path, device: &Device, bytes: u64) -> anyhow::Result<()> {
+        let backend = self.backends.iter().find(|it| it.vendor() == device.vendor);
+        backend.context("its vendor is unknown")?.cap(cgroup, device, bytes)
+    }
+
+    pub fn discover(
+        &mut self,
+        runtime: Result<Runtime, ProbeError>,
+        circumstances: Circumstances,
+    ) -> (Hardware, LiveUsage) {
+        let Circumstances { pause, settings, node_pods } = circumstances;
+        let runtime = match (runtime, self.runtime.take()) {
+            // No container starts while the runtime restarts, so its last answer can stand.
+            (Ok(runtime), _) | (Err(ProbeError::Silent(_)), Some(runtime)) => Ok(runtime),
+            (Err(ProbeError::Silent(why) | ProbeError::Unsupported(why)), _) => Err(why),
+        };
+        self.runtime = runtime.clone().ok();
+        let mut hardware = Hardware {
+            runtime: self.runtime.clone(),
+            complaint: settings.map(|settings| self.settings = settings).err(),
+            uncapped_namespaces: self.settings.uncapped_namespaces.clone(),
+            hard_compute_cap: self.settings.hard_compute_cap,
+            is_noexec: executable_directory(&self.host).is_none(),
+            labelled: self.settings.vendor_labels.then(BTreeSet::new),
+            ..Hardware::default()
+        };
+        let were_missing = &std::mem::take(&mut self.missing);
+        let conditions =
+            Conditions { settings: &self.settings, pause: pause.as_deref(), were_missing };
+        let answers =
+            self.backends.iter_mut().map(|it| (it.vendor(), it.discover(&self.host, &conditions)));
+        let (mut usage, mut findings, mut silent, mut remarks) =
+            (BTreeMap::new(), Vec::new(), Vec::new(), Vec::new());
+        for (vendor, answer) in answers.collect::<Vec<_>>() {
+            match answer {
+                Ok(mut found) => {
+                    usage.append(&mut found.scan.usage);
+                    remarks.extend(found.scan.problems.iter().map(|it| format!("{vendor}: {it}")));
+                    if found.scan.has_silent_card {
+                        silent.extend(self.unseen(vendor, &found.scan.gpus, &lost()));
+                    }
+                    findings.extend(self.record(&mut hardware, vendor, found, &runtime));
+                }
+                // The cards stay listed and labelled, so that nothing blinks while a driver loads.
+                Err(why) if self.host.has_card_of(vendor) => {
+                    hardware.gpus.extend(self.unseen(vendor, &[], &why));
+                    // A server's own display adapter is often AMD's, and needs no driver of ours.
+                    let is_unsure = vendor == Vendor::Amd && self.known.of(vendor).next().is_none();
+                    let finding = Check::Driver
+                        .found(&why, "check the kernel log")
+                        .only_warning_if(is_unsure);
+                    findings.extend(self.host.has_gpu_of(vendor).then_some(finding));
+                    remarks.push(format!("{vendor}: {why}"));
+                }
+                Err(_) => {}
+            }
+        }
+        hardware.labels.merge(neutral::labels(hardware.gpus.iter().map(|gpu| &gpu.device)));
+        let account = node_pods.account(&hardware, Vec::new());
+        let devices = hardware.gpus.iter_mut().map(|gpu| &mut gpu.device);
+        self.census.take(&self.host, devices, &usage, (&node_pods, &account), &self.known);
+        hardware.gpus.extend(silent);
+        hardware.gpus.sort_by_key(|gpu| (gpu.device.vendor, gpu.device.index));
+
+        remarks.extend(hardware.labels.notes.iter().cloned());
+        remarks.iter().filter(|it| !self.logged.contains(it)).for_each(|it| tracing::warn!("{it}"));
+        (self.known, self.logged) = (hardware.inventory(), remarks);
+        let complaint = hardware.complaint.iter();
+        findings.extend(
+            complaint.map(|it| Check::Settings.found(it, "correct the chart's `gpus` values")),
+        );
+        let cgroups = |pid| Cgroups::of(&self.host, pid);
+        let attribute = |(id, usage)| (id, usage::attribute(&usage, &node_pods.pods, cgroups));
+        let cards = usage.into_iter().map(attribute).collect();
+        (hardware, LiveUsage { cards, findings, ..LiveUsage::default() })
+    }
+
+    /// The devices that were known and are not among `seen`, marked with `problem`.
+    fn unseen(&mut self, vendor: Vendor, seen: &[Gpu], problem: &Problem) -> Vec<Gpu> {
+        let is_unseen = |device: &&Device| seen.iter().all(|gpu| gpu.device.id != device.id);
+        let mark = |device: &Device| {
+            let mut device = device.clone();
+            self.missing.insert(device.id.clone());
+            device.fail(problem.clone());
+            Gpu::new(device, Vec::new())
+        };
+        self.known.of(vendor).filter(is_unseen).map(mark).collect()
+    }
+
+    /// Returns what is wrong with the way from the vendor's cards to a container.
+    fn record(
+        &self,
+        hardware: &mut Hardware,
+        vendor: Vendor,
+        Discovery { scan, driver_files, facts }: Discovery,
+        runtime: &Result<Runtime, Problem>,
+    ) -> BTreeSet<Finding> {
+        hardware.complaint = hardware.complaint.take().or(scan.unoffered);
+        let of_runtime = match runtime {
+            Ok(runtime) => runtime.obstacle(vendor).map(|why| (Check::Cdi, why)),
+            Err(why) => Some((Check::Runtime, why.clone())),
+        };
+        let of_files = driver_files.as_ref().err().map(|why| (Check::Toolkit, why.clone()));
+        let mut findings = BTreeSet::new();
+        for mut gpu in scan.gpus {
+            let mut nodes = scan.control_nodes.iter().chain(&gpu.nodes);
+            let missing = nodes.find(|node| !self.host.has(&node.host_path)).map(|node| {
+                let cause = format!("the host has no {}", node.host_path.display());
+                (Check::Driver, Problem::new(cause, "load the driver's modules"))
+            });
+            // The card keeps the last reason.
+            for (check, why) in [&missing, &of_runtime, &of_files].into_iter().flatten() {
+                gpu.device.fail(why.clone());
+                let finding = check.found(why, "run it on the host, and mend what it reports");
+                findings.extend((gpu.device.mode != Mode::Host).then_some(finding));
+            }
+            findings.extend(
+                runtime.iter().filter(|_| vendor == Vendor::Nvidia).flat_map(Runtime::remark),
+            );
+            hardware.gpus.push(gpu);
+        }
+        let device_nodes = scan.control_nodes.iter().map(Into::into).collect();
+        hardware.common.extend(driver_files.map(|files| (vendor, Edits { device_nodes, ..files })));
+        if let Some(labelled) = &mut hardware.labelled {
+            hardware.labels.merge(labels::of_vendor(&facts, self.settings.mig_strategy));
+            labelled.insert(vendor);
+        }
+        findings
+    }
+}

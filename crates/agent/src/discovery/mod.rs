@@ -1,0 +1,8 @@
+//! Looks at the host: its cards through each vendor's back end, and its container runtime.
+
+pub mod discoverer;
+mod foreign;
+pub mod hardware;
+pub mod host_checks;
+pub mod runtime;
+mod usage;

@@ -1,0 +1,45 @@
+//! The kubelet's sockets, and ours beside them.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use aliquot_devices::HostRoot;
+use aliquot_devices::files::if_present;
+use anyhow::Context;
+use tokio::net::UnixListener;
+use tokio::time::timeout;
+use tonic::transport::{Channel, Endpoint};
+
+use super::proto::pod_resources;
+
+pub const POD_RESOURCES_SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
+
+/// The kubelet uses it whatever its root directory is.
+pub const PLUGIN_DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
+
+pub const SOCKET_PREFIX: &str = "aliquot-";
+
+pub type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
+
+/// In place of any socket that an earlier agent left.
+pub fn listen(socket: &Path) -> anyhow::Result<UnixListener> {
+    let listener = if_present(fs::remove_file(socket)).and_then(|_| UnixListener::bind(socket));
+    listener.with_context(|| format!("listening on {}", socket.display()))
+}
+
+pub async fn connect(socket: &Path) -> Result<Channel, tonic::transport::Error> {
+    Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await
+}
+
+/// Has the kubelet drop the entries of pods that have ended, which it does before it lists the
+/// others. While one is left, it takes that resource for a plugin's.
+pub async fn drop_ended_entries(host: &HostRoot) -> anyhow::Result<()> {
+    let list = async {
+        let kubelet = connect(&host.locate(POD_RESOURCES_SOCKET)).await?;
+        let mut client =
+            pod_resources::pod_resources_lister_client::PodResourcesListerClient::new(kubelet);
+        anyhow::Ok(client.list(pod_resources::Empty {}).await.map(drop)?)
+    };
+    timeout(Duration::from_secs(2), list).await?
+}

@@ -1,0 +1,130 @@
+//! Decides what a container is given, or why it must wait.
+
+use aliquot_cluster::names::{TASK_PRIORITY, VISIBLE_DEVICES};
+use aliquot_cluster::object::namespace;
+use aliquot_cluster::{claim, pod, pod_spec};
+use aliquot_devices::cdi::Edits;
+use aliquot_devices::scan::Gpu;
+use aliquot_model::{Allocation, Compute, DeviceId, Grant, Health, Holder, HolderKind, Share, Uid};
+use aliquot_usage::{CardLimit, Limits};
+use k8s_openapi::api::core::v1::Pod;
+
+use super::admission::Admission;
+use super::cannot_start::{CannotStart, Misuse};
+use super::compute_units;
+use crate::container::spec::ContainerSpec;
+use crate::discovery::hardware::Hardware;
+use crate::kubelet::checkpoint::Entry;
+
+pub fn spec(entry: &Entry, admission: &Admission) -> Result<ContainerSpec, CannotStart> {
+    let Admission { node_pods, hardware, given, terminating, .. } = admission;
+    let unassigned = || CannotStart::Unassigned { container: entry.container.clone() };
+    let pod = node_pods.pods.get(&entry.pod).ok_or_else(unassigned)?;
+    let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
+    let grants = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
+    let units = |gpu: &Gpu, share: Share| {
+        compute_units::units(entry, gpu, share.compute, node_pods, given, terminating)
+    };
+    let mut spec =
+        common_spec(grants, (&namespace(&pod.metadata), Compute::NONE), hardware, units)?;
+    if spec.has_limiter {
+        can_load_limiter(pod, hardware)?;
+        let priority = task_priority(pod, &entry.container);
+        spec.limits.cards.iter_mut().for_each(|card| card.priority = priority);
+    }
+    let mut uses = node_pods.claims.iter().flat_map(|(_, claim)| claim::uses_of(pod, claim));
+    if uses.any(|it| it.container == entry.container) {
+        return Err(Misuse::Limits(entry.container.clone()).into());
+    }
+    for grant in grants {
+        spec.edits.device_nodes.extend(usable(hardware, &grant.id)?.nodes.iter().map(Into::into));
+    }
+    if !admission.is_admitted(&entry.pod) {
+        has_room(
+            &admission.account.holder(&entry.pod).ok_or_else(unassigned)?.allocation,
+            admission,
+        )?;
+    }
+    Ok(spec)
+}
+
+fn has_room(own: &Allocation, admission: &Admission) -> Result<(), CannotStart> {
+    let Admission { hardware, account, .. } = admission;
+    own.iter().try_for_each(|(id, _)| usable(hardware, id).map(drop))?;
+    let claims = account.holders().filter(|(_, it)| it.kind == HolderKind::Claim);
+    let claimed = claims.into_iter().find_map(|(_, it)| own.meets(&it.allocation));
+    if let Some(id) =
+        claimed.or(account.overbooked_by(own, |uid, it| admission.holds_by_slots(uid, it)))
+    {
+        return Err(CannotStart::Overbooked(id.clone()));
+    }
+    let is_there = |uid: &Uid, it: &Holder| {
+        it.kind == HolderKind::DeletedPod || admission.holds_by_slots(uid, it)
+    };
+    account
+        .overbooked_by(own, is_there)
+        .map_or(Ok(()), |id| Err(CannotStart::Terminating(id.clone())))
+}
+
+/// What containers and claims get alike: all but the cards' own device nodes. `units` picks those
+/// of an AMD share, and `unnamed` is the compute of a share that names none.
+pub fn common_spec(
+    grants: &[Grant],
+    (namespace, unnamed): (&str, Compute),
+    hardware: &Hardware,
+    units: impl Fn(&Gpu, Share) -> Option<String>,
+) -> Result<ContainerSpec, CannotStart> {
+    let gpus =
+        grants.iter().map(|grant| usable(hardware, &grant.id)).collect::<Result<Vec<_>, _>>()?;
+    let mut edits = Edits::default();
+    for (vendor, common) in &hardware.common {
+        if gpus.iter().any(|gpu| gpu.device.vendor == *vendor) {
+            edits.extend(common.clone());
+        }
+    }
+    edits.env.retain(|variable| variable.split('=').next() != Some(VISIBLE_DEVICES));
+    edits.env.push(format!("{VISIBLE_DEVICES}=void"));
+
+    let is_capped = !hardware.uncapped_namespaces.iter().any(|it| it == namespace);
+    let hard_cap = |share: &Share| {
+        let is_part = unnamed < share.compute && share.compute < Compute::WHOLE;
+        (hardware.hard_compute_cap && is_part).then_some(share.compute)
+    };
+    let limit = |(Grant { id, share }, gpu): (&Grant, &&Gpu)| CardLimit {
+        id: id.0.clone(),
+        memory_mib: gpu.device.usable(share.memory).0,
+        compute_thousandths: share.compute.0,
+        ceiling_thousandths: hard_cap(share).or(share.ceiling).map(|ceiling| ceiling.0),
+        compute_units: units(gpu, *share).filter(|_| is_capped),
+        priority: None,
+        kfd_id: gpu.kfd_id.filter(|_| share.needs_limiter(&gpu.device)),
+    };
+    let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
+    edits.env.extend(compute_units::variable(&limits, &gpus));
+    let has_limiter = is_capped && hardware.needs_limiter(grants);
+    Ok(ContainerSpec { edits, limits, has_limiter, must_be_alone: false, parts: Vec::new() })
+}
+
+fn task_priority(pod: &Pod, container: &str) -> Option<u16> {
+    let member =
+        pod.spec.iter().flat_map(pod_spec::members).find(|it| it.container.name == container)?;
+    let variable = member.container.env.iter().flatten().rfind(|it| it.name == TASK_PRIORITY)?;
+    let priority: u128 = variable.value.as_ref()?.trim().parse().ok()?;
+    Some(priority.try_into().unwrap_or(u16::MAX))
+}
+
+pub fn can_load_limiter(pod: &Pod, hardware: &Hardware) -> Result<(), CannotStart> {
+    let has_own_users = pod.spec.as_ref().is_some_and(|it| it.host_users == Some(false));
+    if has_own_users && hardware.is_noexec { Err(CannotStart::Noexec) } else { Ok(()) }
+}
+
+pub fn usable<'a>(hardware: &'a Hardware, id: &DeviceId) -> Result<&'a Gpu, CannotStart> {
+    let gpu = hardware.gpus.iter().find(|gpu| gpu.device.id == *id);
+    let gpu = gpu.ok_or_else(|| CannotStart::Missing(id.clone()))?;
+    match &gpu.device.health {
+        Health::Healthy => Ok(gpu),
+        Health::Unhealthy { reason, .. } => {
+            Err(CannotStart::Unavailable { id: id.clone(), reason: reason.clone() })
+        }
+    }
+}

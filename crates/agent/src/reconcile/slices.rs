@@ -1,0 +1,151 @@
+//! What the node's ResourceSlices must list.
+//!
+//! They follow the Node, and not the hardware, so a card has left the slots before a slice has it.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use aliquot_cluster::slice::{self, device_name};
+use aliquot_cluster::{claim, node};
+use aliquot_model::{Check, Device, DeviceId, Finding, Inventory, Mode};
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::resource::v1 as resource;
+use k8s_openapi::api::resource::v1::ResourceSlice;
+use kube::ResourceExt;
+
+use super::pace::{Clock, Pace, RETRY};
+use crate::node_pods::NodePods;
+
+/// So that a new agent does not take the slices away for the moment that it is unregistered.
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The devices of each slice.
+pub type SliceDevices = Vec<Vec<resource::Device>>;
+
+pub type Versions = BTreeSet<Option<String>>;
+
+#[derive(Default)]
+pub struct Slices {
+    serving_since: Option<Instant>,
+    pub lacks_api: bool,
+    /// `None` until the cluster is known to have the API.
+    pub needs_placeholders: Option<bool>,
+    /// Why the kubelet could not prepare a claim.
+    pub no_plugin: Option<String>,
+    /// Those of the slices that the watch shows. A starting kubelet deletes its node's.
+    pub watched: Versions,
+    lacks_sharing: bool,
+    /// The names of the devices that they may list. `None` until they have been written.
+    listed: Option<BTreeSet<String>>,
+    /// What was last written, and the versions that came of it.
+    written: Option<(SliceDevices, Versions)>,
+    pace: Pace,
+}
+
+impl Slices {
+    /// Not until the node has a use for it, as the cluster may have no DRA at all. After that it
+    /// goes on, because the kubelet cannot end a pod until its claims are unprepared.
+    pub(super) fn begin_serving(
+        &mut self,
+        node: &Node,
+        node_pods: &NodePods,
+        now: Instant,
+    ) -> bool {
+        let is_needed = || {
+            let devices = node::inventory(&node.metadata).unwrap_or_default().devices;
+            devices.iter().any(|device| matches!(device.mode, Mode::Dra | Mode::Draining))
+                || !node_pods.claims.is_empty()
+                || !node_pods.damaged_claims.is_empty()
+                // Its claim may have been allocated just before the card's mode changed.
+                || !devices.is_empty() && node_pods.pods.values().any(|pod| !claim::uses(pod).is_empty())
+        };
+        let begins = self.serving_since.is_none() && is_needed();
+        if begins {
+            self.serving_since = Some(now);
+            self.no_plugin = Some("the kubelet has not registered the DRA driver".to_owned());
+        }
+        begins
+    }
+
+    /// The devices that kube-scheduler may give to a claim at any moment.
+    pub(super) fn offered(&self, node: &Node) -> BTreeSet<DeviceId> {
+        let is_offered = |device: &Device| match &self.listed {
+            _ if device.mode == Mode::Dra => true,
+            Some(listed) => listed.contains(&device_name(&device.id)),
+            None => device.mode == Mode::Draining && !self.lacks_api,
+        };
+        node::inventory(&node.metadata)
+            .unwrap_or_default()
+            .devices
+            .into_iter()
+            .filter(is_offered)
+            .map(|it| it.id)
+            .collect()
+    }
+
+    pub(super) fn start(&mut self, node: &Node, clock: &mut Clock) -> Option<SliceDevices> {
+        let (since, needs_placeholders) = self.serving_since.zip(self.needs_placeholders)?;
+        if self.no_plugin.is_some() && !clock.has_reached(since + REGISTRATION_PATIENCE) {
+            return None;
+        }
+        let inventory = node::offer(&node.metadata).ok().filter(|_| self.no_plugin.is_none());
+        let can_share = !self.lacks_sharing;
+        let wanted = slice::divide(
+            &slice::devices(&inventory.unwrap_or_default(), can_share),
+            can_share && needs_placeholders,
+        );
+        let is_current = self
+            .written
+            .as_ref()
+            .is_some_and(|(sent, stored)| (sent, stored) == (&wanted, &self.watched));
+        // The watch may only be behind our own write, so the same slices are not sent again at once.
+        let is_repeat = self.written.as_ref().is_some_and(|(sent, _)| *sent == wanted);
+        (!is_current && self.pace.start(if is_repeat { RETRY } else { Duration::ZERO }, clock))
+            .then(|| {
+                // A write that fails may have been made all the same.
+                self.listed
+                    .iter_mut()
+                    .for_each(|all| all.extend(wanted.iter().flatten().map(|it| it.name.clone())));
+                self.written = None;
+                wanted
+            })
+    }
+
+    /// `stored` is what the API server made of `sent`, unless the write failed.
+    pub fn end(&mut self, sent: SliceDevices, stored: Option<Vec<ResourceSlice>>, now: Instant) {
+        self.pace.end(stored.is_some(), now);
+        let Some(stored) = stored else { return };
+        // With the feature gate off, the API server drops the field in silence.
+        let is_shared = |it: &resource::Device| it.allow_multiple_allocations.is_some();
+        if sent.iter().flatten().any(is_shared) {
+            self.lacks_sharing =
+                !stored.iter().flat_map(|it| it.spec.devices.iter().flatten()).any(is_shared);
+        }
+        self.listed = Some(sent.iter().flatten().map(|it| it.name.clone()).collect());
+        self.written = Some((sent, stored.iter().map(ResourceExt::resource_version).collect()));
+    }
+
+    pub fn finding(&self, inventory: &Inventory) -> Option<Finding> {
+        let most_claims =
+            inventory.devices.iter().map(|it| it.claims).max().filter(|it| *it > 0)?;
+        let otherwise = "or give the cards another mode";
+        if self.lacks_api {
+            let cause = "cards are in dra mode, and the cluster does not serve resource.k8s.io/v1";
+            return Some(
+                Check::Dra.problem(cause, format!("use Kubernetes 1.34 or later, {otherwise}")),
+            );
+        }
+        if let Some(cause) = &self.no_plugin {
+            let remedy = format!(
+                "use a kubelet of 1.34 or later with its root in /var/lib/kubelet, {otherwise}"
+            );
+            return Some(Check::Dra.problem(cause, remedy));
+        }
+        (self.lacks_sharing && most_claims > 1).then(|| {
+            Check::Dra.warning(
+                "the cluster has no consumable capacity, so each claim takes a whole card",
+                "turn on the feature gate DRAConsumableCapacity in the API server, kube-scheduler and the kubelets, in that order",
+            )
+        })
+    }
+}

@@ -1,0 +1,131 @@
+//! All that the agent knows.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use aliquot_model::{Allocation, Claim, Finding, LiveUsage, Problem, Settings, Uid};
+use aliquot_usage::Limits;
+use k8s_openapi::api::core::v1::Node;
+
+use super::call::OpenCall;
+use super::node::Publication;
+use super::pace::Pace;
+use super::retirement::Retirement;
+use super::slices::Slices;
+use crate::container::running::Cgroups;
+use crate::container::token::Token;
+use crate::discovery::discoverer::Circumstances;
+use crate::discovery::hardware::Hardware;
+use crate::node_pods::NodePods;
+
+/// What is read afresh before each pass.
+#[derive(Default)]
+pub struct Observed {
+    pub node: Arc<Node>,
+    /// `None` if there are none to apply.
+    pub settings: Option<Result<Settings, Problem>>,
+    pub node_pods: Arc<NodePods>,
+    /// Why the kubelet's checkpoint cannot be read. `node_pods` then has an empty one.
+    pub checkpoint_error: Option<String>,
+    /// The tokens that have any file, those that have a spec, and the limits of those.
+    pub tokens: BTreeSet<Token>,
+    pub specs: BTreeSet<Token>,
+    pub limits: BTreeMap<Token, Limits>,
+    /// The containers that the kernel shows. They are needed only if [`State::has_departures`].
+    pub running: Vec<(Option<Token>, Cgroups)>,
+    pub is_plugin_registered: bool,
+    /// Whether the host has lost files that the last discovery found, as in a driver's upgrade.
+    pub is_hardware_stale: bool,
+}
+
+impl Observed {
+    pub fn circumstances(&self) -> Circumstances {
+        Circumstances {
+            pause: aliquot_cluster::node::operator_pause(&self.node.metadata),
+            settings: self.settings.clone().unwrap_or(Ok(Settings::closed())),
+            node_pods: self.node_pods.clone(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The agent's own.
+    pub pod: Option<Uid>,
+    pub observed: Observed,
+    pub calls: Vec<OpenCall>,
+    /// As it was last discovered.
+    pub hardware: Hardware,
+    /// The same, less the cards that must first be emptied for another mode.
+    pub offered: Arc<Hardware>,
+    pub slots_error: Option<String>,
+    /// Whether a pod has changed since the containers were last inspected.
+    pub has_pod_news: bool,
+    pub publication: Publication,
+    pub slices: Slices,
+    pub clearing: Pace,
+    pub(super) discovery: Pace,
+    /// When the last discovery to end was begun.
+    pub(super) discovered_at: Option<Instant>,
+    /// The Node's version and the settings that the last one was begun with.
+    pub(super) discovered_for: (Option<String>, Option<Result<Settings, Problem>>),
+    pub(super) inspection: Pace,
+    /// When every spec was last written again, in case its files were damaged.
+    pub(super) mended: Option<Instant>,
+    pub(super) retirement: Retirement,
+    /// What the adopted pods hold, kept for those whose containers outlive them.
+    pub(super) adopted: BTreeMap<Uid, Allocation>,
+    /// The claims that the kubelet has asked for and not given up, prepared or not.
+    pub(super) awaited: BTreeMap<Token, Claim>,
+    pub(super) dra_finding: Option<Finding>,
+    usage: LiveUsage,
+    enforcement: LiveUsage,
+}
+
+impl State {
+    pub fn new(pod: Option<Uid>) -> Self {
+        Self { pod, ..Self::default() }
+    }
+
+    pub fn discovered(
+        &mut self,
+        (hardware, usage): (Hardware, LiveUsage),
+        began: Instant,
+        now: Instant,
+    ) {
+        self.mended.take_if(|_| hardware != self.hardware);
+        (self.hardware, self.usage, self.discovered_at) = (hardware, usage, Some(began));
+        self.discovery.end(true, now);
+    }
+
+    pub fn inspected(&mut self, found: LiveUsage, now: Instant) {
+        self.enforcement = found;
+        self.inspection.end(true, now);
+    }
+
+    pub fn live_usage(&self) -> LiveUsage {
+        let (usage, mut all) = (self.usage.clone(), self.enforcement.clone());
+        let of_dra = self
+            .dra_finding
+            .clone()
+            .into_iter()
+            .chain(self.slices.finding(&self.offered.inventory()));
+        all.findings.extend(usage.findings.into_iter().chain(of_dra));
+        LiveUsage { cards: usage.cards, ..all }
+    }
+
+    /// The tokens that have files, and belong to no pod or claim any more.
+    pub(super) fn orphans(&self) -> impl Iterator<Item = &Token> {
+        let Observed { node_pods, tokens, .. } = &self.observed;
+        let of_claims = node_pods.claims.iter().map(|(token, _)| token);
+        let owned: BTreeSet<_> = node_pods.own().map(|it| &it.token).chain(of_claims).collect();
+        tokens.iter().filter(move |token| !owned.contains(token))
+    }
+
+    /// Whether a pod has gone whose containers may still run.
+    pub fn has_departures(&self) -> bool {
+        let pods = &self.observed.node_pods.pods;
+        self.orphans().next().is_some() || self.adopted.keys().any(|uid| !pods.contains_key(uid))
+    }
+}

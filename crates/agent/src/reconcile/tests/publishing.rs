@@ -1,0 +1,69 @@
+use super::*;
+use crate::reconcile::node::NodeUpdate;
+
+fn jobs(state: &mut State, now: Instant) -> impl Iterator<Item = Job> + use<> {
+    reconcile(state, now)
+        .0
+        .into_iter()
+        .filter_map(|it| if let Action::Start(job) = it { Some(job) } else { None })
+}
+
+fn update(state: &mut State, now: Instant) -> Option<NodeUpdate> {
+    jobs(state, now)
+        .find_map(|it| if let Job::PublishNode(update) = it { Some(update) } else { None })
+}
+
+fn named(pods: &[Arc<Pod>]) -> State {
+    let mut state = node(pods);
+    Arc::make_mut(&mut state.observed.node).metadata.name = Some("ash".into());
+    state
+}
+
+/// As the watch would show it.
+fn land(state: &mut State, update: NodeUpdate, now: Instant) {
+    let annotations = update.annotations.into_iter().filter_map(|(key, it)| Some((key, it?)));
+    let node = &mut Arc::make_mut(&mut state.observed.node).metadata;
+    node.annotations.get_or_insert_default().extend(annotations);
+    state.publication.end(true, now);
+}
+
+#[test]
+fn a_write_is_not_repeated_before_the_watch_shows_it_and_one_that_failed_is() {
+    let (state, now) = (&mut named(&[]), Instant::now());
+    let first = update(state, now).unwrap();
+    assert_eq!(update(state, now), None, "it is under way");
+    state.publication.end(false, now);
+    assert_eq!([update(state, now), update(state, now + RETRY)], [None, Some(first)]);
+    state.publication.end(true, now + RETRY);
+    assert_eq!(update(state, now + PERIOD), None);
+}
+
+#[test]
+fn a_card_goes_to_claims_once_its_pods_have_ended_and_back_once_no_slice_lists_it() {
+    let (state, now) = (&mut named(&[pod("oak", "a", 1, true)]), Instant::now());
+    // The first card's mode, and how many devices the slices were given, if they were written.
+    let pass = |state: &mut State| {
+        (state.slices.no_plugin, state.slices.needs_placeholders) = (None, Some(false));
+        let mut listed = None;
+        for job in jobs(state, now) {
+            match job {
+                Job::PublishNode(update) => land(state, update, now),
+                Job::PublishSlices(sent) => {
+                    listed = Some(sent.concat().len());
+                    state.slices.end(sent, Some(Vec::new()), now);
+                }
+                _ => {}
+            }
+        }
+        (state.offered.gpus[0].device.mode, listed)
+    };
+    let card = &mut state.hardware.gpus[0].device;
+    (card.mode, card.slots, card.claims) = (Mode::Dra, 0, 10);
+    assert_eq!(pass(state), (Mode::Draining, None));
+    node_pods(state).pods.clear();
+    assert_eq!([pass(state), pass(state)], [(Mode::Dra, None), (Mode::Dra, Some(1))]);
+
+    state.hardware = hardware();
+    assert_eq!(pass(state).0, Mode::Draining);
+    assert_eq!([pass(state), pass(state)], [(Mode::Draining, Some(0)), (Mode::Shared, None)]);
+}

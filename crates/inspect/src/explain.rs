@@ -1,0 +1,102 @@
+//! Why a pod waits, or what it has. kube-scheduler allocates a claim and runs its selectors, so
+//! for a pod with claims this tells only what the cards' amounts show.
+
+use std::collections::BTreeMap;
+
+use aliquot_cluster::claim::{self, Use, Wanted};
+use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::node;
+use aliquot_cluster::pod::{self, own_part};
+use aliquot_cluster::rules::Rules;
+use aliquot_cluster::snapshot::{Snapshot, Statuses};
+use aliquot_cluster::view::{CardView, NodeView};
+use aliquot_model::{Compute, Mode, Vendor};
+use aliquot_plan::output::CardPlan;
+use aliquot_plan::{Explanation, Refusal};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use crate::overview::Overview;
+
+pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+    let has_limits = pod::extended_resources(pod).any(|name| rules.dialects.covers(name));
+    let by_claims =
+        (!has_limits && !pod::has_ended(pod)).then(|| of_claims(snapshot, &rules.dialects, pod));
+    by_claims.flatten().map_or_else(|| aliquot_plan::explain(snapshot, rules, pod), Ok)
+}
+
+/// `None` for a pod with no claim of ours.
+fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Explanation> {
+    let uses = Some(snapshot.claims_of(pod)).filter(|uses| !uses.is_empty())?;
+    let (who, node) = (pod::reference(pod), pod::node_name(pod).map(String::from));
+    let mut it = Explanation { namespace: who.namespace, name: who.name, ..Explanation::default() };
+    let home = snapshot.nodes.iter().find(|it| Some(it.name_any()) == node);
+    let inventory = home.and_then(|it| node::inventory(&it.metadata).ok()).unwrap_or_default();
+    let mut unmet = Vec::new();
+    for (Use { container, claim: name, request }, claim) in uses {
+        let asks: Vec<_> = claim::wanted(claim).iter().map(spell).collect();
+        let all = it.asks.entry(container.to_owned()).or_default();
+        *all += &format!(
+            "{}{} by the claim {name}",
+            if all.is_empty() { "" } else { "; " },
+            asks.join(", and ")
+        );
+        let describe = |grant| CardPlan::new(grant, &inventory.devices);
+        if node.is_some() {
+            let grants = claim::read(claim, &inventory).grants(request).into_iter();
+            it.containers.entry(container.to_owned()).or_default().extend(grants.map(describe));
+        } else if claim::node(claim).is_none() {
+            unmet.extend(claim::wanted(claim));
+        }
+    }
+    it.summary = match (&node, pod::last_refusal(pod)) {
+        (Some(node), _) => format!("is on {node}: kube-scheduler picked its cards, through DRA"),
+        (None, None) => "waits for its claims, and is yet to be tried".to_owned(),
+        (None, Some(refusal)) => {
+            format!("waits for its claims: its last attempt ended with {:?}", own_part(refusal))
+        }
+    };
+    let mut causes = BTreeMap::<_, Vec<_>>::new();
+    for view in Overview::new(snapshot, dialects, &Statuses::new()).nodes {
+        if let Some(cause) = unmet.iter().find_map(|wanted| shortfall(wanted, &view)) {
+            causes.entry(cause).or_default().push(view.name);
+        }
+    }
+    it.refusals = Refusal::ranked(causes);
+    Some(Explanation { waiting: node.is_none(), node, ..it })
+}
+
+fn spell(Wanted { class, count, memory, compute }: &Wanted) -> String {
+    let memory = memory.map_or("all its memory".to_owned(), |it| it.to_string());
+    let compute = compute.map(|it| format!(" and {it} of the compute")).unwrap_or_default();
+    format!("{count} × {class}, with {memory}{compute}")
+}
+
+fn shortfall(wanted: &Wanted, node: &NodeView) -> Option<String> {
+    let is_of_class = |card: &&CardView| match wanted.class.split('.').next() {
+        Some("amd") => card.vendor == Vendor::Amd,
+        Some("mig") => card.vendor == Vendor::Nvidia && card.profile.is_some(),
+        Some("nvidia") => card.vendor == Vendor::Nvidia && card.profile.is_none(),
+        _ => true,
+    };
+    let cards = || node.cards.iter().filter(|card| card.mode == Mode::Dra).filter(is_of_class);
+    let Some(best) = cards().max_by_key(|card| (card.free.memory, card.hindrance().is_none()))
+    else {
+        return Some(format!("it has no card of the class {} in dra mode", wanted.class));
+    };
+    let has_room = |card: &&CardView| {
+        card.free.memory >= wanted.memory.unwrap_or(card.memory)
+            && card.free.compute >= wanted.compute.unwrap_or(Compute::NONE)
+    };
+    let (count, free) = (cards().filter(has_room).count(), best.free);
+    let cause = match node.closed.clone().or(best.hindrance().map(|it| format!("its card is {it}")))
+    {
+        Some(why) => why,
+        None if count > 0 => format!("only {count} of its cards has room"),
+        None => format!(
+            "its roomiest card has {} and {} of the compute free",
+            free.memory, free.compute
+        ),
+    };
+    (i64::try_from(count).is_ok_and(|count| count < wanted.count)).then_some(cause)
+}

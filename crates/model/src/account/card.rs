@@ -1,0 +1,40 @@
+//! One device in a node's account, and the room that is left on it.
+
+use super::claim;
+use crate::{Compute, Device, Health, Load, Mib, Mode};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub device: Device,
+    pub load: Load,
+    /// The memory of the card that a MIG instance is cut from, and else the device's own.
+    pub uncut: Mib,
+    /// See [`Topology::ties`]. A card that is in use has none left to break.
+    pub ties: u64,
+}
+
+impl Card {
+    /// The largest share that there is memory for beside `load`. Overcommit never makes one share
+    /// exceed what is there.
+    pub fn free_memory(&self, load: Load) -> Mib {
+        let unbooked = self.device.bookable().saturating_sub(load.memory);
+        unbooked.min(self.device.memory).saturating_sub(self.device.taken_by_others())
+    }
+
+    /// The largest share that a new pod or claim could get. `None` if it can get nothing.
+    pub fn room(&self) -> Option<(Mib, Compute)> {
+        let Self { device, load, .. } = self;
+        let (memory, most_holders) = match device.mode {
+            Mode::Dra => {
+                (claim::capacity(device, true)?.saturating_sub(load.memory), device.claims)
+            }
+            Mode::Whole if !device.taken_by_others().is_zero() => return None,
+            Mode::Shared | Mode::Whole => (self.free_memory(*load), device.slots),
+            Mode::Mig | Mode::Host | Mode::Draining | Mode::Unknown => return None,
+        };
+        let is_open =
+            device.health == Health::Healthy && load.slots < most_holders && !load.exclusive;
+        let compute = Compute::WHOLE.saturating_sub(load.compute);
+        (is_open && !memory.is_zero() && compute > Compute::NONE).then_some((memory, compute))
+    }
+}

@@ -1,0 +1,12 @@
+//! What a node has: its devices, their links and their faults.
+
+pub mod compute_units;
+pub mod faults;
+pub mod foreign;
+pub mod identity;
+pub mod inventory;
+pub mod links;
+pub mod part;
+pub mod profile;
+pub mod topology;
+pub mod vendor;

@@ -1,0 +1,34 @@
+//! What only a node's agent can know of its pods and its kubelet. It is written with the inventory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DeviceId, Record, Uid};
+
+/// By container, the cards that the kubelet's checkpoint shows. It may show none.
+pub type CheckpointCards = BTreeMap<String, Vec<DeviceId>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeReport {
+    /// The agent's own pod. The inventory counts only while that runs, which takes no clock to tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Uid>,
+    /// The pods that another device plugin gave their cards.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub inherited: BTreeMap<Uid, CheckpointCards>,
+    /// The pods that are kept from starting, as their cards have no room for them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overbooked: BTreeSet<Uid>,
+    /// Resources that the kubelet still takes for another plugin's, and would fail a pod for.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub retiring: BTreeSet<String>,
+    /// Why the agent cannot prepare containers, though it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
+}
+
+impl Record for NodeReport {
+    const NAME: &'static str = "aliquot.dev/agent";
+    const VERSION: u32 = 1;
+}

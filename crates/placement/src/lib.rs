@@ -1,0 +1,22 @@
+//! Which node a pod goes to, which cards it gets there, and who must leave to make room.
+//!
+//! Nothing here reads a clock, a file or the API server, so the scheduler, `plan` and `replay`
+//! reach the same verdict from the same facts.
+
+mod explain;
+mod headroom;
+mod placer;
+pub mod preemption;
+mod quota;
+mod remedy;
+pub mod search;
+mod state;
+#[cfg(test)]
+mod tests;
+mod unfit;
+
+pub use placer::{Placement, Placer};
+pub use quota::OverQuota;
+pub use remedy::{Change, Remedy, remedies};
+pub use state::{ClusterState, Freed};
+pub use unfit::{CardUnfit, Cause, Unfit};

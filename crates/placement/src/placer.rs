@@ -1,0 +1,134 @@
+//! The one placement loop: which node, and which cards on it. A placement is not a reservation.
+
+use aliquot_model::request::selection::List;
+use aliquot_model::{Assignment, Compute, Holder, Mib, NodeAccount, Policy, Request};
+
+use crate::explain;
+use crate::headroom::Bid;
+use crate::headroom::outlook::Outlook;
+use crate::search::cards::{Effort, Search};
+use crate::search::cost::Cost;
+use crate::state::ClusterState;
+use crate::unfit::Unfit;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: String,
+    pub assignment: Assignment,
+}
+
+impl Placement {
+    pub fn holder(&self, request: &Request) -> Holder {
+        Holder::pod(&self.assignment, request.containers(), request)
+    }
+}
+
+/// Judges nodes for one pod, on the cluster state as it stands.
+pub struct Placer<'a> {
+    cluster: &'a ClusterState,
+    search: Search<'a>,
+    /// What the pod destroys of a node's worth, and whether that chooses the node as well as the cards.
+    bid: Option<Bid<'a>>,
+    bids_for_nodes: bool,
+    /// The least that its largest containers need of one card.
+    least: (Mib, Compute),
+    /// Most of a fleet is in one of a few states, so recent verdicts are kept by likeness. It is
+    /// empty for a pod that tells such nodes apart.
+    recent: Vec<Option<(u64, Option<Cost>)>>,
+}
+
+impl<'a> Placer<'a> {
+    /// `policy` is the cluster's, which the pod's own overrides.
+    pub fn new(request: &'a Request, policy: Policy, cluster: &'a ClusterState) -> Self {
+        let policy = request.constraints.policy.or(policy);
+        let is_particular =
+            request.constraints.apart || request.constraints.lists.iter().any(List::names_ids);
+        let mut allowances = cluster.allowances(&request.scope);
+        allowances.retain(|it| request.wants(it.meter().vendor));
+        let asks = || request.asks.iter().map(|each| each.ask);
+        let memory = asks().map(|ask| ask.memory.of(Mib(1))).max().unwrap_or_default();
+        Self {
+            least: (memory, asks().map(|ask| ask.compute).max().unwrap_or_default()),
+            cluster,
+            bid: cluster.outlook().bid(request),
+            bids_for_nodes: policy.node.is_none() && !policy.links_first,
+            search: Search::new(request, policy, allowances),
+            recent: if is_particular { Vec::new() } else { vec![None; 256] },
+        }
+    }
+
+    /// Picks the cheapest node that `allowed` accepts, and its cards.
+    pub fn best(&mut self, mut allowed: impl FnMut(&str) -> bool) -> Option<Placement> {
+        let cluster = self.cluster;
+        for shortlist in [Outlook::sample, Outlook::all] {
+            let Some(bid) = self.bid.as_mut().filter(|_| self.bids_for_nodes) else { break };
+            let shortlist = shortlist(cluster.outlook(), bid);
+            for name in cluster.outlook().by_cost(bid, &shortlist) {
+                if let Some(account) =
+                    cluster.node(name).filter(|account| allowed(name) && self.fits(account))
+                {
+                    return self.on(name, account);
+                }
+            }
+        }
+        // With another policy, and for what headroom does not weigh. Ties go to the first name.
+        let mut best: Option<(Cost, &str, &NodeAccount)> = None;
+        for (name, account) in cluster.nodes() {
+            let Some(cost) = self.cost(account).filter(|_| account.has_inventory()) else {
+                continue;
+            };
+            if best.is_none_or(|(least, ..)| cost < least) && allowed(name) {
+                best = Some((cost, name, account));
+            }
+        }
+        best.and_then(|(_, name, account)| self.on(name, account))
+    }
+
+    /// Picks the cards on one node.
+    pub fn on(&mut self, name: &str, account: &NodeAccount) -> Option<Placement> {
+        self.search.losses = self.bid.as_ref().map(|bid| Box::new(bid.card_losses(account)) as _);
+        let found = self.search.run(account, Effort::Thorough);
+        self.search.losses = None;
+        // Other first choices can run into the limit on dead ends.
+        found.or_else(|| self.search.run(account, Effort::Quick))?;
+        Some(Placement { node: name.to_owned(), assignment: self.search.assignment(account) })
+    }
+
+    /// Those of `nodes` that have room, the cheapest first.
+    pub fn rank<'b>(
+        &mut self,
+        nodes: impl Iterator<Item = (&'b str, &'b NodeAccount)>,
+    ) -> Vec<&'b str> {
+        let mut costs = Vec::new();
+        for (name, account) in nodes {
+            let Some(cost) = self.cost(account) else { continue };
+            let bid = self.bid.as_mut().filter(|_| self.bids_for_nodes);
+            let loss = bid.and_then(|bid| self.cluster.outlook().cost(bid, name, account));
+            costs.push((loss.unwrap_or(f32::INFINITY), (cost, name)));
+        }
+        costs.sort_unstable_by(|one, other| one.0.total_cmp(&other.0).then(one.1.cmp(&other.1)));
+        costs.into_iter().map(|(_, (_, name))| name).collect()
+    }
+
+    pub fn fits(&mut self, account: &NodeAccount) -> bool {
+        self.cost(account).is_some()
+    }
+
+    /// Why the pod does not fit a node, given that it does not.
+    pub fn explain(&mut self, account: Option<&NodeAccount>) -> Unfit {
+        explain::unfit(&mut self.search, account.unwrap_or(&NodeAccount::default()))
+    }
+
+    fn cost(&mut self, account: &NodeAccount) -> Option<Cost> {
+        if !account.may_have(self.least) {
+            return None;
+        }
+        match self.recent.get_mut(usize::from(account.likeness().to_le_bytes()[0])) {
+            Some(Some((likeness, cost))) if *likeness == account.likeness() => *cost,
+            Some(memo) => {
+                memo.insert((account.likeness(), self.search.run(account, Effort::Quick))).1
+            }
+            None => self.search.run(account, Effort::Quick),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The search for a pod's cards on one node.
+
+pub mod cards;
+pub mod cost;
+pub mod fit;
+pub mod linked;

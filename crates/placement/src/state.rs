@@ -1,0 +1,194 @@
+//! Who holds what on every node.
+//!
+//! It records facts and refuses none: a card that shrank, or a pod on a node not yet seen,
+//! is booked all the same. Placement then finds no room there.
+
+use std::collections::{BTreeMap, HashMap};
+
+use aliquot_model::{
+    Holder, Host, Inventory, NodeAccount, Quota, QuotaScope, RecordError, Request, Uid,
+};
+use internment::ArcIntern;
+
+use crate::headroom::Arrival;
+use crate::headroom::outlook::Outlook;
+use crate::quota::{Allowance, OverQuota, QuotaUsage};
+
+/// Where a change may have made room.
+#[derive(Debug)]
+pub struct Freed {
+    pub node: String,
+    /// The namespace, if it has a quota.
+    pub quota: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterState {
+    nodes: BTreeMap<String, NodeAccount>,
+    node_of: HashMap<Uid, ArcIntern<String>>,
+    usages: BTreeMap<String, QuotaUsage>,
+    /// The node of each pod that has no GPU, and what it requests there.
+    non_gpu_pods: HashMap<Uid, (String, Host)>,
+    outlook: Outlook,
+}
+
+/// By their facts. What the policy has learnt also depends on pods that have gone.
+impl PartialEq for ClusterState {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.nodes, &self.node_of, &self.usages, &self.non_gpu_pods)
+            == (&other.nodes, &other.node_of, &other.usages, &other.non_gpu_pods)
+    }
+}
+
+impl ClusterState {
+    /// The account of a node that has cards or GPU pods.
+    pub fn node(&self, name: &str) -> Option<&NodeAccount> {
+        self.nodes.get(name)
+    }
+
+    /// In order of name.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &NodeAccount)> + Clone {
+        self.nodes.iter().map(|(name, account)| (name.as_str(), account))
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = &Uid> {
+        self.node_of.keys()
+    }
+
+    pub fn holds(&self, pod: &Uid) -> bool {
+        self.node_of.contains_key(pod)
+    }
+
+    /// Returns whether anything changed. A node that is gone has an empty inventory.
+    pub fn set_inventory(&mut self, node: &str, inventory: Result<Inventory, RecordError>) -> bool {
+        let next = self.node(node).unwrap_or(&NodeAccount::default()).with_inventory(inventory);
+        next.map(|next| self.edit(node, |account| *account = next)).is_some()
+    }
+
+    /// The CPU and memory that a node has for pods. `None` if it is gone, or does not say.
+    pub fn set_allocatable(&mut self, node: &str, allocatable: Option<Host>) {
+        let allocatable = allocatable.map(Host::bounded);
+        if self.node(node).and_then(|account| account.allocatable) != allocatable {
+            self.edit(node, |account| account.allocatable = allocatable);
+        }
+    }
+
+    /// Records where a pod with no GPU is, and what it requests there. `None` for nowhere.
+    pub fn set_non_gpu_pod(&mut self, pod: &Uid, stay: Option<(String, Host)>) {
+        let stay = stay.map(|(node, host)| (node, host.bounded()));
+        if self.non_gpu_pods.get(pod) == stay.as_ref() {
+            return;
+        }
+        if let Some((node, host)) = self.non_gpu_pods.remove(pod) {
+            self.edit(&node, |account| {
+                account.non_gpu_pods = account.non_gpu_pods.saturating_sub(host)
+            });
+        }
+        if let Some((node, host)) = stay {
+            self.edit(&node, |account| {
+                account.non_gpu_pods = account.non_gpu_pods.saturating_add(host)
+            });
+            self.non_gpu_pods.insert(pod.clone(), (node, host));
+        }
+    }
+
+    pub fn non_gpu_pods(&self) -> impl Iterator<Item = &Uid> {
+        self.non_gpu_pods.keys()
+    }
+
+    /// Tells the policy of a pod, whether it is placed or not.
+    pub fn note(&mut self, arrival: Arrival, request: &Request) {
+        self.outlook.note(arrival, request);
+    }
+
+    /// Brings the policy up to date, if that is due. Until the first call it is best fit.
+    pub fn learn(&mut self) {
+        self.outlook.learn(&self.nodes);
+    }
+
+    pub(crate) fn outlook(&self) -> &Outlook {
+        &self.outlook
+    }
+
+    /// Returns whether anything changed. A quota that is gone has no caps.
+    pub fn set_quota(&mut self, namespace: &str, name: &str, quota: Quota) -> bool {
+        self.edit_usage(namespace, |usage| {
+            let before = usage.quotas.remove(name);
+            let after = Some(quota).filter(|quota| !quota.caps.is_empty());
+            let changed = before != after;
+            usage.quotas.extend(after.map(|quota| (name.to_owned(), quota)));
+            changed
+        })
+    }
+
+    /// By namespace and name.
+    pub fn quotas(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.usages.iter().flat_map(|(namespace, usage)| {
+            usage.quotas.keys().map(move |name| (namespace.as_str(), name.as_str()))
+        })
+    }
+
+    /// Whether the namespace holds cards, or has a quota on them.
+    pub fn has_usage(&self, namespace: &str) -> bool {
+        self.usages.contains_key(namespace)
+    }
+
+    pub fn allowances(&self, scope: &QuotaScope) -> Vec<Allowance> {
+        let usage = self.usages.get(&scope.namespace);
+        usage.map(|usage| usage.allowances(&scope.scopes)).unwrap_or_default()
+    }
+
+    /// A quota that is exceeded, and that `pod` counts towards.
+    pub fn overdraft(&self, pod: &Uid) -> Option<OverQuota> {
+        let holder = self.node(self.node_of.get(pod)?)?.holder(pod)?;
+        let Holder { scope, charge, .. } = holder;
+        self.allowances(scope).into_iter().find_map(|it| it.overdraft(charge))
+    }
+
+    /// Replaces whatever `pod` held.
+    pub fn hold(&mut self, pod: &Uid, node: &str, holder: Holder) -> Option<Freed> {
+        if self.node(node).and_then(|account| account.holder(pod)) == Some(&holder) {
+            return None;
+        }
+        let freed = self.release(pod);
+        self.post(&holder, u128::saturating_add);
+        self.node_of.insert(pod.clone(), ArcIntern::from_ref(node));
+        self.edit(node, |account| account.set_holder(pod, Some(holder)));
+        freed
+    }
+
+    pub fn release(&mut self, pod: &Uid) -> Option<Freed> {
+        let node = self.node_of.remove(pod)?;
+        let holder = self.edit(&node, |account| account.set_holder(pod, None))?;
+        Some(Freed { node: node.to_string(), quota: self.post(&holder, u128::saturating_sub) })
+    }
+
+    /// Returns the holder's namespace, if it has a quota.
+    fn post(&mut self, holder: &Holder, operation: fn(u128, u128) -> u128) -> Option<String> {
+        let Holder { scope, charge, .. } = holder;
+        self.edit_usage(&scope.namespace, |usage| {
+            usage.post(&scope.scopes, charge, operation);
+            (!usage.quotas.is_empty()).then(|| scope.namespace.clone())
+        })
+    }
+
+    fn edit_usage<T>(&mut self, namespace: &str, change: impl FnOnce(&mut QuotaUsage) -> T) -> T {
+        let usage = self.usages.entry(namespace.to_owned()).or_default();
+        let result = change(usage);
+        if usage.is_blank() {
+            self.usages.remove(namespace);
+        }
+        result
+    }
+
+    fn edit<T>(&mut self, node: &str, change: impl FnOnce(&mut NodeAccount) -> T) -> T {
+        let account = self.nodes.entry(node.to_owned()).or_default();
+        let class = account.class();
+        let result = change(account);
+        self.outlook.reclassify(node, class, account);
+        if account.is_blank() {
+            self.nodes.remove(node);
+        }
+        result
+    }
+}

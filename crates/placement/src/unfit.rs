@@ -1,0 +1,111 @@
+//! Why a request does not fit. Users read these in pod events, so each gives its numbers.
+
+use aliquot_model::request::constraints::{GROUP_POLICY, MODE, NUMA_BIND};
+use aliquot_model::{Blocked, Compute, Mib, Mode};
+
+use crate::quota::OverQuota;
+use crate::search::cards::MAX_CONTAINERS;
+
+/// Why one card cannot take one share.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CardUnfit {
+    #[error("is unavailable: {reason}")]
+    Unhealthy { reason: String },
+    #[error("is in {mode} mode")]
+    Mode { mode: Mode },
+    #[error(
+        "is cut into MIG instances, which a pod gets by their resource names or with the annotation {MODE}: mig"
+    )]
+    Cut,
+    #[error("has {free} of memory free, of {size}")]
+    Memory { free: Mib, size: Mib },
+    #[error(
+        "has {free} of memory free, of {size}, as processes that Aliquot did not place use {foreign}"
+    )]
+    Foreign { free: Mib, size: Mib, foreign: Mib },
+    #[error("has {free} of its compute free")]
+    Compute { free: Compute },
+    #[error("is in use, so its compute cannot be had alone")]
+    InUse,
+    #[error("is kept for one pod alone, by its mutex policy")]
+    Kept,
+    #[error("has a pod of the same group, which {GROUP_POLICY} rules out")]
+    Sibling,
+    #[error("has no free slot, of {slots}")]
+    Slots { slots: u32 },
+}
+
+/// Why a node cannot take a pod.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    #[error(transparent)]
+    Blocked(Blocked),
+    #[error("node has no {kind}")]
+    NoCards { kind: String },
+    #[error("container {container:?} needs {want} distinct cards, node has {have}")]
+    TooFewCards { container: String, want: usize, have: usize },
+    #[error(
+        "container {container:?} needs {want} of the node's {have} cards, and {lists} leaves it {left}"
+    )]
+    Unselected { container: String, want: usize, left: usize, have: usize, lists: String },
+    #[error(
+        "container {container:?} needs {want} cards of one NUMA node for {NUMA_BIND}, and at most {most} have room"
+    )]
+    Numa { container: String, want: usize, most: usize },
+    #[error("{0}")]
+    Quota(OverQuota),
+    #[error("container {container:?} needs {need}, but {} {nearest}", if *.fitting == 0 {
+        "the nearest card".to_owned()
+    } else {
+        format!("only {} can give that, and the next card", .fitting)
+    })]
+    NoRoom { container: String, need: String, fitting: usize, nearest: CardUnfit },
+    #[error(
+        "each container fits alone, but the cards lack the memory, compute or slots for all together"
+    )]
+    Together,
+    #[error(
+        "each container fits alone, but the search for a way to fit them all gave up; split the pod"
+    )]
+    GaveUp,
+    #[error("a pod can have at most {MAX_CONTAINERS} containers with GPUs; split it")]
+    Crowd,
+}
+
+/// The kinds of unfit reason, by the names under which the scheduler counts them.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    Memory,
+    Compute,
+    Slots,
+    Cards,
+    Selection,
+    Health,
+    Quota,
+    Node,
+    Request,
+}
+
+impl Unfit {
+    /// `None` for a node with no such cards, which most clusters have for every pod.
+    pub fn cause(&self) -> Option<Cause> {
+        Some(match self {
+            Self::NoCards { .. } => return None,
+            Self::Blocked(_) => Cause::Node,
+            Self::TooFewCards { .. } | Self::Together => Cause::Cards,
+            Self::Unselected { .. } | Self::Numa { .. } => Cause::Selection,
+            Self::Crowd | Self::GaveUp => Cause::Request,
+            Self::Quota(_) => Cause::Quota,
+            Self::NoRoom { nearest, .. } => match nearest {
+                CardUnfit::Unhealthy { .. } => Cause::Health,
+                CardUnfit::Mode { .. } | CardUnfit::Cut | CardUnfit::Sibling => Cause::Selection,
+                CardUnfit::Memory { .. } | CardUnfit::Foreign { .. } => Cause::Memory,
+                CardUnfit::Compute { .. } | CardUnfit::InUse | CardUnfit::Kept => Cause::Compute,
+                CardUnfit::Slots { .. } => Cause::Slots,
+            },
+        })
+    }
+}

@@ -1,0 +1,265 @@
+//! Why one pod waits, or is where it is, on the cluster as it stands and but for that pod.
+
+use std::collections::BTreeMap;
+
+use aliquot_cluster::object::abridged;
+use aliquot_cluster::pod::{self, own_part};
+use aliquot_cluster::rules::Rules;
+use aliquot_cluster::snapshot::Snapshot;
+use aliquot_model::{Compute, ContainerAsk, Memory, Packing, Policy};
+use aliquot_placement::{Change, Placer, remedies};
+use k8s_openapi::api::core::v1::Pod;
+use serde::Serialize;
+
+use crate::input::Input;
+use crate::node_filters::{FailedFilter, PlannedNode};
+use crate::output::{CardPlan, Refusal};
+use crate::planner::{Attempt, Planner, resident};
+use crate::workload::{Phase, Workload};
+
+/// Its JSON is a contract with users' programs. The wording of its sentences is not.
+#[derive(Debug, Default, Serialize)]
+pub struct Explanation {
+    pub namespace: String,
+    pub name: String,
+    pub waiting: bool,
+    pub node: Option<String>,
+    pub summary: String,
+    /// By container.
+    pub asks: BTreeMap<String, String>,
+    pub containers: BTreeMap<String, Vec<CardPlan>>,
+    /// By container, why nothing holds it to its share. Only its node's agent can say.
+    pub unenforced: BTreeMap<String, String>,
+    /// The nodes that cannot take it, the commonest cause first.
+    pub refusals: Vec<Refusal>,
+    /// Any one of them would make it fit. The smallest is first.
+    pub remedies: Vec<Remedy>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Remedy {
+    pub change: String,
+    /// Where it would then go.
+    pub node: String,
+}
+
+pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+    let mut input = Input::new(rules.dialects.clone());
+    input.add_cluster(snapshot, Some(pod))?;
+    let (mut workloads, stage) = Planner::prepare(input);
+    let subject = workloads.pop().ok_or_else(|| anyhow::anyhow!("the pod could not be read"))?;
+    let mut planner = Planner::new(stage, rules.config.placement, &workloads);
+    let (namespace, name, node) =
+        (subject.namespace.clone(), subject.name.clone(), subject.node_name.clone());
+    let mut it = Explanation { namespace, name, node, ..Explanation::default() };
+    let request = match (&subject.phase, &subject.request) {
+        (Phase::Ended, _) => Err("has ended, and holds no card".to_owned()),
+        (_, Ok(request)) if request.is_empty() => Err("asks for no GPU".to_owned()),
+        (_, Ok(request)) => Ok(request),
+        (phase, Err(refusal)) => {
+            it.waiting = matches!(phase, Phase::New);
+            Err(format!("has a request that Aliquot refuses: {refusal}"))
+        }
+    };
+    let request = match request {
+        Ok(request) => request,
+        Err(summary) => return Ok(Explanation { summary, ..it }),
+    };
+    it.asks = request.asks.iter().map(|each| (each.container.clone(), spell_ask(each))).collect();
+    it.waiting = matches!(subject.phase, Phase::New);
+    let only = subject.node_name.as_deref().filter(|_| it.waiting);
+    let attempt = planner.attempt(&subject, request, only);
+    let is_open = |name: &str| {
+        only.is_none_or(|only| only == name)
+            && planner.nodes.get(name).is_some_and(|host| attempt.is_open(host))
+    };
+    let mut placer = Placer::new(request, rules.config.placement, &planner.cluster);
+    let roomy = placer.rank(planner.cluster.nodes().filter(|(name, _)| is_open(name)));
+    it.refusals = planner.refusals(&attempt);
+    if let Some(own) = it.node.as_ref().filter(|_| !it.waiting) {
+        it.refusals.iter_mut().for_each(|refusal| refusal.nodes.retain(|node| node != own));
+        it.refusals.retain(|refusal| !refusal.nodes.is_empty());
+    }
+    it.summary = match (&subject.phase, &it.node, roomy.first()) {
+        (Phase::Running { assignment, .. }, Some(node), _) => {
+            it.containers = planner.cards(node, assignment.clone());
+            placed(
+                pod,
+                rules,
+                request.constraints.policy.or(rules.config.placement),
+                node,
+                &roomy,
+                subject.has_preferences,
+            )
+        }
+        (_, _, Some(node)) => {
+            format!("waits, though {node} has room for it: {}", holdup(pod, snapshot, rules))
+        }
+        _ if let Some(node) =
+            pod.status.as_ref().and_then(|it| it.nominated_node_name.as_ref()) =>
+        {
+            format!(
+                "waits for the pods that it has preempted on {node} to end, and their room is kept for it"
+            )
+        }
+        _ => {
+            let of_cards =
+                remedies(request, rules.config.placement, &planner.cluster, is_open).into_iter();
+            let spell = |it: aliquot_placement::Remedy| Remedy {
+                change: spell_change(it.change, &workloads),
+                node: it.node,
+            };
+            it.remedies =
+                of_cards.map(spell).chain(of_nodes(&planner, &attempt, &mut placer)).collect();
+            only.map_or("waits, as no node can take it".to_owned(), |node| {
+                format!("is tied to {node}, and waits for cards there")
+            })
+        }
+    };
+    Ok(it)
+}
+
+fn placed(
+    pod: &Pod,
+    rules: &Rules,
+    policy: Policy,
+    node: &str,
+    roomy: &[&str],
+    has_preferences: bool,
+) -> String {
+    let scheduler = pod.spec.as_ref().and_then(|spec| spec.scheduler_name.as_ref());
+    let policy = match policy.node {
+        None if policy.links_first => "topology-aware",
+        None => "headroom",
+        Some(Packing::Binpack) => "binpack",
+        Some(Packing::Spread) => "spread",
+    };
+    let why = match (roomy.iter().position(|it| *it == node), roomy.len()) {
+        _ if pod::assignment(pod).is_none() => {
+            "another stack placed it, and Aliquot has adopted its cards".to_owned()
+        }
+        _ if !scheduler.is_some_and(|it| rules.config.profiles.contains(it)) => {
+            "it got there by its nodeName or another scheduler, and Aliquot picked only its cards"
+                .to_owned()
+        }
+        (None, _) => "that node would not take it today".to_owned(),
+        (Some(_), 1) => "no other node has room for it".to_owned(),
+        (Some(rank), count) => format!(
+            "of the {count} nodes with room for it today, the {policy} policy ranks that one {}{}",
+            if rank == 0 {
+                "first".to_owned()
+            } else {
+                format!("number {}, and {} first", rank + 1, roomy[0])
+            },
+            if has_preferences { ", but the pod's own preferences come before that" } else { "" },
+        ),
+    };
+    format!("is on {node}: {why}")
+}
+
+/// For a pod that fits.
+fn holdup(pod: &Pod, snapshot: &Snapshot, rules: &Rules) -> String {
+    let spec = pod.spec.clone().unwrap_or_default();
+    let scheduler = spec
+        .scheduler_name
+        .filter(|it| !rules.config.profiles.contains(it) && spec.node_name.is_none());
+    match (spec.scheduling_gates.iter().flatten().next(), scheduler, pod::last_refusal(pod)) {
+        (Some(blocked), ..) => format!("the scheduling gate {} holds it back", blocked.name),
+        (_, Some(name), _) => format!("its scheduler is {name}, not Aliquot"),
+        _ if !snapshot.component("scheduler").any(pod::is_ready) => {
+            "no replica of Aliquot's scheduler is ready; run `aliquot doctor`".to_owned()
+        }
+        (.., Some(refusal)) => format!("its last attempt ended with {:?}", own_part(refusal)),
+        _ => "it is yet to be tried".to_owned(),
+    }
+}
+
+/// For the nodes whose cards have room, and that one other thing keeps it from.
+fn of_nodes(planner: &Planner, attempt: &Attempt, placer: &mut Placer) -> Vec<Remedy> {
+    let mut best = BTreeMap::<FailedFilter, &PlannedNode>::new();
+    let reachable =
+        planner.nodes.values().filter(|host| attempt.only.is_none_or(|it| it == host.name));
+    for host in reachable.filter(|host| attempt.blocked(host).is_none()) {
+        let failed_filters: Vec<_> = attempt.failed_filters(host).collect();
+        let (&[failed_filter], Some(account)) =
+            (&failed_filters[..], planner.cluster.node(&host.name))
+        else {
+            continue;
+        };
+        let free = |host: &PlannedNode| match failed_filter {
+            FailedFilter::Insufficient(resource) => host.free.get(resource).copied(),
+            _ => None,
+        };
+        if best.get(&failed_filter).is_none_or(|other| free(host) > free(other))
+            && placer.fits(account)
+        {
+            best.insert(failed_filter, host);
+        }
+    }
+    let remedy = |(failed_filter, host): (FailedFilter, &PlannedNode)| {
+        let change = match failed_filter {
+            FailedFilter::Taint("node.kubernetes.io/unschedulable") => {
+                "uncordon the node".to_owned()
+            }
+            // These tell of a node that is sick or going.
+            FailedFilter::Taint(key)
+                if key.starts_with("node.kubernetes.io/") || key.starts_with("ToBeDeleted") =>
+            {
+                return None;
+            }
+            FailedFilter::Taint(key) => format!("tolerate the taint {key}"),
+            FailedFilter::Selector => "widen its node selector or affinity".to_owned(),
+            FailedFilter::Insufficient("pods") | FailedFilter::Repelled => return None,
+            FailedFilter::Insufficient(resource) => {
+                match (resource, host.free.get(resource).copied().unwrap_or(0)) {
+                    ("cpu", free) => format!("request at most {free}m of CPU in all"),
+                    ("memory", _) => format!(
+                        "request at most {}Mi of host memory in all",
+                        host.free_host().memory.0
+                    ),
+                    (_, free) => format!("request at most {} of {resource}", free / 1000),
+                }
+            }
+            FailedFilter::Neighbours(rule) => format!("relax its {rule}"),
+        };
+        Some(Remedy { change, node: host.name.clone() })
+    };
+    best.into_iter().filter_map(remedy).collect()
+}
+
+fn spell_ask(ContainerAsk { ask, .. }: &ContainerAsk) -> String {
+    let kind = ask.profile.map_or(format!("{} card", ask.vendor), |it| it.resource(ask.vendor));
+    let memory = match ask.memory {
+        Memory::Amount(amount) => amount.to_string(),
+        Memory::Percent(percent) => format!("{percent}% of the memory"),
+    };
+    match ask.compute {
+        _ if ask.is_whole() => format!("{} × {kind}, whole", ask.count),
+        Compute::NONE => format!("{} × {kind}, with {memory}", ask.count),
+        compute => format!("{} × {kind}, with {memory} and {compute} of the compute", ask.count),
+    }
+}
+
+fn spell_change(change: Change, workloads: &[Workload]) -> String {
+    match change {
+        Change::Less { container, cards, memory, compute } => {
+            let cards =
+                cards.map(|count| format!("{count} card{}", if count == 1 { "" } else { "s" }));
+            let compute = compute.map(|it| format!("{it} of the compute"));
+            let amounts: Vec<_> =
+                [cards, memory.map(|it| it.to_string()), compute].into_iter().flatten().collect();
+            format!("ask for at most {} in container {container}", amounts.join(" and "))
+        }
+        Change::Forgo(annotation) => format!("do without {annotation}"),
+        Change::TakeInstance => {
+            "take a whole MIG instance, with the annotation nvidia.com/vgpu-mode: mig".to_owned()
+        }
+        Change::MoreQuota => "raise the namespace's quota".to_owned(),
+        Change::Outlast(pods) => {
+            let is_meant = |at: &usize| pods.contains(&resident(*at));
+            let name = |at: usize| format!("{}/{}", workloads[at].namespace, workloads[at].name);
+            let names: Vec<_> = (0..workloads.len()).filter(is_meant).map(name).collect();
+            format!("wait for {} to end", abridged(&names, 8))
+        }
+    }
+}

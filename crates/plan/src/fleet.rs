@@ -1,0 +1,164 @@
+//! The `Fleet` shorthand for nodes that do not exist yet.
+
+use std::collections::BTreeMap;
+
+use aliquot_model::config::settings::Overcommit;
+use aliquot_model::hardware::foreign::DEFAULT_RESERVE;
+use aliquot_model::{Device, DeviceId, Index, Inventory, Mib, Minor, Record, Vendor};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde::Deserialize;
+
+use crate::limits::{MAX_CARDS, MAX_NODES};
+use crate::node_filters::{PlannedNode, amount};
+use crate::yaml::Flaw;
+
+#[derive(Deserialize)]
+pub struct Fleet {
+    nodes: Vec<NodeEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodeEntry {
+    name: String,
+    count: Option<usize>,
+    cpu: Option<Quantity>,
+    memory: Option<Quantity>,
+    labels: Option<BTreeMap<String, String>>,
+    gpus: Option<Vec<GpuEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct GpuEntry {
+    product: String,
+    memory: Quantity,
+    count: Option<u32>,
+    vendor: Option<Vendor>,
+    uuid: Option<String>,
+    index: Option<u32>,
+    minor: Option<u32>,
+    numa: Option<u32>,
+    slots: Option<std::num::NonZeroU8>,
+    memory_overcommit: Option<Overcommit>,
+    foreign_memory: Option<Quantity>,
+}
+
+impl Fleet {
+    /// Adds its cards to `card_count`.
+    pub fn nodes(&self, card_count: &mut usize) -> Result<Vec<(String, PlannedNode)>, Flaw> {
+        let mut nodes = Vec::new();
+        for (at, entry) in self.nodes.iter().enumerate() {
+            let path = format!("nodes/{at}");
+            if entry.count.unwrap_or(1) > MAX_NODES - nodes.len() {
+                return Err(crate::limits::too_many_nodes().inside(&path));
+            }
+            let cards = entry.gpus.iter().flatten().map(|it| it.count.unwrap_or(1) as usize);
+            // More than a node can have is refused with its own remedy.
+            *card_count +=
+                cards.sum::<usize>().min(Inventory::MAX_DEVICES) * entry.count.unwrap_or(1);
+            if *card_count > MAX_CARDS {
+                return Err(Flaw::new(
+                    &path,
+                    format!("plan takes at most {MAX_CARDS} cards; split the fleet"),
+                ));
+            }
+            let names = match entry.count {
+                None => vec![entry.name.clone()],
+                Some(count) => {
+                    (0..count).map(|number| format!("{}-{number}", entry.name)).collect()
+                }
+            };
+            for name in names {
+                nodes.push((path.clone(), entry.host(name).map_err(|flaw| flaw.inside(&path))?));
+            }
+        }
+        Ok(nodes)
+    }
+}
+
+impl NodeEntry {
+    fn host(&self, name: String) -> Result<PlannedNode, Flaw> {
+        let mut inventory = Inventory::default();
+        for (at, entry) in self.gpus.iter().flatten().enumerate() {
+            entry
+                .add_to(&mut inventory, &name)
+                .map_err(|flaw| flaw.inside(&format!("gpus/{at}")))?;
+        }
+        if let Some(cause) = inventory.flaw() {
+            return Err(Flaw::new("gpus", cause));
+        }
+        // What is left out is not a constraint.
+        let size = |key, given: &Option<Quantity>| {
+            given.as_ref().map_or(Ok(u128::MAX), |it| Ok(amount(key, it)?.thousandths()))
+        };
+        let free = [("cpu", size("cpu", &self.cpu)?), ("memory", size("memory", &self.memory)?)];
+        let mut labels = self.labels.clone().unwrap_or_default();
+        for (key, value) in
+            [("kubernetes.io/hostname", name.as_str()), ("kubernetes.io/os", "linux")]
+        {
+            labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
+        }
+        let free = free.map(|(resource, size)| (resource.to_owned(), size)).into();
+        let (taints, report) = Default::default();
+        Ok(PlannedNode {
+            name,
+            labels,
+            taints,
+            free,
+            inventory: Ok(inventory),
+            report,
+            blocked: None,
+        })
+    }
+}
+
+impl GpuEntry {
+    fn add_to(&self, inventory: &mut Inventory, node: &str) -> Result<(), Flaw> {
+        let (count, vendor) = (self.count.unwrap_or(1), self.vendor.unwrap_or(Vendor::Nvidia));
+        if count as usize > Inventory::MAX_DEVICES - inventory.devices.len() {
+            return Err(Flaw::new(
+                "count",
+                format!("a node can have at most {} cards", Inventory::MAX_DEVICES),
+            ));
+        }
+        if count > 1 && self.uuid.is_some() {
+            return Err(Flaw::new(
+                "uuid",
+                "it names one card; leave it out, or give each card an entry",
+            ));
+        }
+        let memory = mebibytes("memory", &self.memory)?;
+        let foreign =
+            self.foreign_memory.as_ref().map(|it| mebibytes("foreignMemory", it)).transpose()?;
+        let next = inventory.of(vendor).map(|device| device.index.0.saturating_add(1)).max();
+        for offset in 0..count {
+            let index = Index(self.index.or(next).unwrap_or(0).saturating_add(offset));
+            if inventory.of(vendor).any(|device| device.index == index) {
+                return Err(Flaw::new("index", format!("two cards have the index {}", index.0)));
+            }
+            let made_up = || format!("GPU-{node}-{}", inventory.devices.len());
+            let id = DeviceId(self.uuid.clone().unwrap_or_else(made_up));
+            let minor = Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset)));
+            let card = Device::new(id, vendor, index, minor, self.product.clone(), memory);
+            inventory.devices.push(Device {
+                overcommitted: self.memory_overcommit.and_then(|factor| factor.of(memory)),
+                foreign: foreign.unwrap_or_default(),
+                reserve: DEFAULT_RESERVE,
+                numa: self.numa,
+                slots: self.slots.map_or(card.slots, |it| it.get().into()),
+                ..card
+            });
+        }
+        Ok(())
+    }
+}
+
+fn mebibytes(key: &str, quantity: &Quantity) -> Result<Mib, Flaw> {
+    let memory = amount(key, quantity)?.mebibytes();
+    if memory.is_zero() {
+        let cause = format!("{} is less than 1Mi; give a unit, as in 24000Mi or 80Gi", quantity.0);
+        return Err(Flaw::new(key, cause));
+    }
+    Ok(memory)
+}

@@ -1,0 +1,212 @@
+//! Stands in for kube-scheduler's own checks: resources, selectors, node affinity and taints.
+
+use std::collections::BTreeMap;
+
+use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::{node, pod_spec};
+use aliquot_model::request::selector;
+use aliquot_model::{Blocked, Inventory, NodeReport, RecordError};
+use k8s_openapi::api::core::v1::{
+    Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
+    Toleration,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+use crate::yaml::Flaw;
+
+const SOFT_TAINT: &str = "PreferNoSchedule";
+
+/// In thousandths, by resource name.
+type Amounts = BTreeMap<String, u128>;
+
+pub struct PlannedNode {
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub free: Amounts,
+    pub inventory: Result<Inventory, RecordError>,
+    pub report: NodeReport,
+    /// Only a live cluster shows whether a node's agent runs.
+    pub blocked: Option<Blocked>,
+}
+
+/// What a pod needs of a node, GPUs aside.
+#[derive(Debug, Default, PartialEq)]
+pub struct Needs {
+    amounts: Amounts,
+    selector: BTreeMap<String, String>,
+    affinity: Option<Vec<NodeSelectorTerm>>,
+    preferred: Vec<PreferredSchedulingTerm>,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum FailedFilter<'a> {
+    #[error("node has the taint {0}, which the pod does not tolerate")]
+    Taint(&'a str),
+    #[error("node does not match the pod's selector or affinity")]
+    Selector,
+    #[error("node has insufficient {0}")]
+    Insufficient(&'a str),
+    #[error("node does not meet the pod's {0}")]
+    Neighbours(&'static str),
+    #[error("another pod's anti-affinity keeps the pod off the node")]
+    Repelled,
+}
+
+pub fn amount(key: &str, quantity: &Quantity) -> Result<aliquot_model::Quantity, Flaw> {
+    quantity.0.parse().map_err(|error| Flaw::at_key(key, error))
+}
+
+fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Result<Amounts, Flaw> {
+    let parse = |(name, it): (&String, _)| Ok((name.clone(), amount(name, it)?.thousandths()));
+    quantities
+        .into_iter()
+        .flatten()
+        .map(parse)
+        .collect::<Result<_, Flaw>>()
+        .map_err(|flaw| flaw.inside(path))
+}
+
+impl Needs {
+    fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
+    }
+
+    /// A flaw's path starts inside the spec.
+    pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
+        let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
+        let mut named = amounts(own, "resources/requests")?;
+        named.extend(amounts(spec.overhead.as_ref(), "overhead")?);
+        for member in pod_spec::members(spec) {
+            let Some(resources) = &member.container.resources else { continue };
+            let path = format!("{}/resources", member.pointer().trim_start_matches("/spec"));
+            named.extend(amounts(resources.limits.as_ref(), &format!("{path}/limits"))?);
+            named.extend(amounts(resources.requests.as_ref(), &format!("{path}/requests"))?);
+        }
+        named.retain(|name, size| {
+            *size = if dialects.has(name) { 0 } else { pod_spec::requested(spec, name) };
+            *size > 0
+        });
+        named.insert("pods".to_owned(), 1000);
+        let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+        let required =
+            affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.clone());
+        Ok(Self {
+            amounts: named,
+            selector: spec.node_selector.clone().unwrap_or_default(),
+            affinity: required.map(|selector| selector.node_selector_terms),
+            preferred: affinity
+                .and_then(|it| it.preferred_during_scheduling_ignored_during_execution.clone())
+                .unwrap_or_default(),
+            tolerations: spec.tolerations.clone().unwrap_or_default(),
+        })
+    }
+}
+
+impl PlannedNode {
+    pub fn from_node(node: Node) -> Result<Self, Flaw> {
+        let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+        let mut free = amounts(allocatable, "status/allocatable")?;
+        if allocatable.is_none() {
+            free.extend(["cpu", "memory"].map(|name| (name.to_owned(), u128::MAX)));
+        }
+        let spec = node.spec.unwrap_or_default();
+        let mut taints = spec.taints.unwrap_or_default();
+        let (key, effect) = ("node.kubernetes.io/unschedulable".to_owned(), "NoSchedule".into());
+        if spec.unschedulable == Some(true) && taints.iter().all(|it| it.key != key) {
+            taints.push(Taint { key, effect, ..Taint::default() });
+        }
+        Ok(Self {
+            inventory: node::offer(&node.metadata),
+            report: node::report(&node.metadata).unwrap_or_default(),
+            name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
+            labels: node.metadata.labels.unwrap_or_default(),
+            taints,
+            free,
+            blocked: None,
+        })
+    }
+
+    /// What keeps the pod off this node for good, however empty it is.
+    pub fn mismatches<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = FailedFilter<'a>> {
+        let selector = (!self.is_selected(needs)).then_some(FailedFilter::Selector);
+        self.repelling(needs).map(FailedFilter::Taint).chain(selector)
+    }
+
+    /// The keys of the taints that keep the pod off.
+    pub fn repelling<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = &'a str> {
+        let taints =
+            self.taints.iter().filter(|it| it.effect != SOFT_TAINT && !needs.tolerates(it));
+        taints.map(|taint| taint.key.as_str())
+    }
+
+    pub fn free_host(&self) -> aliquot_model::Host {
+        aliquot_cluster::object::host(|resource| {
+            self.free.get(resource).copied().unwrap_or(u128::MAX)
+        })
+    }
+
+    pub fn is_selected(&self, needs: &Needs) -> bool {
+        let has_a_term = |terms: &Vec<_>| terms.iter().any(|term| self.satisfies(term));
+        needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            && needs.affinity.as_ref().is_none_or(has_a_term)
+    }
+
+    /// The weights of the pod's preferred terms that the node meets.
+    pub fn liking(&self, needs: &Needs) -> i64 {
+        let met = needs.preferred.iter().filter(|term| self.satisfies(&term.preference));
+        met.map(|term| i64::from(term.weight)).sum()
+    }
+
+    /// How many taints would rather that the pod stayed away.
+    pub fn reluctance(&self, needs: &Needs) -> i64 {
+        self.taints
+            .iter()
+            .map(|it| i64::from(it.effect == SOFT_TAINT && !needs.tolerates(it)))
+            .sum()
+    }
+
+    pub fn failed_filters<'a>(
+        &'a self,
+        needs: &'a Needs,
+    ) -> impl Iterator<Item = FailedFilter<'a>> {
+        let lacks = |(name, size): &(&String, &u128)| match self.free.get(*name) {
+            Some(free) => free < *size,
+            // Only an extended resource has a domain, and a node that omits one has none of it.
+            None => name.contains('/'),
+        };
+        let lacking =
+            needs.amounts.iter().filter(lacks).map(|(name, _)| FailedFilter::Insufficient(name));
+        self.mismatches(needs).chain(lacking)
+    }
+
+    pub fn take(&mut self, needs: &Needs) {
+        for (name, size) in &needs.amounts {
+            if let Some(free) = self.free.get_mut(name) {
+                *free = free.saturating_sub(*size);
+            }
+        }
+    }
+
+    fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
+        let labels =
+            term.match_expressions.iter().flatten().map(|it| holds(it, self.labels.get(&it.key)));
+        let fields = term.match_fields.iter().flatten().map(|it| holds(it, Some(&self.name)));
+        // An empty term matches nothing.
+        labels.chain(fields).reduce(|all, next| all && next).unwrap_or(false)
+    }
+}
+
+fn holds(requirement: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    selector::holds(&requirement.operator, values, actual.map(String::as_str))
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let text = |field: &'_ Option<String>| field.clone().unwrap_or_default();
+    let (key, effect) = (text(&toleration.key), text(&toleration.effect));
+    (key.is_empty() || key == taint.key)
+        && (effect.is_empty() || effect == taint.effect)
+        && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
+}

@@ -1,0 +1,62 @@
+//! What `plan` prints.
+
+use std::collections::BTreeMap;
+
+use aliquot_model::{Compute, Device, DeviceId, Grant, Index, Mib};
+use serde::Serialize;
+
+/// Its JSON is a contract with users' programs.
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub pods: Vec<PodPlan>,
+    /// What was skipped or looked mistaken.
+    #[serde(skip)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PodPlan {
+    pub namespace: String,
+    pub name: String,
+    pub node: Option<String>,
+    /// Only those with GPUs.
+    pub containers: BTreeMap<String, Vec<CardPlan>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CardPlan {
+    pub uuid: DeviceId,
+    /// `None` for a running pod whose card is not in the input.
+    pub index: Option<Index>,
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
+    pub compute: Compute,
+}
+
+impl CardPlan {
+    pub fn new<'a>(
+        Grant { id, share }: Grant,
+        devices: impl IntoIterator<Item = &'a Device>,
+    ) -> Self {
+        let index = devices.into_iter().find(|device| device.id == id).map(|device| device.index);
+        Self { uuid: id, index, memory: share.memory, compute: share.compute }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Refusal {
+    pub cause: String,
+    pub nodes: Vec<String>,
+}
+
+impl Refusal {
+    pub fn ranked(nodes_by_cause: impl IntoIterator<Item = (String, Vec<String>)>) -> Vec<Self> {
+        let mut all: Vec<_> =
+            nodes_by_cause.into_iter().map(|(cause, nodes)| Self { cause, nodes }).collect();
+        all.sort_by_cached_key(|it| (std::cmp::Reverse(it.nodes.len()), it.nodes.first().cloned()));
+        all
+    }
+}

@@ -1,0 +1,41 @@
+//! What every part of the running scheduler shares.
+
+use std::net::SocketAddr;
+use std::sync::MutexGuard;
+
+use aliquot_cluster::rules::Rules;
+use kube::Client;
+
+use crate::lock::StateLock;
+use crate::metrics::Metrics;
+use crate::state::store::SchedulerState;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Of the webhook's Service, its Secret and its MutatingWebhookConfiguration.
+    pub name: String,
+    pub namespace: String,
+    pub rules: Rules,
+    /// On loopback, because whoever reaches it can bind pods.
+    pub extender_port: u16,
+    pub webhook_address: SocketAddr,
+    pub metrics_address: SocketAddr,
+    /// That of the kube-scheduler in the same pod. With none, this is the only replica.
+    pub lease: Option<String>,
+}
+
+pub struct Scheduler {
+    pub options: Options,
+    pub client: Client,
+    pub lock: StateLock,
+    pub metrics: Metrics,
+}
+
+impl Scheduler {
+    pub fn state(&self) -> MutexGuard<'_, SchedulerState> {
+        self.lock.state()
+    }
+}
+
+/// Two of the largest objects that the API server takes, or the names of a very large fleet.
+pub const MAX_BODY_BYTES: usize = 16 << 20;

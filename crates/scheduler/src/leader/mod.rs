@@ -1,0 +1,138 @@
+//! What the leader does unasked: the state's actions, and offering freed room.
+
+pub mod pods;
+mod removal;
+
+use std::time::{Duration, Instant};
+
+use aliquot_cluster::pod_state::{PodRef, PodState};
+use aliquot_model::{Assignment, Record};
+use anyhow::Context;
+use pods::{patch_metadata, read_back, tell};
+use serde_json::json;
+use tokio::task::yield_now;
+use tokio::time::{sleep, timeout};
+
+use crate::context::Scheduler;
+use crate::state::Action;
+
+/// Any change to a waiting pod makes kube-scheduler try it again.
+const RETRY_ANNOTATION: &str = "aliquot.dev/retry";
+
+const PERIOD: Duration = Duration::from_millis(200);
+
+/// How long a action may wait for its turn, and how long it may then take.
+const CHORE_LIFE: Duration = Duration::from_secs(10);
+
+/// Time for a pod to take the room, so that a thousand others are not woken for it in vain.
+const OFFER_PAUSE: Duration = Duration::from_millis(50);
+
+pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
+    tokio::try_join!(
+        do_actions(scheduler),
+        offer_room(scheduler),
+        removal::clear_discarded(scheduler)
+    )
+    .map(drop)
+}
+
+/// A follower has only Volcano's reservations to expire.
+pub async fn follow(scheduler: &Scheduler) -> anyhow::Result<()> {
+    loop {
+        sleep(PERIOD).await;
+        let mut state = scheduler.state();
+        state.sweep(Instant::now());
+        state.retry_round();
+    }
+}
+
+/// One by one, so that each preemption meets the budgets as the one before left them.
+async fn do_actions(scheduler: &Scheduler) -> anyhow::Result<()> {
+    loop {
+        sleep(PERIOD).await;
+        let now = Instant::now();
+        let actions = scheduler.state().actions(now);
+        // The others come up again, as the state then stands.
+        let is_current =
+            |it: &Action| now.elapsed() < CHORE_LIFE || matches!(it, Action::Explain { .. });
+        for action in actions.into_iter().filter(is_current) {
+            let outcome = timeout(CHORE_LIFE, perform(scheduler, &action)).await;
+            if let Err(error) = outcome.context("the API server does not answer").flatten() {
+                tracing::warn!(?action, "{error:#}");
+            }
+        }
+    }
+}
+
+async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
+    match action {
+        Action::ReadBack(pod) => read_back(scheduler, pod).await.map(drop),
+        Action::Assign { pod, assignment } => assign(scheduler, pod, assignment).await,
+        Action::Explain { pod, reason } => {
+            let note = format!("no GPU is assigned yet, and the containers wait: {reason}");
+            tell(scheduler, pod, "GPUUnassigned", &note).await
+        }
+        Action::Preempt { pod, node, victims, breaks_budgets } => {
+            removal::preempt(scheduler, pod, node, victims, *breaks_budgets).await
+        }
+        Action::UndoOverQuota { pod, reason } => {
+            removal::delete(scheduler, pod).await?;
+            let note = format!("deleted, as it was placed during a change of leader, and {reason}");
+            tell(scheduler, pod, "GPUOverQuota", &note).await
+        }
+        Action::EvictOverbooked(pod) => {
+            removal::evict(scheduler, pod, false).await?;
+            let note = "evicted before it started, as its card has no room for it beside the pods that came first";
+            tell(scheduler, pod, "GPUOverbooked", note).await
+        }
+    }
+}
+
+async fn assign(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    assignment: &Assignment,
+) -> anyhow::Result<()> {
+    let found = read_back(scheduler, pod).await?;
+    let is_due =
+        |state: &PodState| matches!(state, PodState::Unassigned(it) if !it.adoption.has_run());
+    let Some((found, _)) = found.filter(|(_, state)| is_due(state)) else { return Ok(()) };
+    // With the version that was read, no other leader's assignment can be overwritten.
+    let (version, record) = (found.metadata.resource_version, assignment.encode());
+    let metadata = json!({"resourceVersion": version, "annotations": {Assignment::NAME: record}});
+    match patch_metadata(scheduler, pod, metadata).await {
+        Err(kube::Error::Api(status)) if status.is_conflict() => {
+            scheduler.state().hurry(&pod.uid, Instant::now())
+        }
+        written => {
+            written.context("writing the assignment")?;
+            tracing::info!(pod.namespace, pod.name, assignment = record, "assigned late");
+        }
+    }
+    Ok(())
+}
+
+/// kube-scheduler cannot see room appear on our cards, and may see a deletion before we do.
+async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
+    loop {
+        sleep(PERIOD).await;
+        let round = scheduler.state().retry_round();
+        for pod in &round.pods {
+            if scheduler.state().would_fit(&pod.uid, &round.room) {
+                wake(scheduler, pod).await;
+                sleep(OFFER_PAUSE).await;
+            }
+            yield_now().await;
+        }
+    }
+}
+
+async fn wake(scheduler: &Scheduler, pod: &PodRef) {
+    let now = jiff::Timestamp::now().to_string();
+    let metadata = json!({"uid": pod.uid, "annotations": {RETRY_ANNOTATION: now}});
+    let Err(error) = patch_metadata(scheduler, pod, metadata).await else { return };
+    // Most likely it is gone. If not, kube-scheduler tries it again within five minutes anyway.
+    if !matches!(read_back(scheduler, pod).await, Ok(None)) {
+        tracing::warn!(pod.namespace, pod.name, %error, "waking a waiting pod failed");
+    }
+}

@@ -1,0 +1,64 @@
+//! The leader's calls to the API server about one pod.
+
+use std::time::Instant;
+
+use aliquot_cluster::object::event_note;
+use aliquot_cluster::pod;
+use aliquot_cluster::pod_state::{PodRef, PodState};
+use anyhow::Context;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::events::{Event, EventType, Recorder};
+use serde_json::{Value, json};
+
+use crate::context::Scheduler;
+
+pub fn pods(scheduler: &Scheduler, pod: &PodRef) -> Api<Pod> {
+    Api::namespaced(scheduler.client.clone(), &pod.namespace)
+}
+
+/// Asks the API server what became of a pod. If it does not answer, the share stays booked.
+pub async fn read_back(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+) -> anyhow::Result<Option<(Pod, PodState)>> {
+    let began = Instant::now();
+    let found = pods(scheduler, pod).get_opt(&pod.name).await.context("reading the pod back")?;
+    let same = found.filter(|found| pod::uid(found) == pod.uid);
+    let state = same
+        .as_ref()
+        .map_or(PodState::Absent, |it| pod::state(&scheduler.options.rules.dialects, it));
+    scheduler.state().settle(&pod.uid, &state, began);
+    Ok(same.map(|same| (same, state)))
+}
+
+pub async fn tell(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    reason: &str,
+    note: &str,
+) -> anyhow::Result<()> {
+    tracing::info!(pod.namespace, pod.name, "{note}");
+    let (type_, note, action) = (EventType::Warning, event_note(note), "Scheduling".into());
+    let event = Event { type_, reason: reason.into(), note, action, secondary: None };
+    let about = ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Pod".into()),
+        namespace: Some(pod.namespace.clone()),
+        name: Some(pod.name.clone()),
+        uid: Some(pod.uid.to_string()),
+        ..ObjectReference::default()
+    };
+    let recorder = Recorder::new(scheduler.client.clone(), "aliquot-scheduler".into());
+    recorder.publish(&event, &about).await.context("recording an event")
+}
+
+pub async fn patch_metadata(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    metadata: Value,
+) -> kube::Result<()> {
+    let (pods, patch) = (pods(scheduler, pod), Patch::Merge(json!({"metadata": metadata})));
+    pods.patch_metadata(&pod.name, &PatchParams::default(), &patch).await.map(drop)
+}

@@ -1,0 +1,141 @@
+//! Every way in which the leader ends a pod.
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use aliquot_cluster::pod;
+use aliquot_cluster::pod_state::{PodRef, PodState};
+use anyhow::Context;
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::runtime::{WatchStreamExt, watcher};
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::pods::{pods, read_back, tell};
+use crate::context::Scheduler;
+
+const RELIST_PAUSE: Duration = Duration::from_secs(10);
+
+pub async fn preempt(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    node: &str,
+    victims: &[PodRef],
+    breaks_budgets: bool,
+) -> anyhow::Result<()> {
+    let Some((_, PodState::Unbound(pending))) = read_back(scheduler, pod).await? else {
+        return Ok(());
+    };
+    // One refusal would leave the others dead in vain, so all are tried out first.
+    for victim in victims.iter().filter(|_| !breaks_budgets) {
+        evict(scheduler, victim, true).await?;
+    }
+    // It keeps the node's CPU and memory for the pod, and tells the next leader.
+    let nomination = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
+    let (parameters, nomination) = (PatchParams::default(), Patch::Merge(nomination));
+    let nominated = pods(scheduler, pod).patch_status(&pod.name, &parameters, &nomination).await;
+    nominated.context("nominating the node")?;
+
+    // The name of another tenant's pod is not the victim's to know.
+    let (uid, priority) = (&pod.uid, pending.meta.priority);
+    let note =
+        format!("evicted from {node} to make GPU room for pod {uid}, of priority {priority}");
+    for victim in victims {
+        let note = match ask_to_evict(scheduler, victim, false).await {
+            Err(kube::Error::Api(_)) if breaks_budgets => {
+                let outcome = overrule(scheduler, victim).await;
+                outcome.inspect_err(|_| {
+                    scheduler.state().removal_failed(&victim.uid, Instant::now())
+                })?;
+                format!("{note}, against its disruption budget, as no other pods would make room")
+            }
+            outcome => report(scheduler, victim, outcome).map(|()| note.clone())?,
+        };
+        let _ = tell(scheduler, victim, "Preempted", &note).await;
+    }
+    Ok(())
+}
+
+pub async fn evict(scheduler: &Scheduler, pod: &PodRef, dry_run: bool) -> anyhow::Result<()> {
+    report(scheduler, pod, ask_to_evict(scheduler, pod, dry_run).await)
+}
+
+/// The API server holds an eviction to the pod's disruption budget.
+async fn ask_to_evict(scheduler: &Scheduler, pod: &PodRef, dry_run: bool) -> kube::Result<()> {
+    let eviction = json!({
+        "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    });
+    let (pods, parameters) = (pods(scheduler, pod), PostParams { dry_run, field_manager: None });
+    unless_gone::<IgnoredAny>(
+        pods.create_subresource("eviction", &pod.name, &parameters, &eviction).await,
+    )
+}
+
+fn unless_gone<T>(outcome: kube::Result<T>) -> kube::Result<()> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
+
+fn report(scheduler: &Scheduler, pod: &PodRef, eviction: kube::Result<()>) -> anyhow::Result<()> {
+    match &eviction {
+        Ok(()) => {}
+        Err(kube::Error::Api(_)) => scheduler.state().eviction_refused(&pod.uid, Instant::now()),
+        Err(_) => scheduler.state().removal_failed(&pod.uid, Instant::now()),
+    }
+    eviction.with_context(|| format!("evicting {}/{}", pod.namespace, pod.name))
+}
+
+/// As kube-scheduler preempts. The condition tells a Job that its pod did not fail by itself.
+async fn overrule(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
+    let condition = json!({
+        "type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler",
+        "message": "preempted for a GPU pod of higher priority",
+        "lastTransitionTime": jiff::Timestamp::now(),
+    });
+    let mark = Patch::Strategic(
+        json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}),
+    );
+    let marked = pods(scheduler, pod).patch_status(&pod.name, &PatchParams::default(), &mark).await;
+    unless_gone(marked).context("marking a victim")?;
+    delete(scheduler, pod).await
+}
+
+pub async fn delete(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
+    let same = Preconditions { uid: Some(pod.uid.to_string()), resource_version: None };
+    let deleted =
+        pods(scheduler, pod).delete(&pod.name, &DeleteParams::default().preconditions(same)).await;
+    unless_gone(deleted).with_context(|| format!("deleting {}/{}", pod.namespace, pod.name))
+}
+
+/// After a reboot the kubelet fails the GPU pods that it meets before any device plugin is back.
+pub async fn clear_discarded(scheduler: &Scheduler) -> anyhow::Result<()> {
+    let follow = async || -> anyhow::Result<()> {
+        let (all, failed) = (Api::<Pod>::all(scheduler.client.clone()), "status.phase=Failed");
+        let mut failed =
+            pin!(watcher(all, watcher::Config::default().fields(failed)).applied_objects());
+        while let Some(found) = failed.try_next().await? {
+            if pod::is_discarded(&found) {
+                let pod = pod::reference(&found);
+                let note = "deleted, as the kubelet failed it before a device plugin had registered, and its controller makes another";
+                match delete(scheduler, &pod).await {
+                    Ok(()) => tell(scheduler, &pod, "GPUPodReplaced", note).await?,
+                    Err(error) => tracing::warn!("{error:#}"),
+                }
+            }
+        }
+        Ok(())
+    };
+    loop {
+        if let Err(error) = follow().await {
+            tracing::warn!("clearing away failed pods: {error:#}; trying again");
+        }
+        sleep(RELIST_PAUSE).await;
+    }
+}

@@ -1,0 +1,155 @@
+//! What the leader must ask of the API server. A action that fails or is lost comes up again.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use aliquot_cluster::pod_state::{PodRef, UnassignedPod};
+use aliquot_model::{Assignment, Uid};
+
+use super::nominate::REPRIEVE;
+use super::reservation::{Reservation, Stage, Waiter};
+use super::retry::most_deserving_first;
+use super::store::SchedulerState;
+
+/// Time for the watch to show what a action did.
+const REST: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Read the pod, and report to [`SchedulerState::settle`].
+    ReadBack(PodRef),
+    /// Write the assignment, if a consistent read shows that the pod still has none and never ran.
+    Assign { pod: PodRef, assignment: Assignment },
+    /// Tell a pod that has a node why it has no cards.
+    Explain { pod: PodRef, reason: String },
+    /// Evict all the victims or none, and report to [`SchedulerState::eviction_refused`]. As the last
+    /// resort it `breaks_budgets`: a victim that cannot be evicted is then deleted.
+    Preempt { pod: PodRef, node: String, victims: Vec<PodRef>, breaks_budgets: bool },
+    /// Evict a pod that its node keeps from starting, so that its controller makes another.
+    EvictOverbooked(PodRef),
+    /// Delete a pod that a deposed leader placed past a quota. No budget of its own may keep it.
+    UndoOverQuota { pod: PodRef, reason: String },
+}
+
+impl SchedulerState {
+    /// Drops the reservations that have expired, and returns the pods whose write the watch has not shown.
+    pub fn sweep(&mut self, now: Instant) -> Vec<PodRef> {
+        self.tombstones.retain(|_, until| *until > now);
+        self.sweep_non_gpu_pods(now);
+        self.guarded.retain(|_, until| *until > now);
+        let spared = self.spared.len();
+        self.spared.retain(|_, until| *until > now);
+        self.roomier.has_more_victims |= self.spared.len() < spared;
+
+        let is_overdue = |(_, waiter): &(&Uid, &Waiter)| {
+            waiter.reservation.as_ref().is_some_and(|reservation| reservation.due <= now)
+        };
+        let overdue: BTreeSet<_> =
+            self.waiters.iter().filter(is_overdue).map(|it| it.0.clone()).collect();
+        let mut unsettled = Vec::new();
+        for uid in overdue {
+            let Some(waiter) = self.waiters.get_mut(&uid) else { continue };
+            let Some(Reservation { stage, .. }) = &waiter.reservation else { continue };
+            match stage {
+                // A nomination is kept again at once if the pod's status still has it. The pod is
+                // woken, so kube-scheduler clears that if the node has become unfit.
+                Stage::Nominated(_) | Stage::Reserved => self.withdraw(&uid),
+                Stage::Sent if waiter.rests_until <= now => {
+                    waiter.rests_until = now + REST;
+                    unsettled.push(waiter.pending.meta.pod.clone());
+                }
+                Stage::Sent => {}
+            }
+        }
+        unsettled
+    }
+
+    pub fn actions(&mut self, now: Instant) -> Vec<Action> {
+        let mut actions: Vec<_> = self.sweep(now).into_iter().map(Action::ReadBack).collect();
+        self.keep_nominated_room(now);
+        let due = self.waiters.iter().filter(|(uid, waiter)| {
+            waiter.rests_until <= now
+                && (waiter.is_nominated() || self.unassigned_pods.contains_key(uid))
+        });
+        for pod in most_deserving_first(due.map(|(_, it)| &it.pending.meta).collect()) {
+            let uid = pod.uid.clone();
+            let action = self.preempt(pod.clone()).or_else(|| self.assign_late(pod, now));
+            if let (Some(_), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {
+                waiter.rests_until = now + REST;
+            }
+            actions.extend(action);
+        }
+        for pod in self.overbooked() {
+            self.spared.insert(pod.uid.clone(), now + REPRIEVE);
+            actions.push(Action::EvictOverbooked(pod));
+        }
+        for uid in std::mem::take(&mut self.latecomers) {
+            let staying = self.holders.get(&uid).filter(|meta| !meta.is_leaving);
+            let Some((meta, excess)) = staying.zip(self.cluster.overdraft(&uid)) else {
+                continue;
+            };
+            if !self.spared.contains_key(&uid) {
+                let (pod, reason) = (meta.pod.clone(), excess.to_string());
+                actions.push(Action::UndoOverQuota { pod, reason });
+                self.spared.insert(uid.clone(), now + REPRIEVE);
+            }
+            self.latecomers.insert(uid);
+        }
+        actions
+    }
+
+    /// Has a pod's action done again with the next, as it failed for a passing reason.
+    pub fn hurry(&mut self, uid: &Uid, now: Instant) {
+        if let Some(waiter) = self.waiters.get_mut(uid) {
+            waiter.rests_until = now;
+        }
+    }
+
+    fn preempt(&self, pod: PodRef) -> Option<Action> {
+        let waiter = self.waiters.get(&pod.uid).filter(|waiter| waiter.is_nominated())?;
+        let node = waiter.reservation.as_ref()?.placement.node.clone();
+        let awaited = self.awaited_by(&pod.uid).into_iter().filter_map(|uid| self.meta(uid));
+        let victims: Vec<_> =
+            awaited.filter(|it| !it.is_leaving).map(|it| it.pod.clone()).collect();
+        let is_on_record = waiter.pending.nominated.as_ref() == Some(&node);
+        // It may have taken over the victims of a lower pod that had no other choice.
+        let breaks_budgets =
+            waiter.breaks_budgets || victims.iter().any(|it| self.guarded.contains_key(&it.uid));
+        let is_due = !victims.is_empty() || !is_on_record;
+        is_due.then_some(Action::Preempt { pod, node, victims, breaks_budgets })
+    }
+
+    fn assign_late(&mut self, pod: PodRef, now: Instant) -> Option<Action> {
+        let UnassignedPod { node, pending, refusal, .. } = self.unassigned_pods.get(&pod.uid)?;
+        let account = self.cluster.node(node).filter(|account| account.has_inventory());
+        // The pods of a node that no agent of ours serves are another program's.
+        if account.is_none() || self.why_blocked(node, pending).is_some() || pending.meta.is_leaving
+        {
+            return None;
+        }
+        let reason = match refusal.clone() {
+            Some(refusal) => refusal,
+            None if pending.request.is_empty() => return None,
+            None => match self.send(&pod.uid, &node.clone(), now) {
+                Ok(assignment) => return Some(Action::Assign { pod, assignment }),
+                Err(rejection) => rejection.to_string(),
+            },
+        };
+        let told = self.waiters.get_mut(&pod.uid)?.told.replace(reason.clone());
+        (told.as_ref() != Some(&reason)).then_some(Action::Explain { pod, reason })
+    }
+
+    /// Those that their node refuses, unless the scheduler knows that their cards have room.
+    fn overbooked(&self) -> Vec<PodRef> {
+        let refused = self.reports.iter().flat_map(|(node, report)| {
+            report.overbooked.iter().filter(|uid| {
+                self.cluster.node(node).is_some_and(|it| {
+                    it.is_overbooked_by(uid, |_| false) || it.may_meet_claims(uid)
+                })
+            })
+        });
+        let refused = refused.filter(|uid| !self.spared.contains_key(uid));
+        let refused = refused.filter_map(|uid| self.holders.get(uid));
+        most_deserving_first(refused.filter(|meta| !meta.is_leaving).collect())
+    }
+}

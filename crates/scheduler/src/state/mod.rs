@@ -1,0 +1,22 @@
+//! The scheduler's state: the cluster's, plus the reservations that the API server does not show yet.
+//!
+//! A share is reserved at filter time, and is given up only when it is certain that no write
+//! carries it. Every method is synchronous, and takes the time as an argument.
+
+pub mod actions;
+mod nominate;
+pub mod non_gpu_pods;
+mod observe;
+pub mod rejection;
+pub mod reservation;
+pub mod reserve;
+mod retry;
+pub mod room;
+pub mod store;
+#[cfg(test)]
+mod tests;
+
+pub use actions::Action;
+pub use nominate::Offer;
+pub use retry::RetryRound;
+pub use room::Room;

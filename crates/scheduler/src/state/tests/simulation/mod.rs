@@ -1,0 +1,360 @@
+//! The real decisions of the scheduler and of three agents, in a seeded world of lost, late and
+//! repeated watch events, writes that fail or whose outcome is unknown, changes of leader, and
+//! restarts of agents and kubelets. Now and then the faults stop, and all must settle.
+
+mod cluster;
+mod node;
+mod replica;
+
+use std::time::{Duration, Instant};
+
+use aliquot_model::fixtures::pod;
+use aliquot_model::{Health, Problem, Role};
+use cluster::{Cluster, NODES, Pod, QUOTA};
+use fastrand::Rng;
+use replica::{Replica, Write};
+
+use super::*;
+use crate::state::rejection::Rejection;
+use crate::state::reservation::WRITE_SETTLED;
+
+const EVENTS: usize = 100_000;
+const EVENTS_BETWEEN_CALMS: usize = 400;
+const MOST_PODS: usize = 36;
+
+/// No request outlives the API server's timeout, and no deposed leader its lease by much.
+const WRITE_LIFE: Duration = Duration::from_secs(60);
+const DEPOSED_LIFE: Duration = Duration::from_secs(10);
+
+/// A part of the product that the world leaves undone, to show that the checks notice.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Omitted {
+    TheNodesCheck,
+    ReadingBack,
+    Waking,
+}
+
+/// What a run has been through.
+#[derive(Debug, Default)]
+struct Tally {
+    started: usize,
+    assigned_late: usize,
+    preempted: usize,
+    overbooked: usize,
+    unknown_writes: usize,
+    leaders: usize,
+    kubelet_restarts: usize,
+    failed_on_nodes: usize,
+}
+
+struct World {
+    random: Rng,
+    now: Instant,
+    cluster: Cluster,
+    leader: Replica,
+    deposed: Option<(Replica, Instant)>,
+    in_flight: Vec<(Write, Instant)>,
+    has_failover: bool,
+    omitted: Option<Omitted>,
+    tally: Tally,
+}
+
+impl World {
+    fn any_pod(&mut self) -> Pod {
+        let random = &mut self.random;
+        let mut ask = |role| {
+            let compute = *random.choice(&[0, 0, 10, 30, 60, 100]).unwrap();
+            (
+                role,
+                Ask {
+                    count: 1 + u32::from(random.u8(..8) == 0),
+                    ..share(random.u64(1..=9), compute)
+                },
+            )
+        };
+        let containers = [ask(Role::Init), ask(Role::App), ask(Role::App)];
+        let mut request = pod(&containers[*random.choice(&[0, 1, 2, 2, 2, 2]).unwrap()..]);
+        let namespace = *random.choice(&["capped", "free"]).unwrap();
+        request.scope.namespace = namespace.into();
+        let mut pending = pending(&self.cluster.logs[0].len().to_string(), request);
+        (pending.has_preferences, pending.may_preempt) = (random.u8(..4) == 0, random.u8(..5) > 0);
+        let meta = &mut pending.meta;
+        (meta.priority, meta.pod.namespace) = (random.i32(0..4), namespace.into());
+        if namespace == "free" && random.bool() {
+            meta.labels = aliquot_cluster::budget::Labels::new([("guarded", "")]);
+        }
+        let node = random.choice(NODES).filter(|_| random.u8(..6) == 0);
+        Pod::new(pending, node.map(|(name, _)| name.into()))
+    }
+
+    fn any_event(&mut self) {
+        self.now += Duration::from_millis(self.random.u64(..40));
+        let (now, (node, _)) = (self.now, self.random.choice(NODES).unwrap());
+        let kind = *self.random.choice(&[0, 0, 0, 0, 1, 2]).unwrap();
+        let is_deposed = self.deposed.is_some() && self.random.bool();
+        let deposed = self.deposed.as_mut().filter(|_| is_deposed);
+        let replica = deposed.map_or(&mut self.leader, |(replica, _)| replica);
+        let (cluster, random) = (&mut self.cluster, &mut self.random);
+        match random.u16(..1000) {
+            0..90 if cluster.pods.len() < MOST_PODS => {
+                let pod = self.any_pod();
+                let uid = &pod.pending.meta.pod.uid;
+                self.leader.active.insert(uid.clone());
+                if let Some((deposed, _)) = &mut self.deposed {
+                    deposed.active.insert(uid.clone());
+                }
+                self.cluster.create(pod);
+            }
+            0..140 => {
+                let doomed = random.choice(cluster.pods.keys()).cloned();
+                let delete =
+                    if random.u8(..4) == 0 { Cluster::delete_by_force } else { Cluster::delete };
+                doomed.iter().for_each(|uid| delete(cluster, uid));
+            }
+            140..420 => drop((0..random.u8(1..6)).all(|_| replica.deliver(kind, cluster, now))),
+            420..430 => {
+                replica.cursors[kind] = replica.cursors[kind].saturating_sub(random.usize(..20))
+            }
+            430..445 => {
+                replica.cursors[kind] = cluster.logs[kind].len();
+                cluster.list(kind, &mut replica.scheduler, now);
+            }
+            445..630 => {
+                let uid = random.choice(&replica.active).cloned();
+                uid.iter().for_each(|uid| replica.filter(uid, cluster, now));
+            }
+            630..750 => {
+                let Some(uid) = random.choice(replica.chosen.keys()).cloned() else { return };
+                let Some(write) = replica.bind(&uid, now) else { return };
+                if !self.send(write) && !is_deposed && self.random.bool() {
+                    self.leader.read_back(&uid, &self.cluster, now);
+                }
+            }
+            750..850 => self.upkeep(is_deposed, true),
+            850..935 => self.sync(node, true),
+            935..940 => {
+                cluster.edit_node(node, node::Node::restart_kubelet);
+                self.tally.kubelet_restarts += 1;
+            }
+            940..965 if !self.in_flight.is_empty() => {
+                let (write, _) = self.in_flight.swap_remove(random.usize(..self.in_flight.len()));
+                if random.bool() {
+                    write.land(cluster);
+                }
+            }
+            965..972 => cluster.set_budget(random.usize(..3)),
+            972..979 => cluster.edit_node(node, |node| node.set_agent(random.u8(..4) > 0)),
+            979..986 => cluster.edit_node(node, |node| match random.bool() {
+                true => node.hardware.gpus[0].device.fail(Problem::without_remedy("")),
+                false => node.hardware.gpus[0].device.health = Health::Healthy,
+            }),
+            986..993 => self.now += Duration::from_secs(random.u64(..100)),
+            993.. if self.has_failover => {
+                let old = std::mem::replace(&mut self.leader, Replica::take_over(cluster, now));
+                self.deposed = random.bool().then_some((old, now + DEPOSED_LIFE));
+                self.tally.leaders += 1;
+            }
+            _ => {}
+        }
+        self.pass(Duration::ZERO);
+    }
+
+    /// Returns whether it is known to have landed.
+    fn send(&mut self, write: Write) -> bool {
+        match self.random.u8(..10) {
+            0 => {}
+            1 => drop(write.land(&mut self.cluster)),
+            2 | 3 => self.in_flight.push((write, self.now + WRITE_LIFE)),
+            _ => return write.land(&mut self.cluster),
+        }
+        self.tally.unknown_writes += 1;
+        false
+    }
+
+    fn pass(&mut self, time: Duration) {
+        self.now += time;
+        self.in_flight.retain(|(_, until)| *until > self.now);
+        self.deposed.take_if(|(_, until)| *until <= self.now);
+    }
+
+    fn sync(&mut self, node: &'static str, is_faulty: bool) {
+        let (obeys_agent, faults) = (
+            self.omitted != Some(Omitted::TheNodesCheck),
+            node::Faults(is_faulty.then_some(&mut self.random)),
+        );
+        self.tally.started += self.cluster.sync(node, obeys_agent, self.now, faults);
+        assert_eq!(
+            self.cluster.uncapped(node).filter(|_| obeys_agent),
+            None,
+            "it runs without its limits"
+        );
+    }
+
+    fn upkeep(&mut self, is_deposed: bool, is_faulty: bool) {
+        let deposed = self.deposed.as_mut().filter(|_| is_deposed);
+        let replica = deposed.map_or(&mut self.leader, |(replica, _)| replica);
+        let mut writes = Vec::new();
+        for action in replica.scheduler.actions(self.now) {
+            match &action {
+                _ if is_faulty && self.random.u8(..8) == 0 => continue,
+                Action::ReadBack(_) if self.omitted == Some(Omitted::ReadingBack) => continue,
+                Action::Assign { .. } => self.tally.assigned_late += 1,
+                Action::Preempt { victims, .. } => self.tally.preempted += victims.len(),
+                Action::EvictOverbooked(_) => self.tally.overbooked += 1,
+                Action::ReadBack(_) | Action::Explain { .. } | Action::UndoOverQuota { .. } => {}
+            }
+            writes.extend(replica.perform(action, &mut self.cluster, self.now));
+        }
+        if self.omitted != Some(Omitted::Waking) {
+            replica.offer_room(&self.cluster, self.now);
+        }
+        for write in writes {
+            if is_faulty {
+                self.send(write)
+            } else {
+                write.land(&mut self.cluster)
+            };
+        }
+    }
+
+    /// Runs with no faults, and with no pods coming or going, until nothing has changed for long.
+    fn calm(&mut self) -> Result<(), String> {
+        self.pass(WRITE_LIFE);
+        NODES.iter().for_each(|(name, _)| self.cluster.edit_node(name, |it| it.set_agent(true)));
+        let (began, mut changed) = (self.now, self.now);
+        while self.now < changed + 2 * WRITE_SETTLED {
+            if self.now > began + 40 * WRITE_SETTLED {
+                return Err(format!("it never settles: {:?}", self.check_rest()));
+            }
+            let (now, events) = (self.now, self.cluster.logs.each_ref().map(Vec::len));
+            (0..3).for_each(|kind| while self.leader.deliver(kind, &self.cluster, now) {});
+            self.upkeep(false, false);
+            for uid in self.leader.active.clone() {
+                self.leader.filter(&uid, &mut self.cluster, now);
+            }
+            for uid in self.leader.chosen.clone().keys() {
+                self.leader.bind(uid, now).map(|write| write.land(&mut self.cluster));
+            }
+            NODES.iter().for_each(|(name, _)| self.sync(name, false));
+            self.check_cards()?;
+            let is_quiet = events == self.cluster.logs.each_ref().map(Vec::len);
+            changed = if is_quiet { changed } else { now };
+            self.pass(Duration::from_secs(if is_quiet { 11 } else { 1 }));
+        }
+        self.check_rest()
+    }
+
+    fn check_cards(&self) -> Result<(), String> {
+        // With one leader there is no excuse even for a pod that never starts.
+        let booked = self.cluster.overbooked(|_| !self.has_failover, false);
+        if let Some(card) = booked.or(self.cluster.overbooked(|pod| pod.has_started, true)) {
+            return Err(format!("{card:?} is overbooked"));
+        }
+        if !self.has_failover && self.cluster.spent_of_quota() > QUOTA {
+            return Err("the quota is exceeded".into());
+        }
+        Ok(())
+    }
+
+    fn check_rest(&self) -> Result<(), String> {
+        let mut fresh = self.cluster.rebuilt(self.now);
+        let leak = (self.leader.scheduler.cluster() != fresh.cluster())
+            .then(|| "a share has leaked".to_owned());
+        let is_work = |action: &Action| !matches!(action, Action::Explain { .. });
+        let mut undone =
+            fresh.actions(self.now).into_iter().find(is_work).map(|it| format!("{it:?}"));
+        for (uid, pod) in self.cluster.pods.iter().filter(|(_, pod)| !pod.has_started) {
+            let nodes = NODES.map(|(name, _)| name);
+            let cards =
+                pod.node.iter().flat_map(|it| &self.cluster.nodes[it.as_str()].inventory.devices);
+            let mut grants = pod.assignment.iter().flat_map(|it| it.containers.values().flatten());
+            // The agent holds it back until its card has recovered.
+            if grants.any(|it| {
+                cards.clone().any(|card| card.id == it.id && card.health != Health::Healthy)
+            }) {
+                continue;
+            }
+            let verdict = fresh.filter(pod.pending.clone(), &nodes, self.now);
+            let has_room = verdict.map_or_else(|all| all.contains(&Rejection::Nominated), |_| true);
+            if has_room || pod.assignment.is_some() {
+                undone = undone.or(Some(format!("{:?}", self.leader.scheduler.waiters.get(uid))));
+            }
+        }
+        let has_litter = |(name, node): &(&&str, &node::Node)| {
+            let pods = self.cluster.pods.values().filter(|it| it.node.as_deref() == Some(name));
+            node.files.len() > pods.map(|it| it.pending.request.asks.len()).sum()
+        };
+        let leak = leak.or(self
+            .cluster
+            .nodes
+            .iter()
+            .find(has_litter)
+            .map(|it| format!("{} keeps an ended pod's files", it.0)));
+        let undone = undone.map(|what| format!("a pod that fits still waits: {what}"));
+        leak.into_iter().chain(undone).reduce(|one, other| one + "; " + &other).map_or(Ok(()), Err)
+    }
+}
+
+fn run(seed: u64, has_failover: bool, omitted: Option<Omitted>) -> Result<Tally, String> {
+    let (now, cluster) = (Instant::now(), Cluster::new());
+    let leader = Replica::take_over(&cluster, now);
+    let (random, (deposed, in_flight, tally)) = (Rng::with_seed(seed), Default::default());
+    let mut world =
+        World { random, now, cluster, leader, deposed, in_flight, has_failover, omitted, tally };
+    for event in 1..=EVENTS {
+        world.any_event();
+        let is_calm = event % EVENTS_BETWEEN_CALMS == 0;
+        let checked =
+            world.check_cards().and_then(|()| if is_calm { world.calm() } else { Ok(()) });
+        checked.map_err(|flaw| format!("seed {seed}, event {event}: {flaw}"))?;
+    }
+    Ok(Tally {
+        failed_on_nodes: world.cluster.nodes.values().map(|it| it.failed_writes).sum(),
+        ..world.tally
+    })
+}
+
+#[test]
+fn through_changes_of_leader_no_overbooked_pod_starts_no_share_leaks_and_all_that_fit_are_placed() {
+    let tally = run(1, true, None).unwrap();
+    let Tally { started, assigned_late, preempted, overbooked, unknown_writes, leaders, .. } =
+        tally;
+    let counts = [
+        started,
+        assigned_late,
+        preempted,
+        overbooked,
+        unknown_writes,
+        leaders,
+        tally.kubelet_restarts,
+        tally.failed_on_nodes,
+    ];
+    assert!(counts.iter().all(|count| *count >= 10), "the run shows too little: {tally:?}");
+}
+
+#[test]
+fn one_leader_never_overbooks_a_card_or_a_quota_at_all() {
+    let tally = run(2, false, None).unwrap();
+    assert!(tally.started > 1000 && tally.overbooked == 0, "{tally:?}");
+}
+
+#[test]
+fn each_check_can_fail() {
+    let cases = [
+        (Omitted::TheNodesCheck, "is overbooked"),
+        (Omitted::ReadingBack, "a share has leaked"),
+        (Omitted::Waking, "a pod that fits still waits"),
+    ];
+    for (omitted, flaw) in cases {
+        let found = run(1, true, Some(omitted)).unwrap_err();
+        assert!(found.contains(flaw), "{flaw}: {found}");
+    }
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn many_seeds() {
+    for seed in 0..300 {
+        run(seed, seed % 2 == 0, None).unwrap();
+    }
+}

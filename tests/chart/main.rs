@@ -1,0 +1,5 @@
+//! The chart, with no cluster.
+#![cfg(test)]
+
+mod alerts;
+mod templates;
