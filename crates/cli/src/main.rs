@@ -37,7 +37,7 @@ enum Command {
     Explain(cluster::explain::Arguments),
     /// Check a cluster or a host, before or after an install. It exits with 1 if there is a problem
     Doctor(cluster::doctor::Arguments),
-    /// Keep new pods off one card. Those that it has run on
+    /// Keep new pods off one card. The pods that it has keep running
     Cordon(cluster::cordon::Arguments),
     /// Let one card take pods again
     Uncordon(cluster::cordon::Arguments),
