@@ -103,15 +103,13 @@ fn traces() {
     let pods = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\na,100,100,1,300,A10|T4\nb,100,100,2,1000,\nc,10,10,0,0,\n";
     fuzz(&[&format!("{nodes}#{pods}")], |bytes| {
         let (nodes, pods) = bytes.split_at(bytes.iter().position(|it| *it == b'#').unwrap_or(0));
-        let (Ok(nodes), Ok(pods)) =
-            (trace::nodes(nodes), trace::pods(pods.get(1..).unwrap_or_default()))
-        else {
-            return false;
-        };
-        let trace = Trace { nodes, pods };
-        aliquot_replay::Policy::ALL
-            .into_iter()
-            .for_each(|policy| drop(aliquot_replay::arrivals(&trace, policy, drop)));
+        let Ok(nodes) = trace::nodes(nodes) else { return false };
+        let Ok(pods) = trace::pods(pods.get(1..).unwrap_or_default(), &nodes) else { return false };
+        let trace = Trace::new(nodes, pods);
+        for policy in aliquot_replay::Policy::ALL {
+            let contender = aliquot_replay::Contender { policy, gpus_only: bytes.len() % 2 == 0 };
+            aliquot_replay::arrivals(&trace, contender, drop);
+        }
         true
     });
 }

@@ -143,3 +143,12 @@ fn every_container_is_confined_and_no_role_reaches_further_than_it_must() {
     let dashboard = objects.iter().find_map(|it| it["data"]["aliquot.json"].as_str()).unwrap();
     assert_eq!(serde_json::from_str::<Value>(dashboard).unwrap()["uid"], "aliquot");
 }
+
+#[test]
+fn a_long_backoff_is_only_for_a_kube_scheduler_that_can_cut_it_short() {
+    let backoff = |version, values| {
+        json_after::<u32>(&rendered_for(version, values).unwrap(), "podMaxBackoffSeconds: ")
+    };
+    assert_eq!(["1.32.5", "1.33.4-eks-1", "1.35.0"].map(|it| backoff(it, &[])), [2, 30, 600]);
+    assert_eq!(backoff("1.34.3", &["scheduler.kubeSchedulerImage.tag=v1.32.9"]), 2);
+}

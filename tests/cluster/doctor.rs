@@ -59,6 +59,7 @@ fn each_fault_is_named_before_and_after_an_install() {
     patient.testbed.move_in(&[]).unwrap();
     patient.shows("doctor", &[]);
     patient.testbed.await_clean_diagnosis();
+    with_too_little_cpu(&patient);
     beside_other_programs(&patient);
     on_the_node(&patient);
     in_the_install(&patient);
@@ -90,6 +91,16 @@ fn before_the_install(patient @ Patient { testbed, .. }: &Patient) {
     patient.shows("doctor --host", &[("rival-plugin", "the program stand-in-predecessor")]);
     drop(rival);
     testbed.kubectl(&["delete", "pod", "nvidia-device-plugin"]).unwrap();
+}
+
+fn with_too_little_cpu(patient @ Patient { testbed, .. }: &Patient) {
+    let cores = testbed.kubectl(&["get", "node", "ash", "-o=jsonpath={.status.allocatable.cpu}"]);
+    let over_half = cores.unwrap().parse::<u32>().unwrap() * 510;
+    testbed.run(&simple("hungry", &format!("nvidia.com/gpu=1 cpu={over_half}m")));
+    let cause = "1 idle GPU is stranded, with too little CPU left on ash";
+    patient.shows("doctor", &[("stranded", cause)]);
+    testbed.await_output("top", |it| it.contains(cause));
+    testbed.kubectl(&["delete", "pod", "hungry"]).unwrap();
 }
 
 fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {

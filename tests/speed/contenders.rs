@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::api::{PostParams, Request};
 use kube::{Api, Client, Config};
 use serde_json::{Value, json};
 
 const EXTENDER: &str = "127.0.0.1:8780";
-const METRICS: &str = "127.0.0.1:9395";
 
 /// High enough to hold nobody back.
 const CLIENT_RATE: u32 = 5000;
@@ -123,6 +122,7 @@ impl Programs {
         &self,
         client: &Client,
         contender: Contender,
+        lifts_rate_limit: bool,
     ) -> anyhow::Result<Process> {
         let mut config = json!({"apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration", "profiles": [{"schedulerName": contender.profile()}]});
@@ -139,7 +139,10 @@ impl Programs {
                 "bindVerb": "bind", "nodeCacheCapable": true, "httpTimeout": "30s", "managedResources": managed}]);
         }
         config["leaderElection"] = json!({"leaderElect": false});
-        config["clientConnection"] = json!({"kubeconfig": self.rig.join("kubeconfig"), "qps": CLIENT_RATE, "burst": CLIENT_RATE});
+        if lifts_rate_limit {
+            config["clientConnection"] = json!({"qps": CLIENT_RATE, "burst": CLIENT_RATE});
+        }
+        config["clientConnection"]["kubeconfig"] = json!(self.rig.join("kubeconfig"));
         let file = self.rig.join("kube-scheduler.yaml");
         fs::write(&file, config.to_string())?;
         let mut command = Command::new("kube-scheduler");
@@ -162,27 +165,6 @@ pub struct Caller {
 impl Caller {
     pub fn new(nodes: impl Iterator<Item = String>) -> anyhow::Result<Self> {
         Ok(Self { client: plain_client(EXTENDER)?, nodes: Value::from_iter(nodes).to_string() })
-    }
-
-    /// The mean of Aliquot's own timing of the calls, in milliseconds. It leaves out the transfer.
-    pub async fn own_mean() -> anyhow::Result<f64> {
-        let accounts = Api::<ServiceAccount>::namespaced(Client::try_default().await?, "aliquot");
-        let made = accounts
-            .create_token_request("aliquot-metrics", &PostParams::default(), &Default::default())
-            .await?;
-        let mut config = Config::new(format!("https://{METRICS}").parse()?);
-        (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
-        config.auth_info.token = made.status.map(|it| it.token.into());
-        let request = Request::new("/metrics").list(&Default::default())?;
-        let text = Client::try_from(config)?.request_text(request).await?;
-        let figure = |name| {
-            let rest = text.split_once(&format!("_seconds_{name}{{call=\"filter\"}} "))?.1;
-            rest.lines().next()?.parse::<f64>().ok()
-        };
-        figure("sum")
-            .zip(figure("count"))
-            .map(|(sum, count)| 1e3 * sum / count)
-            .context("no timing")
     }
 
     /// How long the call took, if it gave the pod a node.

@@ -102,11 +102,20 @@ pub async fn add_waiting(
     scheduler: &str,
     count: usize,
 ) -> anyhow::Result<Vec<Pod>> {
-    let waiting = |at| {
-        let mut pod = pod(format!("{scheduler}-{at}"), Shape { cards: 1, ..Shape::nth(at) });
+    let nth = |at| (format!("{scheduler}-{at}"), Shape { cards: 1, ..Shape::nth(at) });
+    add_routed(client, scheduler, (0..count).map(nth)).await
+}
+
+pub async fn add_routed(
+    client: &Client,
+    scheduler: &str,
+    pods: impl Iterator<Item = (String, Shape)>,
+) -> anyhow::Result<Vec<Pod>> {
+    let waiting = |(name, shape)| {
+        let mut pod = pod(name, shape);
         pod["spec"]["schedulerName"] = scheduler.into();
         pod
     };
-    let created = create(client, PODS, (0..count).map(waiting)).await?;
+    let created = create(client, PODS, pods.map(waiting)).await?;
     Ok(created.iter().map(|text| serde_json::from_str(text)).collect::<Result<_, _>>()?)
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask bench scheduler`: the scheduler on a real control plane, beside kube-scheduler
 //! alone and HAMi's scheduler. The nodes are only objects. Give it an idle machine.
 
+mod backlog;
 mod contenders;
 mod fleet;
 mod pace;
@@ -19,6 +20,7 @@ use xtask::shell::Run;
 enum Part {
     Pace,
     Scale,
+    Backlog,
 }
 
 #[derive(Parser)]
@@ -27,6 +29,8 @@ struct Arguments {
     aliquot: PathBuf,
     #[arg(long)]
     hami: Option<PathBuf>,
+    #[arg(long, default_values = ["pace", "scale", "backlog"])]
+    part: Vec<String>,
     /// Runs one part, from inside the network of a control plane that is up.
     #[arg(long)]
     inside: Option<Part>,
@@ -36,9 +40,9 @@ struct Arguments {
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { aliquot, hami, inside, .. } = Arguments::parse();
+    let Arguments { aliquot, hami, part: parts, inside, .. } = Arguments::parse();
     let Some(part) = inside else {
-        for part in ["pace", "scale"] {
+        for part in &parts {
             let cluster = Cluster::control_plane("it is not wanted".into())?;
             // The pods come ready routed, and many of them ready assigned.
             cluster.install(&["webhook.namespaceSelector.matchLabels.no=such".into()])?;
@@ -56,6 +60,7 @@ fn main() -> anyhow::Result<()> {
         let client = kube::Client::try_default().await?;
         match part {
             Part::Pace => pace::run(&client, &programs).await,
+            Part::Backlog => backlog::run(&client, &programs).await,
             Part::Scale => scale::run(&client, &programs).await,
         }
     })

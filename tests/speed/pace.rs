@@ -53,7 +53,7 @@ async fn pace(client: &Client, programs: &Programs, contender: Contender) -> any
     let with_a_node = watcher::Config::default().fields("spec.nodeName!=");
     let mut bindings = pin!(watcher(pods.clone(), with_a_node).applied_objects());
     let running =
-        (programs.extender(contender)?, programs.kube_scheduler(client, contender).await?);
+        (programs.extender(contender)?, programs.kube_scheduler(client, contender, true).await?);
     let busy = || {
         let extender = running.0.as_ref().map_or(Ok(Duration::ZERO), Process::busy)?;
         anyhow::Ok([running.1.busy()?, extender])

@@ -58,11 +58,5 @@ async fn measure(
         contender.profile(),
         process.peak_mib()?,
     );
-    if contender == Contender::Aliquot {
-        println!(
-            "  of which {:.2} ms, at the mean, is spent in its handler",
-            Caller::own_mean().await?
-        );
-    }
     Ok(())
 }

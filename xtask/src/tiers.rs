@@ -16,7 +16,7 @@ pub enum Tier {
     Limiter,
     /// The chart and the image on a real Kubernetes
     Cluster,
-    /// Reboots, adoption, upgrades, PyTorch and more seeds
+    /// Reboots, adoption, upgrades, PyTorch, more seeds and all the workloads
     Long,
 }
 
@@ -38,7 +38,9 @@ impl Tier {
             Self::Quick => (&[], &[]),
             Self::Limiter => (&["--test=limiter"], &[]),
             Self::Cluster => (&["--test=cluster"], &["--test-threads=200"]),
-            Self::Long => (&["--lib", "--test=limiter", "--test=cluster"], &["--ignored"]),
+            Self::Long => {
+                (&["--lib", "--test=suite", "--test=limiter", "--test=cluster"], &["--ignored"])
+            }
         };
         // The release build is the one that goes into the image.
         let test = ["test", "--release", "--workspace", "--locked"];

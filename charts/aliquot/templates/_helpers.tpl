@@ -50,7 +50,7 @@ securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: R
 {{- $set := dict
   "version" 1
   "requests" $requests
-  "placement" (dict "nodePolicy" (.Values.placement.nodePolicy | default nil) "cardPolicy" (.Values.placement.cardPolicy | default nil))
+  "placement" (dict "nodePolicy" (.Values.placement.nodePolicy | default nil) "cardPolicy" (.Values.placement.cardPolicy | default nil) "podsWithoutGpus" (.Values.placement.podsWithoutGpus | default false))
   "profiles" (include "aliquot.profiles" . | fromJsonArray)
   "runtimeClassName" (.Values.nvidia.runtimeClassName | default nil)
   "volcanoAddress" (ternary "0.0.0.0:8781" nil (.Values.volcanoExtender.enabled | default false))

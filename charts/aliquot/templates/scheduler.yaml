@@ -1,5 +1,6 @@
 {{- $name := printf "%s-scheduler" .Release.Name -}}
 {{- $profiles := include "aliquot.profiles" . | fromJsonArray -}}
+{{- $tag := .Values.scheduler.kubeSchedulerImage.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -16,8 +17,10 @@ data:
     leaderElection: {leaderElect: true, resourceNamespace: {{ .Release.Namespace }}, resourceName: {{ $name }}}
     # The extender sees only the nodes that are sampled, and the one with room may be any of them.
     percentageOfNodesToScore: 100
-    # A waiting pod should run within seconds of room appearing.
-    podMaxBackoffSeconds: 2
+    {{- $minor := regexFind "[0-9]+\\.[0-9]+" (toString $tag) | default .Capabilities.KubeVersion.Version }}
+    # From 1.33, pods in backoff are tried whenever no other waits, so a long one only lets new pods go
+    # first. An error is waited out, and only from 1.34 does its backoff start short again.
+    podMaxBackoffSeconds: {{ semverCompare ">=1.34-0" $minor | ternary 600 (semverCompare ">=1.33-0" $minor | ternary 30 2) }}
     profiles:
       {{- range $profiles }}
       - schedulerName: {{ . }}
@@ -103,8 +106,7 @@ spec:
           securityContext: {{ include "aliquot.confined" . }}
           terminationMessagePolicy: FallbackToLogsOnError
         - name: kube-scheduler
-          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
-          image: "{{ .Values.scheduler.kubeSchedulerImage.repository }}:{{ .Values.scheduler.kubeSchedulerImage.tag | default $version }}"
+          image: "{{ .Values.scheduler.kubeSchedulerImage.repository }}:{{ $tag }}"
           command: [kube-scheduler, --config=/etc/aliquot/config.yaml, --authentication-skip-lookup]
           # Through the other container: with that one dead, this one must not keep the lease.
           livenessProbe:

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use aliquot_replay::trace::{self, Flaw, MAX_FILE_BYTES, Trace};
-use aliquot_replay::{Churn, Outcome, Policy, plot};
+use aliquot_replay::{Churn, Contender, Outcome, Policy, plot};
 use anyhow::{Context, anyhow, ensure};
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
@@ -19,17 +19,20 @@ const PROGRESS_STEPS: u64 = 1000;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// With the columns sn, cpu_milli, memory_mib, gpu and model
+    /// With the columns sn, cpu_milli, memory_mib, gpu, model and optionally gpu_memory_mib
     #[arg(long, value_name = "CSV")]
     nodes: PathBuf,
     /// In order of arrival, with the columns name, cpu_milli, memory_mib, num_gpu, gpu_milli and
-    /// optionally gpu_spec
+    /// optionally gpu_spec and gpu_memory_mib
     #[arg(long, value_name = "CSV")]
     pods: PathBuf,
     /// headroom, headroom-gpus-only, binpack, spread, or the baselines fgd and best-fit. Several are compared
     #[arg(long = "policy", value_name = "NAME", value_delimiter = ',', default_value = "headroom")]
     policies: Vec<Policy>,
-    /// Compare the five policies that place every pod
+    /// Leave the pods with no GPU to kube-scheduler, as a default install does
+    #[arg(long)]
+    gpus_only: bool,
+    /// Compare headroom, binpack, spread, fgd and best-fit
     #[arg(long, conflicts_with = "policies")]
     compare: bool,
     /// Write where each pod went, as CSV
@@ -46,7 +49,7 @@ pub struct Arguments {
     seed: u64,
 }
 
-fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T, Flaw>) -> anyhow::Result<T> {
+fn read<T>(path: &Path, parse: impl Fn(&[u8]) -> Result<T, Flaw>) -> anyhow::Result<T> {
     let bytes =
         crate::input::read(path, MAX_FILE_BYTES).with_context(|| path.display().to_string())?;
     parse(&bytes).map_err(|flaw| anyhow!("{}:{flaw}", path.display()))
@@ -58,10 +61,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let conflict = clap::error::ErrorKind::ArgumentConflict;
         clap::Error::raw(conflict, "--placements takes the result of one --policy\n").exit();
     }
-    let trace = Trace {
-        nodes: read(&arguments.nodes, trace::nodes)?,
-        pods: read(&arguments.pods, trace::pods)?,
-    };
+    let nodes = read(&arguments.nodes, trace::nodes)?;
+    let pods = read(&arguments.pods, |bytes| trace::pods(bytes, &nodes))?;
+    let trace = Trace::new(nodes, pods);
     let churn = arguments.churn.map(|load| Churn { load, seed: arguments.seed });
     if let Some(churn) = churn {
         let arrivals = churn.arrivals(&trace).context("--churn needs a pod that asks for a GPU")?;
@@ -70,7 +72,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             "--churn would take {arrivals:.0} arrivals, and the limit is {MAX_ARRIVALS}; lower it, or use fewer nodes"
         );
     }
-    let outcomes: Vec<_> = policies.iter().map(|it| (*it, replay(&trace, *it, churn))).collect();
+    let run = |&policy| {
+        (policy, replay(&trace, Contender { policy, gpus_only: arguments.gpus_only }, churn))
+    };
+    let outcomes: Vec<_> = policies.iter().map(run).collect();
 
     if let Some((path, (_, outcome))) = arguments.placements.as_ref().zip(outcomes.first()) {
         let written = File::create(path)
@@ -100,14 +105,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is from 0 to 1")]
-fn replay(trace: &Trace, policy: Policy, churn: Option<Churn>) -> Outcome {
+fn replay(trace: &Trace, contender: Contender, churn: Option<Churn>) -> Outcome {
     // It draws only on a terminal.
-    let bar = ProgressBar::new(PROGRESS_STEPS).with_prefix(policy.name());
+    let bar = ProgressBar::new(PROGRESS_STEPS).with_prefix(contender.policy.name());
     bar.set_style(bar.style().template("{prefix:9} {wide_bar} {percent}%").unwrap_or(bar.style()));
     let report = |done: f64| bar.set_position((done * PROGRESS_STEPS as f64) as u64);
     let outcome = match churn {
-        Some(churn) => aliquot_replay::churn(trace, policy, churn, report),
-        None => aliquot_replay::arrivals(trace, policy, report),
+        Some(churn) => aliquot_replay::churn(trace, contender, churn, report),
+        None => aliquot_replay::arrivals(trace, contender, report),
     };
     bar.finish_and_clear();
     outcome

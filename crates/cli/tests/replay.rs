@@ -132,3 +132,30 @@ fn left_to_kube_scheduler_a_pod_with_no_gpu_takes_the_emptiest_node_though_it_ha
         node("headroom").contains("web,cedar") && !node("headroom-gpus-only").contains("cedar")
     );
 }
+
+#[test]
+fn with_card_sizes_a_share_has_memory_and_compute_of_its_own() {
+    let nodes = "sn,cpu_milli,memory_mib,gpu,model,gpu_memory_mib\nash,8000,9000,1,A10,24000\n";
+    let header = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_memory_mib\n";
+    let pods = "busy,1,1,1,700,6000\ntoo-busy,1,1,1,400,1\nwhole,1,1,1,1000,\ntoo-large,1,1,1,0,18001\nrest,1,1,1,0,18000\n";
+    let expected = "pod,node,gpus\nbusy,ash,0\ntoo-busy,,\nwhole,,\ntoo-large,,\nrest,ash,0\n";
+    for policy in ["headroom", "binpack", "fgd", "best-fit"] {
+        let run = replay(
+            nodes,
+            &format!("{header}{pods}"),
+            &format!("--policy={policy} --gpus-only --placements=out"),
+        );
+        assert!(
+            run.written == expected && run.table.contains("100.00%"),
+            "{policy}: {}{}",
+            run.table,
+            run.remarks
+        );
+    }
+    let run = replay(NODES, &format!("{header}{pods}"), "");
+    assert!(
+        run.status == 1 && run.remarks.contains("only one file has the column"),
+        "{}",
+        run.remarks
+    );
+}

@@ -94,6 +94,11 @@ impl CardView {
         self.profile.map_or(self.product.clone(), |profile| format!("{} {profile}", self.product))
     }
 
+    /// It has no pod, and is open to one.
+    pub fn is_idle(&self) -> bool {
+        self.pods.is_empty() && !self.free.memory.is_zero()
+    }
+
     pub fn badge(&self) -> Option<String> {
         (self.mode == Mode::Dra).then(|| "DRA".to_owned())
     }

@@ -5,3 +5,4 @@ pub mod explain;
 pub mod live;
 pub mod overview;
 pub mod page;
+pub mod stranded;

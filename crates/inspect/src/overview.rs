@@ -13,11 +13,14 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
+use crate::stranded::{self, Stranded};
+
 /// Its JSON is a contract with users' programs.
 #[derive(Debug, Default, Serialize)]
 pub struct Overview {
     pub nodes: Vec<NodeView>,
     pub waiting: Vec<Waiting>,
+    pub stranded: Vec<Stranded>,
 }
 
 #[derive(Debug, Serialize)]
@@ -30,7 +33,6 @@ pub struct Waiting {
 #[derive(Debug, Default)]
 pub struct Totals {
     pub cards: usize,
-    /// Those with no pod, and open to one.
     pub idle: usize,
     /// Those that are unhealthy or cordoned.
     pub out: usize,
@@ -59,7 +61,7 @@ impl Totals {
         let mut all = Self::default();
         for card in cards {
             all.cards += 1;
-            all.idle += usize::from(card.pods.is_empty() && !card.free.memory.is_zero());
+            all.idle += usize::from(card.is_idle());
             all.out += usize::from(card.fault.is_some() || card.cordoned);
             all.memory = all.memory.saturating_add(card.memory);
             all.booked = all.booked.saturating_add(card.booked.memory);
@@ -101,7 +103,8 @@ impl Overview {
             view
         };
         let ours = snapshot.nodes.iter().filter(|node| node::has_inventory(&node.metadata));
-        let nodes: Vec<_> = ours.map(|node| view(node)).collect();
+        let nodes: Vec<_> = ours.clone().map(|node| view(node)).collect();
+        let stranded = stranded::find(ours.map(|it| &**it).zip(&nodes), &pods);
         let names: HashSet<_> = nodes.iter().map(|node| node.name.as_str()).collect();
         let waiting = |it: &Pod| {
             let refusal =
@@ -122,6 +125,6 @@ impl Overview {
             Some(Waiting { namespace, name, reason })
         };
         let waiting = snapshot.pods.iter().filter_map(|it| waiting(it)).collect();
-        Self { nodes, waiting }
+        Self { nodes, waiting, stranded }
     }
 }

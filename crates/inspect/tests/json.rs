@@ -4,6 +4,7 @@ use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::doctor::notes::Located;
 use aliquot_inspect::doctor::{Diagnosis, Shares};
 use aliquot_inspect::overview::{Overview, Waiting};
+use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Check, Compute, DeviceId, Enforcer, Index, Mib, Mode, Use, Vendor};
 use aliquot_plan::output::CardPlan;
 use aliquot_plan::{Explanation, Refusal, Remedy};
@@ -52,7 +53,9 @@ fn top_has_the_documented_fields() {
     let nodes = vec![NodeView { name: "ash".into(), closed: None, cards: vec![card] }];
     let waiting =
         vec![Waiting { namespace: "ml".into(), name: "trainer".into(), reason: SENTENCE.into() }];
-    assert_eq!(Some(json!(Overview { nodes, waiting })), documented("top"));
+    let stranded =
+        vec![Stranded { node: "ash".into(), cards: 2, lacks: "cpu", by_pods_without_gpus: true }];
+    assert_eq!(Some(json!(Overview { nodes, waiting, stranded })), documented("top"));
 }
 
 #[test]

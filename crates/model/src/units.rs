@@ -24,6 +24,7 @@ impl Mib {
     }
 
     /// Rounded down, but never to 0, which a limiter would read as "no limit".
+    #[inline]
     pub fn percent(self, percent: u8) -> Self {
         Self((self.0.saturating_mul(percent.into()) / 100).max(1))
     }
@@ -115,6 +116,7 @@ impl Host {
         Self { millicores, memory: self.memory.saturating_sub(other.memory) }
     }
 
+    #[inline]
     pub fn checked_sub(self, other: Self) -> Option<Self> {
         let fits = other.millicores <= self.millicores && other.memory <= self.memory;
         fits.then(|| self.saturating_sub(other))

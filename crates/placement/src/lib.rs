@@ -5,6 +5,7 @@
 
 mod explain;
 mod headroom;
+pub mod kube_scheduler;
 mod placer;
 pub mod preemption;
 mod quota;

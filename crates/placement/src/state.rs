@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use aliquot_model::{
-    Holder, Host, Inventory, NodeAccount, Quota, QuotaScope, RecordError, Request, Uid,
+    Holder, Host, Inventory, NodeAccount, Policy, Quota, QuotaScope, RecordError, Request, Uid,
 };
 use internment::ArcIntern;
 
@@ -41,6 +41,11 @@ impl PartialEq for ClusterState {
 }
 
 impl ClusterState {
+    /// `policy` is the cluster's.
+    pub fn new(policy: Policy) -> Self {
+        Self { outlook: Outlook::new(policy), ..Self::default() }
+    }
+
     /// The account of a node that has cards or GPU pods.
     pub fn node(&self, name: &str) -> Option<&NodeAccount> {
         self.nodes.get(name)

@@ -90,6 +90,24 @@ pub enum Cause {
 }
 
 impl Unfit {
+    /// For a node that other pods have left too full: the higher, the nearer the pod is to fitting.
+    pub fn nearness(&self) -> Option<(usize, u8, u64)> {
+        match self {
+            Self::Together => Some((usize::MAX, 0, 0)),
+            Self::NoRoom { fitting, nearest, .. } => match nearest {
+                CardUnfit::Memory { free, .. } | CardUnfit::Foreign { free, .. } => {
+                    Some((*fitting, 0, free.0))
+                }
+                CardUnfit::Compute { free } => Some((*fitting, 1, free.0.into())),
+                CardUnfit::InUse | CardUnfit::Kept | CardUnfit::Slots { .. } => {
+                    Some((*fitting, 2, 0))
+                }
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
     /// `None` for a node with no such cards, which most clusters have for every pod.
     pub fn cause(&self) -> Option<Cause> {
         Some(match self {

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
 
 use crate::limits::{MAX_CARDS, MAX_NODES};
-use crate::node_filters::{PlannedNode, amount};
+use crate::node_filters::{PlannedNode, amount, host_of};
 use crate::yaml::Flaw;
 
 #[derive(Deserialize)]
@@ -105,6 +105,8 @@ impl NodeEntry {
             name,
             labels,
             taints,
+            allocatable: host_of(&free),
+            scored: Default::default(),
             free,
             inventory: Ok(inventory),
             report,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::{node, pod_spec};
 use aliquot_model::request::selector;
-use aliquot_model::{Blocked, Inventory, NodeReport, RecordError};
+use aliquot_model::{Blocked, Host, Inventory, Mib, NodeReport, RecordError};
 use k8s_openapi::api::core::v1::{
     Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
     Toleration,
@@ -19,11 +19,20 @@ const SOFT_TAINT: &str = "PreferNoSchedule";
 /// In thousandths, by resource name.
 type Amounts = BTreeMap<String, u128>;
 
+/// What a node does not list is without limit.
+pub fn host_of(amounts: &Amounts) -> Host {
+    aliquot_cluster::object::host(|resource| amounts.get(resource).copied().unwrap_or(u128::MAX))
+        .bounded()
+}
+
 pub struct PlannedNode {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub free: Amounts,
+    pub allocatable: Host,
+    /// What its pods request, as kube-scheduler's scores count it.
+    pub scored: Host,
     pub inventory: Result<Inventory, RecordError>,
     pub report: NodeReport,
     /// Only a live cluster shows whether a node's agent runs.
@@ -123,6 +132,8 @@ impl PlannedNode {
             name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
             labels: node.metadata.labels.unwrap_or_default(),
             taints,
+            allocatable: host_of(&free),
+            scored: Host::default(),
             free,
             blocked: None,
         })
@@ -141,10 +152,8 @@ impl PlannedNode {
         taints.map(|taint| taint.key.as_str())
     }
 
-    pub fn free_host(&self) -> aliquot_model::Host {
-        aliquot_cluster::object::host(|resource| {
-            self.free.get(resource).copied().unwrap_or(u128::MAX)
-        })
+    pub fn free_host(&self) -> Host {
+        host_of(&self.free)
     }
 
     pub fn is_selected(&self, needs: &Needs) -> bool {
@@ -182,6 +191,12 @@ impl PlannedNode {
     }
 
     pub fn take(&mut self, needs: &Needs) {
+        // A pod that requests nothing counts as 100m and 200 MiB, and so such pods are spread too.
+        let amount = |resource: &str| needs.amounts.get(resource).copied().unwrap_or(0);
+        let Host { millicores, memory } = aliquot_cluster::object::host(amount);
+        let or = |amount: u64, default: u64| if amount == 0 { default } else { amount };
+        let scored = Host { millicores: or(millicores, 100), memory: Mib(or(memory.0, 200)) };
+        self.scored = self.scored.saturating_add(scored);
         for (name, size) in &needs.amounts {
             if let Some(free) = self.free.get_mut(name) {
                 *free = free.saturating_sub(*size);

@@ -10,7 +10,7 @@ use crate::input::Input;
 use crate::node_filters::{FailedFilter, PlannedNode};
 use crate::output::{CardPlan, Plan, PodPlan, Refusal};
 use crate::pod_affinity::{AffinityCheck, PlacedPods};
-use crate::preferences::favourites;
+use crate::preferences::{favourites, spread};
 use crate::workload::{Copies, Phase, Workload};
 
 /// A reason tells of this many kinds of node, the commonest first.
@@ -31,8 +31,6 @@ pub struct Planner<'a> {
     policy: Policy,
     arrivals: i64,
     placed_pods: PlacedPods<'a>,
-    /// Pods with no GPU go round these, as kube-scheduler spreads them.
-    turns: VecDeque<String>,
     /// Room only shrinks, so a pod like one that was refused is refused too.
     refused: VecDeque<(&'a Workload, String)>,
 }
@@ -115,7 +113,7 @@ impl<'a> Planner<'a> {
         let mut cluster = ClusterState::default();
         for host in nodes.values() {
             cluster.set_inventory(&host.name, host.inventory.clone());
-            cluster.set_allocatable(&host.name, Some(host.free_host()));
+            cluster.set_allocatable(&host.name, Some(host.allocatable));
         }
         for ((namespace, name), quota) in quotas {
             cluster.set_quota(&namespace, &name, quota);
@@ -134,9 +132,8 @@ impl<'a> Planner<'a> {
         policy: Policy,
         workloads: &'a [Workload],
     ) -> Self {
-        let (turns, (arrivals, placed_pods, refused)) =
-            (nodes.keys().cloned().collect(), Default::default());
-        let mut planner = Self { nodes, cluster, policy, arrivals, placed_pods, turns, refused };
+        let (arrivals, placed_pods, refused) = Default::default();
+        let mut planner = Self { nodes, cluster, policy, arrivals, placed_pods, refused };
         for (at, workload) in workloads.iter().enumerate() {
             if let (Phase::Running { holder, .. }, Some(node)) =
                 (&workload.phase, &workload.node_name)
@@ -264,9 +261,8 @@ impl<'a> Planner<'a> {
                 return allowed(node).then(|| (node.to_owned(), Assignment::default()));
             }
             None if request.is_empty() => {
-                let turn = self.turns.iter().position(|name| allowed(name))?;
-                self.turns.rotate_left(turn + 1);
-                return Some((self.turns.back()?.clone(), Assignment::default()));
+                let node = spread(self.nodes.values(), request.host, allowed)?;
+                return Some((node.to_owned(), Assignment::default()));
             }
             Some(node) => self
                 .cluster

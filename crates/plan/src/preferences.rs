@@ -1,8 +1,10 @@
-//! Stands in for kube-scheduler's scores of a pod's soft preferences, with its own weights.
+//! Stands in for kube-scheduler's scores, with its own weights.
 
 use std::collections::HashSet;
 
 use aliquot_cluster::pod_spec;
+use aliquot_model::Host;
+use aliquot_placement::kube_scheduler;
 
 use crate::node_filters::{Needs, PlannedNode};
 use crate::pod_affinity::{AffinityCheck, Demand, DomainCounts};
@@ -43,6 +45,23 @@ pub fn favourites<'a>(
         .filter(|at| Some(total(*at)) == best)
         .map(|at| nodes[at].name.as_str())
         .collect()
+}
+
+/// The node for a pod with no GPU. Ties go to the first.
+pub fn spread<'a>(
+    nodes: impl Iterator<Item = &'a PlannedNode>,
+    requests: Host,
+    allowed: impl Fn(&str) -> bool,
+) -> Option<&'a str> {
+    let mut best = None;
+    for node in nodes {
+        let left = node.allocatable.saturating_sub(node.scored).saturating_sub(requests);
+        let score = kube_scheduler::score(node.allocatable, left);
+        if best.is_none_or(|(most, _)| score > most) && allowed(&node.name) {
+            best = Some((score, node.name.as_str()));
+        }
+    }
+    best.map(|(_, name)| name)
 }
 
 /// From `floor` to the highest, as 0 to 100.

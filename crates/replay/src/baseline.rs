@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use crate::trace::{Node, Pod, Trace, WHOLE};
-use crate::{Chooser, Free, Seating};
+use crate::chooser::{Chooser, Free, Seating};
+use crate::trace::{Node, Pod, Trace};
 
 /// FGD's typical pods are the commonest shapes that make up this much of the trace.
 const TYPICAL_PERCENT: usize = 95;
@@ -15,12 +15,11 @@ const MAX_KEPT_SCORES: usize = 5_000_000;
 type Scored = Option<(i64, Vec<usize>)>;
 
 enum Rule<'a> {
-    Fgd { typical: Vec<(&'a Pod, f64)> },
+    Fgd { typical: Vec<(&'a Pod, f64)>, card: f64 },
     BestFit { most_millicores: f64, most_gpu: f64 },
 }
 
 pub struct Baseline<'a> {
-    nodes: &'a [Node],
     rule: Rule<'a>,
     /// Ties go to the first of these.
     order: Vec<usize>,
@@ -32,14 +31,20 @@ impl<'a> Baseline<'a> {
     fn new(nodes: &'a [Node], rule: Rule<'a>) -> Self {
         let mut order: Vec<_> = (0..nodes.len()).collect();
         fastrand::Rng::with_seed(0).shuffle(&mut order);
-        Self { nodes, rule, order, scores: HashMap::new() }
+        Self { rule, order, scores: HashMap::new() }
     }
 
-    pub fn fgd(Trace { nodes, pods }: &'a Trace) -> Self {
+    pub fn fgd(trace @ Trace { nodes, pods, .. }: &'a Trace) -> Self {
         let mut shapes = BTreeMap::new();
         for pod in pods {
             shapes
-                .entry((pod.millicores, pod.cards, pod.share, &pod.models))
+                .entry((
+                    pod.millicores,
+                    pod.cards,
+                    pod.card_memory.unwrap_or(u32::MAX),
+                    pod.compute,
+                    &pod.models,
+                ))
                 .or_insert((pod, 0))
                 .1 += 1;
         }
@@ -52,25 +57,25 @@ impl<'a> Baseline<'a> {
             is_needed
         });
         let typical = shapes.into_iter().map(|(pod, count)| (pod, count as f64 / covered as f64));
-        Self::new(nodes, Rule::Fgd { typical: typical.collect() })
+        Self::new(nodes, Rule::Fgd { typical: typical.collect(), card: trace.mean_card() })
     }
 
     pub fn best_fit(Trace { nodes, .. }: &'a Trace) -> Self {
         let most = |of: fn(&Node) -> u64| nodes.iter().map(of).max().unwrap_or(0).max(1) as f64;
-        let (most_millicores, most_gpu) =
-            (most(|it| it.millicores), most(|it| (it.cards * WHOLE).into()));
+        let (most_millicores, most_gpu) = (
+            most(|it| it.millicores),
+            most(|it| u64::from(it.cards) * u64::from(it.idle_card().memory)),
+        );
         Self::new(nodes, Rule::BestFit { most_millicores, most_gpu })
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "the published scores are cut")]
-    fn score(&self, node: &Node, free: &Free, pod: &Pod) -> Scored {
-        let has_room =
-            free.cards.iter().filter(|it| **it >= pod.share).count() >= pod.cards as usize;
-        if !has_room || !free.has_host_for(pod) || !pod.accepts(node) {
+    fn score(&self, free: &Free, pod: &Pod) -> Scored {
+        let mut roomy: Vec<_> =
+            (0..free.cards.len()).filter(|at| free.has_room(free.cards[*at], pod)).collect();
+        if roomy.len() < pod.cards as usize || !free.has_host_for(pod) || !pod.accepts(free.node) {
             return None;
         }
-        let mut roomy: Vec<_> =
-            (0..free.cards.len()).filter(|at| free.cards[*at] >= pod.share).collect();
         roomy.sort_by_key(|at| free.cards[*at]);
         let after = |cards: &[usize]| {
             let mut after = free.clone();
@@ -82,14 +87,14 @@ impl<'a> Baseline<'a> {
                 roomy.truncate(pod.cards as usize);
                 let Free { millicores, cards, .. } = after(&roomy);
                 let left = millicores as f64 / most_millicores
-                    + f64::from(cards.iter().sum::<u32>()) / most_gpu;
+                    + cards.iter().map(|it| f64::from(it.memory)).sum::<f64>() / most_gpu;
                 Some(((100.0 - 50.0 * left) as i64, roomy))
             }
-            Rule::Fgd { typical } => {
-                let before = fragmentation(node, free, typical);
+            Rule::Fgd { typical, card } => {
+                let before = fragmentation(free, typical);
                 let score = |cards: Vec<usize>| {
-                    let growth = fragmentation(node, &after(&cards), typical) - before;
-                    ((100.0 / (1.0 + (growth / f64::from(WHOLE)).exp())) as i64, cards)
+                    let growth = fragmentation(&after(&cards), typical) - before;
+                    ((100.0 / (1.0 + (growth / card).exp())) as i64, cards)
                 };
                 if pod.cards != 1 {
                     return Some(score(roomy[..pod.cards as usize].to_vec()));
@@ -102,17 +107,18 @@ impl<'a> Baseline<'a> {
 }
 
 /// The free GPU that the next pod is expected to be unable to use. Memory is ignored.
-fn fragmentation(node: &Node, free: &Free, typical: &[(&Pod, f64)]) -> f64 {
-    let all: u32 = free.cards.iter().sum();
+fn fragmentation(free: &Free, typical: &[(&Pod, f64)]) -> f64 {
+    let all: f64 = free.cards.iter().map(|it| f64::from(it.memory)).sum();
     let unusable = |pod: &Pod| {
-        let roomy = free.cards.iter().filter(|card| **card >= pod.share);
-        let (count, usable) = roomy.fold((0, 0), |(count, sum), card| (count + 1, sum + card));
+        let roomy = free.cards.iter().filter(|card| free.has_room(**card, pod));
+        let (count, usable) =
+            roomy.fold((0, 0.0), |(count, sum), card| (count + 1, sum + f64::from(card.memory)));
         let fits = (1..=count).contains(&pod.cards)
             && pod.millicores <= free.millicores
-            && pod.accepts(node);
+            && pod.accepts(free.node);
         if fits { all - usable } else { all }
     };
-    typical.iter().map(|(pod, odds)| odds * f64::from(unusable(pod))).sum()
+    typical.iter().map(|(pod, odds)| odds * unusable(pod)).sum()
 }
 
 impl Chooser for Baseline<'_> {
@@ -123,17 +129,14 @@ impl Chooser for Baseline<'_> {
         let shape = Pod { name: String::new(), ..pod.clone() };
         let mut scores =
             self.scores.remove(&shape).unwrap_or_else(|| vec![(u64::MAX, None); free.len()]);
-        for ((kept, node), free) in scores.iter_mut().zip(self.nodes).zip(free) {
+        for (kept, free) in scores.iter_mut().zip(free) {
             if kept.0 != free.version {
-                *kept = (free.version, self.score(node, free, pod).map(|(score, _)| score));
+                *kept = (free.version, self.score(free, pod).map(|(score, _)| score));
             }
         }
         let best = self.order.iter().rev().copied().max_by_key(|at| scores[*at].1);
         self.scores.insert(shape, scores);
-        let (node, (_, cards)) =
-            best.and_then(|at| Some((at, self.score(&self.nodes[at], &free[at], pod)?)))?;
+        let (node, (_, cards)) = best.and_then(|at| Some((at, self.score(&free[at], pod)?)))?;
         Some(Seating { node, cards })
     }
-
-    fn depart(&mut self, _: usize) {}
 }

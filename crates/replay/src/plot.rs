@@ -1,7 +1,7 @@
 //! Allocation curves as SVG. It holds numbers and our own words, and nothing from a user's file.
 
-use crate::Policy;
-use crate::run::Outcome;
+use crate::cluster::Outcome;
+use crate::policy::Policy;
 
 /// The area inside the axes: left, top, width and height.
 const AREA: [f64; 4] = [60.0, 20.0, 560.0, 300.0];

@@ -2,27 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::{Duration, Instant};
 
-use aliquot_model::Packing;
-
-use crate::baseline::Baseline;
-use crate::own::Own;
+use crate::cluster::{Cluster, Outcome};
+use crate::policy::Contender;
 use crate::trace::{Pod, Trace};
-use crate::{Chooser, Free, Policy, Seating};
 
 /// In mean lifetimes of a pod.
 const WARM_UP: f64 = 4.0;
 const MEASURED: f64 = 3.0;
-
-pub struct Outcome {
-    /// For each arrival.
-    pub seatings: Vec<Option<Seating>>,
-    /// After each arrival: how far the run has come, and the percent of the GPUs that is allocated.
-    pub curve: Vec<(f64, f64)>,
-    /// The time spent in choosing.
-    pub elapsed: Duration,
-}
 
 impl Outcome {
     /// The mean allocation over the points that `is_meant`, if there are any.
@@ -43,67 +30,14 @@ impl Outcome {
     }
 }
 
-struct Cluster<'a> {
-    chooser: Box<dyn Chooser + 'a>,
-    free: Vec<Free>,
-    capacity: f64,
-    allocated: u64,
-    outcome: Outcome,
-}
-
-impl<'a> Cluster<'a> {
-    fn new(trace: &'a Trace, policy: Policy) -> Self {
-        let own = |packing| {
-            Box::new(Own::new(
-                trace,
-                aliquot_model::Policy { node: packing, card: packing, ..Default::default() },
-            ))
-        };
-        let chooser: Box<dyn Chooser> = match policy {
-            Policy::Headroom => own(None),
-            Policy::HeadroomGpusOnly => {
-                Box::new(Own::new(trace, Default::default()).for_gpus_only())
-            }
-            Policy::Binpack => own(Some(Packing::Binpack)),
-            Policy::Spread => own(Some(Packing::Spread)),
-            Policy::Fgd => Box::new(Baseline::fgd(trace)),
-            Policy::BestFit => Box::new(Baseline::best_fit(trace)),
-        };
-        let outcome = Outcome { seatings: Vec::new(), curve: Vec::new(), elapsed: Duration::ZERO };
-        let free = trace.nodes.iter().map(Free::of).collect();
-        Self { chooser, free, capacity: trace.capacity() as f64, allocated: 0, outcome }
-    }
-
-    /// Returns its number, if it was placed.
-    fn arrive(&mut self, pod: &Pod, progress: f64) -> Option<usize> {
-        let (arrival, began) = (self.outcome.seatings.len(), Instant::now());
-        let seating = self.chooser.choose(arrival, pod, &self.free);
-        self.outcome.elapsed += began.elapsed();
-        if let Some(Seating { node, cards }) = &seating {
-            self.free[*node].take(pod, cards);
-            self.allocated += pod.demand();
-        }
-        self.outcome.curve.push((progress, 100.0 * self.allocated as f64 / self.capacity));
-        self.outcome.seatings.push(seating);
-        self.outcome.seatings[arrival].as_ref().map(|_| arrival)
-    }
-
-    fn depart(&mut self, arrival: usize, pod: &Pod) {
-        if let Some(Seating { node, cards }) = &self.outcome.seatings[arrival] {
-            self.free[*node].give_back(pod, cards);
-            self.allocated -= pod.demand();
-            self.chooser.depart(arrival);
-        }
-    }
-}
-
 /// The pods arrive in their order, and none leaves or is tried again. The curve is over the demand
 /// so far, in percent of the GPUs. `report` is told which part is done.
-pub fn arrivals(trace: &Trace, policy: Policy, mut report: impl FnMut(f64)) -> Outcome {
-    let (mut cluster, mut arrived) = (Cluster::new(trace, policy), 0);
+pub fn arrivals(trace: &Trace, contender: Contender, mut report: impl FnMut(f64)) -> Outcome {
+    let (mut cluster, mut arrived) = (Cluster::new(trace, contender), 0);
+    let capacity = trace.capacity() as f64;
     for (at, pod) in trace.pods.iter().enumerate() {
-        arrived += pod.demand();
-        cluster.arrive(pod, 100.0 * arrived as f64 / cluster.capacity);
+        arrived += trace.demand(pod);
+        cluster.arrive(pod, 100.0 * arrived as f64 / capacity);
         report(at as f64 / trace.pods.len() as f64);
     }
     cluster.outcome
@@ -119,7 +53,7 @@ pub struct Churn {
 impl Churn {
     /// `None` if no pod asks for a GPU.
     pub fn arrivals(self, trace: &Trace) -> Option<f64> {
-        let demand: u64 = trace.pods.iter().map(Pod::demand).sum();
+        let demand: u64 = trace.pods.iter().map(|pod| trace.demand(pod)).sum();
         let offered = trace.capacity() as f64 * f64::from(self.load) / 100.0;
         (demand > 0)
             .then(|| (WARM_UP + MEASURED) * offered * trace.pods.len() as f64 / demand as f64)
@@ -128,9 +62,14 @@ impl Churn {
 
 /// Pods are drawn at random, live for exponential times, and are dropped if refused. The curve is
 /// over time, in mean lifetimes.
-pub fn churn(trace: &Trace, policy: Policy, churn: Churn, mut report: impl FnMut(f64)) -> Outcome {
+pub fn churn(
+    trace: &Trace,
+    contender: Contender,
+    churn: Churn,
+    mut report: impl FnMut(f64),
+) -> Outcome {
     let (mut cluster, mut random) =
-        (Cluster::new(trace, policy), fastrand::Rng::with_seed(churn.seed));
+        (Cluster::new(trace, contender), fastrand::Rng::with_seed(churn.seed));
     let (end, mut now) = (WARM_UP + MEASURED, 0.0);
     let Some(interval) = churn.arrivals(trace).map(|count| end / count) else {
         return cluster.outcome;

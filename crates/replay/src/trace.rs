@@ -14,13 +14,32 @@ const MAX_PODS: usize = 1_000_000;
 /// Of millicores or MiB. It keeps every sum far from overflow.
 const MAX_AMOUNT: u64 = 1 << 40;
 
+/// With this column in both files, shares have two sides, and `gpu_milli` is their compute.
+const CARD_MEMORY: &str = "gpu_memory_mib";
+const MAX_CARD_MEMORY: u64 = 1 << 24;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
     pub millicores: u64,
     pub memory_mib: u64,
     pub cards: u32,
+    /// In MiB. Without it a card has `WHOLE`, and shares are thousandths.
+    pub card_memory: Option<u32>,
     pub model: String,
+}
+
+impl Node {
+    pub fn idle_card(&self) -> Amount {
+        Amount { memory: self.card_memory.unwrap_or(WHOLE), compute: WHOLE }
+    }
+}
+
+/// Of one card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Amount {
+    pub memory: u32,
+    pub compute: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,31 +48,53 @@ pub struct Pod {
     pub millicores: u64,
     pub memory_mib: u64,
     pub cards: u32,
-    /// Of each card.
-    pub share: u32,
+    /// Of each card, in the nodes' unit. `None` for all of it.
+    pub card_memory: Option<u32>,
+    /// The thousandths of each card's compute that it reserves.
+    pub compute: u32,
     /// Empty for any.
     pub models: Vec<String>,
 }
 
 impl Pod {
-    pub fn demand(&self) -> u64 {
-        u64::from(self.cards) * u64::from(self.share)
-    }
-
     pub fn accepts(&self, node: &Node) -> bool {
         self.models.is_empty() || self.models.contains(&node.model)
+    }
+
+    pub fn amount_on(&self, node: &Node) -> Amount {
+        Amount {
+            memory: self.card_memory.unwrap_or(node.idle_card().memory),
+            compute: self.compute,
+        }
     }
 }
 
 pub struct Trace {
     pub nodes: Vec<Node>,
     pub pods: Vec<Pod>,
+    mean_card: u64,
 }
 
 impl Trace {
-    /// In thousandths of a card.
+    pub fn new(nodes: Vec<Node>, pods: Vec<Pod>) -> Self {
+        let mut trace = Self { nodes, pods, mean_card: 1 };
+        let cards = trace.nodes.iter().map(|node| u64::from(node.cards)).sum::<u64>();
+        trace.mean_card = (trace.capacity() / cards.max(1)).max(1);
+        trace
+    }
+
+    /// GPU is counted in memory.
     pub fn capacity(&self) -> u64 {
-        self.nodes.iter().map(|node| u64::from(node.cards * WHOLE)).sum()
+        self.nodes.iter().map(|it| u64::from(it.cards) * u64::from(it.idle_card().memory)).sum()
+    }
+
+    /// A whole card counts as the fleet's mean, so that no policy gains by giving it a large one.
+    pub fn demand(&self, pod: &Pod) -> u64 {
+        u64::from(pod.cards) * pod.card_memory.map_or(self.mean_card, u64::from)
+    }
+
+    pub fn mean_card(&self) -> f64 {
+        self.mean_card as f64
     }
 }
 
@@ -70,9 +111,21 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
+    fn position(&self, column: &str) -> Option<usize> {
+        self.header.iter().position(|name| name.eq_ignore_ascii_case(column))
+    }
+
     fn text(&self, column: &str) -> &str {
-        let at = self.header.iter().position(|name| name.eq_ignore_ascii_case(column));
-        at.and_then(|at| self.record.get(at)).unwrap_or_default()
+        self.position(column).and_then(|at| self.record.get(at)).unwrap_or_default()
+    }
+
+    /// `None` if the file has no such column. An empty field is 0.
+    fn card_memory(&self) -> Result<Option<u32>, String> {
+        let read = |_| match self.text(CARD_MEMORY) {
+            "" => Ok(0),
+            _ => self.number(CARD_MEMORY, MAX_CARD_MEMORY),
+        };
+        self.position(CARD_MEMORY).map(read).transpose()
     }
 
     fn number<T: TryFrom<u64>>(&self, column: &str, most: u64) -> Result<T, String> {
@@ -142,13 +195,18 @@ fn rows<T>(
 pub fn nodes(bytes: &[u8]) -> Result<Vec<Node>, Flaw> {
     let nodes =
         rows(bytes, &["sn", "cpu_milli", "memory_mib", "gpu", "model"], MAX_NODES, |row| {
-            Ok(Node {
+            let node = Node {
                 name: row.text("sn").to_owned(),
                 millicores: row.number("cpu_milli", MAX_AMOUNT)?,
                 memory_mib: row.number("memory_mib", MAX_AMOUNT)?,
                 cards: row.number("gpu", Inventory::MAX_DEVICES as u64)?,
+                card_memory: row.card_memory()?,
                 model: row.text("model").to_owned(),
-            })
+            };
+            if node.cards > 0 && node.card_memory == Some(0) {
+                return Err(format!("{CARD_MEMORY} is 0 or empty; write the size of each GPU"));
+            }
+            Ok(node)
         })?;
     if nodes.iter().all(|node| node.cards == 0) {
         return Err(Flaw { line: 1, cause: "no node has a GPU; add a row with one".to_owned() });
@@ -156,18 +214,32 @@ pub fn nodes(bytes: &[u8]) -> Result<Vec<Node>, Flaw> {
     Ok(nodes)
 }
 
-pub fn pods(bytes: &[u8]) -> Result<Vec<Pod>, Flaw> {
+pub fn pods(bytes: &[u8], nodes: &[Node]) -> Result<Vec<Pod>, Flaw> {
+    let has_sizes = nodes.iter().any(|node| node.card_memory.is_some());
     rows(bytes, &["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"], MAX_PODS, |row| {
         let models = row.text("gpu_spec").split('|').map(str::trim).filter(|it| !it.is_empty());
+        let (share, memory) = (row.number("gpu_milli", WHOLE.into())?, row.card_memory()?);
+        let (card_memory, compute) = match memory {
+            _ if memory.is_some() != has_sizes => {
+                return Err(format!(
+                    "only one file has the column {CARD_MEMORY}; give it to both, or to neither"
+                ));
+            }
+            Some(0) => (None, WHOLE),
+            Some(memory) => (Some(memory), share),
+            None if share == WHOLE => (None, WHOLE),
+            None => (Some(share), 0),
+        };
         let pod = Pod {
             name: row.text("name").to_owned(),
             millicores: row.number("cpu_milli", MAX_AMOUNT)?,
             memory_mib: row.number("memory_mib", MAX_AMOUNT)?,
             cards: row.number("num_gpu", Inventory::MAX_DEVICES as u64)?,
-            share: row.number("gpu_milli", WHOLE.into())?,
+            card_memory,
+            compute,
             models: models.map(String::from).collect(),
         };
-        if pod.cards > 0 && pod.share == 0 {
+        if pod.cards > 0 && pod.card_memory == Some(0) {
             return Err(format!(
                 "gpu_milli is 0 for a pod with GPUs; write its share of each, up to {WHOLE}"
             ));

@@ -34,7 +34,7 @@ pub struct StateLock {
 
 impl StateLock {
     pub fn new(policy: Policy) -> Self {
-        Self { policy, ..Self::default() }
+        Self { policy, state: SchedulerState::new(policy).into(), ..Self::default() }
     }
 
     /// A panic may have left the state half changed, so it is not used again. The process goes

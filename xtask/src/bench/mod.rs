@@ -34,6 +34,9 @@ pub enum Bench {
         /// HAMi's scheduler binary
         #[arg(long, value_name = "FILE")]
         hami: Option<PathBuf>,
+        /// Run only this part
+        #[arg(long, value_parser = ["pace", "scale", "backlog"])]
+        part: Option<String>,
     },
 }
 
@@ -43,10 +46,10 @@ impl Bench {
             Self::Labels { gfd, machine } => labels::run(binary, &gfd, machine.as_deref()),
             Self::Packing { traces } => packing::run(binary, &traces),
             Self::Speed => speed::run(binary),
-            Self::Scheduler { hami } => {
+            Self::Scheduler { hami, part } => {
                 let mut cargo = crate::cargo();
                 cargo.args(["bench", "--workspace", "--bench=scheduler", "--", "--aliquot"]);
-                cargo.arg(binary);
+                cargo.arg(binary).args(part.map(|it| format!("--part={it}")));
                 if let Some(hami) = hami {
                     cargo.arg("--hami").arg(hami.canonicalize().context("--hami")?);
                 }

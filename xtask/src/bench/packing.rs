@@ -42,18 +42,17 @@ pub fn run(binary: &Path, traces: &Path) -> anyhow::Result<()> {
     let (arrivals, placements) =
         (work.path().join("arrivals.csv"), work.path().join("placements.csv"));
     println!("| | {} |", TRACES.join(" | "));
-    for policy in ["headroom", "headroom-gpus-only", "fgd", "best-fit", "binpack", "spread"] {
+    let by_default = ["headroom --gpus-only", "fgd --gpus-only", "binpack --gpus-only"];
+    for policy in by_default.into_iter().chain(["headroom", "fgd", "best-fit", "binpack", "spread"])
+    {
         row(policy, |trace, seed| {
             fs::write(
                 &arrivals,
                 judge("arrivals", &list(trace)).arg(format!("--seed={seed}")).read()?,
             )?;
-            replay(
-                binary,
-                &nodes,
-                &arrivals,
-                &["--policy", policy, "--placements", &placements.to_string_lossy()],
-            )?;
+            let out = placements.to_string_lossy();
+            let flags = ["--placements", &out, "--policy"].into_iter().chain(policy.split(' '));
+            replay(binary, &nodes, &arrivals, &flags.collect::<Vec<_>>())?;
             let verdict = judge("score", &arrivals).arg(&placements).read()?;
             let figure =
                 |key| verdict.split_whitespace().find_map(|it| it.strip_prefix(key)?.parse().ok());

@@ -8,6 +8,7 @@ use aliquot_cluster::object::abridged;
 use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::live::client::selected;
 use aliquot_inspect::overview::{Overview, Totals};
+use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Mib, Use, Vendor};
 use clap::{Args, ValueEnum};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -95,8 +96,10 @@ fn narrow(
     };
     if arguments.subject != Subject::Pods {
         overview.nodes.retain(|node| is_picked("", &node.name));
+        overview.stranded.retain(|it| is_picked("", &it.node));
         return;
     }
+    overview.stranded.clear();
     let is_kept = |namespace: &str, name: &str| {
         (arguments.all_namespaces || namespace == own_namespace) && is_picked(namespace, name)
     };
@@ -111,7 +114,7 @@ fn narrow(
 }
 
 fn print(
-    Overview { nodes, waiting }: &Overview,
+    Overview { nodes, waiting, stranded }: &Overview,
     subject: Subject,
     format: Format,
 ) -> io::Result<()> {
@@ -178,7 +181,8 @@ fn print(
             abridged(&Vec::from_iter(pods), format.most(3))
         )
     });
-    let notes: Vec<_> = closed.chain(causes).chain(waits).collect();
+    let stranded = Stranded::problem(stranded, format.most(3)).map(|it| format!("{it}."));
+    let notes: Vec<_> = closed.chain(causes).chain(stranded).chain(waits).collect();
     output::lines(notes.first().map(|_| String::new()).into_iter().chain(notes))
 }
 

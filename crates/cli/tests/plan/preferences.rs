@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{cards, fleet, node_or_reason, pod, pods};
+use crate::{cards, fleet, node_or_reason, outcomes, pod, pods};
 
 /// Where the replicas go, when packing favours `birch`.
 fn nodes_of(replicas: u32, mut spec: Value) -> Vec<String> {
@@ -68,4 +68,12 @@ fn replicas_that_must_be_together_wait_rather_than_part() {
     let together = json!({"requiredDuringSchedulingIgnoredDuringExecution": [fellows()]});
     let nodes = nodes_of(3, json!({"affinity": {"podAffinity": together}}));
     assert!(nodes[..2] == ["birch"; 2] && nodes[2].contains("affinity"), "{nodes:?}");
+}
+
+#[test]
+fn a_pod_with_no_gpu_goes_to_the_least_allocated_node_as_kube_scheduler_sends_it() {
+    let fleet = "{apiVersion: aliquot.dev/v1, kind: Fleet, nodes: [{name: ash, cpu: 8, memory: 32Gi}, {name: birch, cpu: 28, memory: 112Gi}]}";
+    let web = "{kind: Deployment, metadata: {name: web}, spec: {replicas: 4, template: {spec: {containers: \
+               [{name: main, resources: {requests: {cpu: 2, memory: 8Gi}}}]}}}}";
+    assert_eq!(outcomes(&[fleet, web]), ["web-0 birch", "web-1 birch", "web-2 birch", "web-3 ash"]);
 }

@@ -11,10 +11,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::rules::Rules;
 use aliquot_cluster::snapshot::Snapshot;
-use aliquot_model::{Enforcer, Finding, Severity};
+use aliquot_model::{Check, Enforcer, Finding, Problem, Severity};
 pub use evidence::Evidence;
 use notes::{Case, Located, Notes};
 use serde::Serialize;
+
+use crate::overview::Overview;
+use crate::stranded::Stranded;
 
 /// Its JSON is a contract with users' programs.
 #[derive(Debug, Default, Serialize)]
@@ -74,6 +77,10 @@ pub fn diagnose(snapshot: &Snapshot, rules: &Rules, evidence: &Evidence) -> Diag
     let (case, mut notes) = (Case { snapshot, rules, evidence, is_installed }, Notes::default());
     for check in [install::check, nodes::check, other_stacks::check] {
         check(&case, &mut notes);
+    }
+    let stranded = Overview::new(snapshot, &rules.dialects, &evidence.statuses).stranded;
+    if let Some(Problem { cause, remedy }) = Stranded::problem(&stranded, 3) {
+        notes.add(Check::Stranded.warning(cause, remedy.unwrap_or_default()));
     }
     let findings = notes.findings.into_iter().map(|(finding, nodes)| Located { finding, nodes });
     let unchecked =

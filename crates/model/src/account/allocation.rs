@@ -16,11 +16,13 @@ pub struct Load {
 }
 
 impl Load {
+    #[inline]
     pub fn is_idle(self) -> bool {
         self.slots == 0
     }
 
     /// Both at the same time.
+    #[inline]
     pub fn plus(self, other: Self) -> Self {
         Self {
             memory: self.memory.saturating_add(other.memory),
@@ -43,6 +45,7 @@ impl Load {
     /// Whether `device` can carry this pod's load beside `others`, whoever came first.
     ///
     /// Slots are left out: lowering their number must not stop a pod that has one.
+    #[inline]
     pub fn fits_beside(self, others: Self, device: &Device) -> bool {
         let total = self.plus(others);
         total.memory <= device.bookable()

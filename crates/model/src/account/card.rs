@@ -16,12 +16,14 @@ pub struct Card {
 impl Card {
     /// The largest share that there is memory for beside `load`. Overcommit never makes one share
     /// exceed what is there.
+    #[inline]
     pub fn free_memory(&self, load: Load) -> Mib {
         let unbooked = self.device.bookable().saturating_sub(load.memory);
         unbooked.min(self.device.memory).saturating_sub(self.device.taken_by_others())
     }
 
     /// The largest share that a new pod or claim could get. `None` if it can get nothing.
+    #[inline]
     pub fn room(&self) -> Option<(Mib, Compute)> {
         let Self { device, load, .. } = self;
         let (memory, most_holders) = match device.mode {

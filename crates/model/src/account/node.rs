@@ -99,6 +99,7 @@ impl NodeAccount {
     }
 
     /// Whether an agent of ours has published one, readable or not.
+    #[inline]
     pub fn has_inventory(&self) -> bool {
         !self.cards.is_empty() || self.unreadable.is_some()
     }
@@ -164,6 +165,7 @@ impl NodeAccount {
     }
 
     /// Rules out most nodes of a busy fleet, with no look at their cards.
+    #[inline]
     pub fn may_have(&self, (memory, compute): (Mib, Compute)) -> bool {
         memory <= self.most_unbooked.0 && compute <= self.most_unbooked.1
     }

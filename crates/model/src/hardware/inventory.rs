@@ -142,6 +142,7 @@ impl Device {
         if let Part::Instance { card, .. } = &self.part { Some(card) } else { None }
     }
 
+    #[inline]
     pub fn profile(&self) -> Option<Profile> {
         match self.part {
             Part::Whole => None,
@@ -150,11 +151,13 @@ impl Device {
     }
 
     /// The profile that a pod must name to get it.
+    #[inline]
     pub fn offered_profile(&self) -> Option<Profile> {
         self.profile().filter(|_| self.offered_by_profile)
     }
 
     /// Whether the kubelet counts it under the resource of this profile, or else of the vendor.
+    #[inline]
     pub fn is_counted_as(&self, vendor: Vendor, profile: Option<Profile>) -> bool {
         // A MIG instance also goes to a pod that asks by `vgpu-mode`.
         self.vendor == vendor
@@ -176,6 +179,7 @@ impl Device {
     }
 
     /// Whether it is a MIG instance.
+    #[inline]
     pub fn is_instance(&self) -> bool {
         self.parent().is_some()
     }
@@ -189,11 +193,13 @@ impl Device {
     }
 
     /// What all shares together may book.
+    #[inline]
     pub fn bookable(&self) -> Mib {
         self.overcommitted.unwrap_or(self.memory)
     }
 
     /// The foreign use that counts: all of it, once it is above the reserve.
+    #[inline]
     pub fn taken_by_others(&self) -> Mib {
         if self.foreign > self.reserve { self.foreign } else { Mib(0) }
     }

@@ -53,16 +53,19 @@ impl Topology {
         Self { card_of, scores: cards.iter().map(row).collect() }
     }
 
+    #[inline]
     pub fn are_one_card(&self, one: usize, other: usize) -> bool {
         self.card_of[one] == self.card_of[other]
     }
 
+    #[inline]
     pub fn between(&self, one: usize, other: usize) -> u64 {
         let (one, other) = (self.card_of[one], self.card_of[other]);
         u64::from(if one == other { SAME_CARD } else { self.scores[one][other] })
     }
 
     /// The sum over every pair.
+    #[inline]
     pub fn within(&self, set: &[usize]) -> u64 {
         let to_earlier = |at: usize| set[..at].iter().map(move |it| self.between(*it, set[at]));
         (0..set.len()).flat_map(to_earlier).sum()

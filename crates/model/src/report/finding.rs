@@ -60,6 +60,8 @@ pub enum Check {
     TopologyManager,
     /// A card is unhealthy, or cordoned
     Card,
+    /// GPUs are idle, and their node has too little CPU or memory left for a pod to use them
+    Stranded,
     /// A record cannot be read, or a pod holds cards by no record
     Record,
     /// One that a later version knows

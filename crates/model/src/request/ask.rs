@@ -15,6 +15,7 @@ impl Memory {
     pub const ALL: Self = Self::Percent(100);
 
     /// What it comes to on a card of this size.
+    #[inline]
     pub fn of(self, card: Mib) -> Mib {
         match self {
             Self::Amount(amount) => amount,

@@ -79,6 +79,7 @@ impl Constraints {
     }
 
     /// The first list that keeps the pod off `device`.
+    #[inline]
     pub fn list_against(&self, device: &Device) -> Option<&List> {
         self.lists.iter().find(|list| list.rules_out(device))
     }

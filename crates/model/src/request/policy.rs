@@ -59,13 +59,16 @@ impl FromStr for Weights {
 }
 
 /// With nothing set it is headroom. Its ties go to the least memory left over, and then the least compute.
-/// A cluster's has only the first two.
+/// A cluster's has only the first three.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     #[serde(rename = "nodePolicy")]
     pub node: Option<Packing>,
     #[serde(rename = "cardPolicy")]
     pub card: Option<Packing>,
+    /// If not, kube-scheduler spreads them over all nodes.
+    #[serde(rename = "podsWithoutGpus", default, skip_serializing_if = "std::ops::Not::not")]
+    pub places_pods_without_gpus: bool,
     #[serde(skip)]
     pub weights: Weights,
     /// Links come before packing also for one card, and between nodes.
@@ -81,6 +84,7 @@ pub struct Policy {
 impl Policy {
     /// A pod's own, completed by its cluster's.
     pub fn or(self, cluster: Self) -> Self {
-        Self { node: self.node.or(cluster.node), card: self.card.or(cluster.card), ..self }
+        let (node, card) = (self.node.or(cluster.node), self.card.or(cluster.card));
+        Self { node, card, places_pods_without_gpus: cluster.places_pods_without_gpus, ..self }
     }
 }

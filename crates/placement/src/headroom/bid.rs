@@ -5,6 +5,7 @@ use aliquot_model::{Card, Compute, Host, Load, Mib, NodeAccount, Request};
 use super::forecast::Forecast;
 use super::mix::Demand;
 use super::node::{Kind, Node, Seat, Stock};
+use super::premium::Premium;
 
 /// What the best link saves a pod of several cards over none, as against about 3 for a card.
 const LINK_WORTH: f32 = 0.3;
@@ -15,9 +16,15 @@ struct Want {
     takes: Vec<Option<(Mib, Compute)>>,
 }
 
+#[derive(Clone, Copy)]
+struct Prices<'a> {
+    forecast: &'a Forecast,
+    premium: Premium,
+}
+
 /// It estimates, and ignores the lists of ids and indexes. What fits is decided by placement.
 pub(crate) struct Bid<'a> {
-    forecast: &'a Forecast,
+    prices: Prices<'a>,
     kinds: &'a [Kind],
     host: Host,
     wants: Vec<Want>,
@@ -44,12 +51,34 @@ impl<'a> Bid<'a> {
             least = (least.0.max(*memory), least.1.max(*compute));
         }
         let (host, seats, stocks) = (request.host, Vec::new(), Vec::new());
-        Some(Self { forecast, kinds, host, wants, least, seats, stocks })
+        let prices = Prices { forecast, premium: Premium::default() };
+        Some(Self { prices, kinds, host, wants, least, seats, stocks })
+    }
+
+    pub(super) fn with_premium(self, premium: Premium) -> Self {
+        Self { prices: Prices { premium, ..self.prices }, ..self }
+    }
+
+    /// The part of the node's cards that pods like this one could still fill.
+    pub(super) fn room_on(&self, node: &Node) -> f32 {
+        let Some(want) = self.wants.first().filter(|_| self.may_fit(node)) else { return 0.0 };
+        let (mut seats, mut room, mut size) = (0, 0.0, 0.0);
+        for seat in &node.seats {
+            let take = want.takes.get(seat.kind).copied().flatten();
+            let Some(take) = take.filter(|it| seat.after(*it).is_some()) else { continue };
+            let card = self.kinds[seat.kind].0.memory.0.max(1) as f32;
+            (seats, room) = (seats + 1, room + seat.memory.0 as f32 / card);
+            size = want.cards as f32 * take.0.0 as f32 / card;
+        }
+        let fed = |free: u64, each: u64| free.checked_div(each).unwrap_or(u64::MAX);
+        let pods = fed(node.host.millicores, self.host.millicores)
+            .min(fed(node.host.memory.0, self.host.memory.0));
+        if seats < want.cards { 0.0 } else { room.min(pods as f32 * size) / node.cards }
     }
 
     pub(super) fn view(&self, account: &NodeAccount) -> Node {
         let mut node = Node::of(account, self.kinds);
-        self.forecast.appraise(&mut node);
+        self.prices.forecast.appraise(&mut node);
         node
     }
 
@@ -63,30 +92,33 @@ impl<'a> Bid<'a> {
         let left = match (&self.wants[..], &node.stocks[..]) {
             // The commonest case needs no copy of the node.
             ([want @ Want { cards: 1, .. }], [_]) => {
-                cheapest(self.forecast, want, &node.seats, &node.stocks, host)?.0
+                cheapest(self.prices, want, &node.seats, &node.stocks, host)?.0
             }
             _ => self.seat_all(node, host)?,
         };
         let is_linked = self.wants.iter().any(|want| want.cards > 1);
-        Some(node.worth - left - if is_linked { LINK_WORTH * node.linkage } else { 0.0 })
+        let links = if is_linked { LINK_WORTH * node.linkage } else { 0.0 };
+        Some(node.worth - left - links + self.prices.premium.for_node(node))
     }
 
     /// What the node is then worth.
     fn seat_all(&mut self, node: &Node, host: Host) -> Option<f32> {
-        let Self { forecast, wants, seats, stocks, .. } = self;
+        let Self { prices, wants, seats, stocks, .. } = self;
         seats.clone_from(&node.seats);
         stocks.clone_from(&node.stocks);
         for want in wants.iter() {
             // A container's cards differ, so each that it takes moves out of its reach.
             for taken in 0..want.cards as usize {
-                let (_, at, after) = cheapest(forecast, want, seats.get(taken..)?, stocks, host)?;
+                let (_, at, after) = cheapest(*prices, want, seats.get(taken..)?, stocks, host)?;
                 let before = std::mem::replace(&mut seats[taken + at], after);
                 seats[taken..=taken + at].rotate_right(1);
                 let stock = stocks.iter_mut().find(|stock| stock.kind == after.kind)?;
                 stock.offer = stock.offer - before.offer + after.offer;
             }
         }
-        Some(stocks.iter().map(|stock| forecast.worth(stock, host)).sum())
+        let idle = |stocks: &[Stock]| stocks.iter().map(|it| it.offer.idle).sum::<f32>();
+        let premium = prices.premium.for_idle_card() * (idle(&node.stocks) - idle(stocks));
+        Some(stocks.iter().map(|stock| prices.forecast.worth(stock, host)).sum::<f32>() - premium)
     }
 
     /// For each card of `account`, what the pod would cost there, given its load on that card.
@@ -94,7 +126,8 @@ impl<'a> Bid<'a> {
         &self,
         account: &NodeAccount,
     ) -> impl Fn(&Card, Load) -> Option<f32> + use<'a> {
-        let (forecast, kinds, node) = (self.forecast, self.kinds, self.view(account));
+        let (prices @ Prices { forecast, .. }, kinds, node) =
+            (self.prices, self.kinds, self.view(account));
         let host = node.host.checked_sub(self.host).unwrap_or_default();
         move |card, load| {
             let mut seat = Seat::of(card, kinds)?;
@@ -103,29 +136,30 @@ impl<'a> Bid<'a> {
             let stock = node.stocks.iter().find(|stock| stock.kind == seat.kind)?;
             Some(
                 forecast.worth(stock, host)
-                    - seated(forecast, &seat, (load.memory, compute), stock, host)?.0,
+                    - seated(prices, &seat, (load.memory, compute), stock, host)?.0,
             )
         }
     }
 }
 
-/// What the stock is worth with a share on `seat`, and what is left of that.
+/// What the stock is worth with a share on `seat`, less any premium, and what is left of the seat.
 fn seated(
-    forecast: &Forecast,
+    Prices { forecast, premium }: Prices,
     seat: &Seat,
     take: (Mib, Compute),
     stock: &Stock,
     host: Host,
 ) -> Option<(f32, Seat)> {
-    let mut after = seat.after(take).filter(|_| seat.is_idle || take.1 < Compute::WHOLE)?;
+    let mut after = seat.after(take)?;
     after.offer = forecast.offer(&after);
     let offer = stock.offer - seat.offer + after.offer;
-    Some((forecast.worth(&Stock { offer, ..*stock }, host), after))
+    let premium = if seat.is_idle { premium.for_idle_card() } else { 0.0 };
+    Some((forecast.worth(&Stock { offer, ..*stock }, host) - premium, after))
 }
 
 /// The node's worth after the best of `seats`, that seat's position, and what is left of it.
 fn cheapest(
-    forecast: &Forecast,
+    prices: Prices,
     want: &Want,
     seats: &[Seat],
     stocks: &[Stock],
@@ -135,12 +169,12 @@ fn cheapest(
     for stock in stocks {
         let Some(take) = want.takes.get(stock.kind).copied().flatten() else { continue };
         let others = stocks.iter().filter(|other| other.kind != stock.kind);
-        let others: f32 = others.map(|other| forecast.worth(other, host)).sum();
+        let others: f32 = others.map(|other| prices.forecast.worth(other, host)).sum();
         for (at, seat) in seats.iter().enumerate() {
             if seat.kind != stock.kind || seat.memory < take.0 || seats[..at].last() == Some(seat) {
                 continue;
             }
-            let Some((worth, after)) = seated(forecast, seat, take, stock, host) else { continue };
+            let Some((worth, after)) = seated(prices, seat, take, stock, host) else { continue };
             if best.is_none_or(|(most, ..)| others + worth > most) {
                 best = Some((others + worth, at, after));
             }

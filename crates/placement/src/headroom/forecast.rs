@@ -7,6 +7,7 @@ use aliquot_model::{Compute, Host, Mib};
 use super::gaps::{Cell, Fillers, Gaps};
 use super::mix::Mix;
 use super::node::{Kind, Node, Seat, Stock};
+use super::non_gpu::NonGpuLoad;
 use super::offer::Offer;
 
 /// The worth of free GPU, apart from any demand's headroom.
@@ -41,8 +42,9 @@ struct Room {
 }
 
 impl Room {
-    fn new(Stock { part, offer, .. }: &Stock, host: Host) -> Self {
-        let (cpu, memory) = (part * host.millicores as f32, part * host.memory.0 as f32);
+    fn new(Stock { part, offer, most_cpu, .. }: &Stock, host: Host) -> Self {
+        let (cpu, memory) =
+            (part * least(host.millicores as f32, *most_cpu), part * host.memory.0 as f32);
         let met = least(least(cpu / offer.cpu.max(1.0), memory / offer.memory.max(1.0)), 1.0);
         let (cpu, memory) =
             ((cpu - met * offer.cpu).max(0.0), (memory - met * offer.memory).max(0.0));
@@ -87,6 +89,7 @@ pub(super) struct Forecast {
     markets: Vec<Market>,
     /// For each size of card.
     gaps: Vec<(Mib, Gaps)>,
+    pub non_gpu: NonGpuLoad,
 }
 
 impl Forecast {
@@ -128,9 +131,10 @@ impl Forecast {
         node.worth = node.stocks.iter().map(|stock| self.worth(stock, node.host)).sum();
     }
 
-    fn price(&self, Node { seats, stocks, .. }: &mut Node) {
+    fn price(&self, Node { seats, stocks, allocatable_cpu, .. }: &mut Node) {
         seats.iter_mut().for_each(|seat| seat.offer = self.offer(seat));
         for stock in stocks {
+            stock.most_cpu = (1.0 - self.non_gpu.level) * *allocatable_cpu;
             let own = seats.iter().filter(|seat| seat.kind == stock.kind);
             stock.offer = own.fold(Offer::default(), |sum, seat| sum + seat.offer);
         }

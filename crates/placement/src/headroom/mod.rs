@@ -8,8 +8,10 @@ mod forecast;
 mod gaps;
 mod mix;
 mod node;
+mod non_gpu;
 pub mod offer;
 pub mod outlook;
+mod premium;
 
 pub(crate) use bid::Bid;
 pub use mix::Arrival;

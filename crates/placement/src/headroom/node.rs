@@ -54,7 +54,9 @@ impl Seat {
 
     /// What is left after a share, with no offer yet.
     pub fn after(self, (memory, compute): (Mib, Compute)) -> Option<Self> {
-        let fits = memory <= self.memory && compute <= self.compute;
+        let fits = memory <= self.memory
+            && compute <= self.compute
+            && (self.is_idle || compute < Compute::WHOLE);
         let (memory, compute) =
             (self.memory.saturating_sub(memory), self.compute.saturating_sub(compute));
         fits.then_some(Self { memory, compute, is_idle: false, ..self })
@@ -67,12 +69,21 @@ pub(super) struct Stock {
     pub kind: usize,
     /// Their part of the node's open cards, and so of its free CPU and memory.
     pub part: f32,
+    /// The most CPU that the pods with no GPU are expected to leave on the node.
+    pub most_cpu: f32,
     pub offer: Offer,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Node {
     pub host: Host,
+    pub allocatable_cpu: f32,
+    pub non_gpu_cpu: f32,
+    /// Open or not.
+    pub cards: f32,
+    /// The part of their memory that is free, and whether no pod has any.
+    pub emptiness: f32,
+    pub is_free: bool,
     /// The most that any one card has free.
     pub most: (Mib, Compute),
     pub worth: f32,
@@ -94,7 +105,7 @@ impl Node {
         seats.sort_unstable_by_key(|seat| (seat.kind, seat.memory, seat.compute));
         let stock = |same: &[Seat]| {
             let part = same.len() as f32 / seats.len() as f32;
-            Stock { kind: same[0].kind, part, offer: Offer::default() }
+            Stock { kind: same[0].kind, part, most_cpu: f32::MAX, offer: Offer::default() }
         };
         let pairs = open
             .iter()
@@ -103,8 +114,15 @@ impl Node {
         let link = pairs.map(|pair| account.topology().within(&pair)).max().unwrap_or(0) as f32;
         let most =
             |most: (Mib, Compute), it: &Seat| (most.0.max(it.memory), most.1.max(it.compute));
+        let cards = account.cards().len() as f32;
+        let free = |it: &Card| it.free_memory(it.load).0 as f32 / it.device.memory.0.max(1) as f32;
         Self {
             host: account.free_host(),
+            allocatable_cpu: account.allocatable.unwrap_or(Host::AMPLE).millicores as f32,
+            non_gpu_cpu: account.non_gpu_pods.millicores as f32,
+            cards,
+            emptiness: account.cards().iter().map(free).sum::<f32>() / cards.max(1.0),
+            is_free: account.cards().iter().all(|it| it.load.is_idle()),
             most: seats.iter().fold(Default::default(), most),
             worth: 0.0,
             is_unused: !seats.is_empty() && seats.iter().all(|seat| seat.is_idle),

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use aliquot_model::{Host, NodeAccount, Request};
+use aliquot_model::{Host, NodeAccount, Policy, Request};
 use itertools::Itertools;
 
 use super::bid::Bid;
 use super::forecast::Forecast;
 use super::mix::{Arrival, Mix};
 use super::node::{Kind, Node};
+use super::non_gpu::NonGpuLoad;
+use super::premium::Premium;
 
 /// How many GPU pods arrive between two forecasts. At first they are made more often, and
 /// in a very large fleet less often.
@@ -19,6 +21,9 @@ pub const ORDER_COST: f32 = 0.03;
 
 /// How many classes of used nodes are weighed for one pod, and how many of unused ones.
 pub const SAMPLE: usize = 64;
+
+/// From how many classes the room on the used nodes is estimated.
+const ROOM_SAMPLE: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Class {
@@ -31,6 +36,7 @@ pub struct Class {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outlook {
+    places_non_gpu_pods: bool,
     mix: Mix,
     kinds: Vec<Kind>,
     /// By kind, as last counted.
@@ -39,6 +45,9 @@ pub(crate) struct Outlook {
     class_at: HashMap<u64, usize>,
     /// The keys of the classes whose open cards are all idle.
     unused: BTreeSet<u64>,
+    free_nodes: usize,
+    /// The part of all cards that was free at the last forecast.
+    emptiness: f32,
     order_costs: HashMap<String, f32>,
     has_other_nodes: bool,
     forecast: Forecast,
@@ -47,6 +56,10 @@ pub(crate) struct Outlook {
 }
 
 impl Outlook {
+    pub fn new(policy: Policy) -> Self {
+        Self { places_non_gpu_pods: policy.places_pods_without_gpus, ..Self::default() }
+    }
+
     pub fn note(&mut self, arrival: Arrival, request: &Request) {
         self.mix.note(arrival, request);
     }
@@ -71,12 +84,14 @@ impl Outlook {
             self.classes.push(Class { node, order_cost: 0.0, key, members: BTreeSet::new() });
         }
         self.classes[at].members.insert(name);
+        self.free_nodes += usize::from(self.classes[at].node.is_free);
         self.reorder(at);
     }
 
     fn leave(&mut self, key: u64, name: &str) -> Option<String> {
         let at = *self.class_at.get(&key)?;
         let name = self.classes[at].members.take(name);
+        self.free_nodes -= usize::from(name.is_some() && self.classes[at].node.is_free);
         if self.classes[at].members.is_empty() {
             self.classes.swap_remove(at);
             self.class_at.remove(&key);
@@ -111,7 +126,13 @@ impl Outlook {
             self.rank_nodes(cluster);
         }
         let nodes = self.classes.iter_mut().map(|it| (&mut it.node, it.members.len() as f32));
-        self.forecast.renew(&self.mix, &self.kinds, &self.cards, &mut nodes.collect::<Vec<_>>());
+        let mut nodes: Vec<_> = nodes.collect();
+        let sum = |of: fn(&Node) -> f32| {
+            nodes.iter().map(|(it, copies)| copies * it.cards * of(it)).sum::<f32>()
+        };
+        self.emptiness = sum(|it| it.emptiness) / sum(|_| 1.0).max(1.0);
+        self.forecast.non_gpu = NonGpuLoad::expect(&nodes, !self.places_non_gpu_pods);
+        self.forecast.renew(&self.mix, &self.kinds, &self.cards, &mut nodes);
         (self.learnt_from, self.has_other_nodes) = (seen, false);
     }
 
@@ -139,7 +160,13 @@ impl Outlook {
     /// `None` until there is a forecast for every kind of card, and for a pod that no weighed card will do for.
     pub fn bid(&self, request: &Request) -> Option<Bid<'_>> {
         let is_ready = self.learnt_from > 0 && self.forecast.covers(&self.kinds);
-        is_ready.then(|| Bid::new(&self.forecast, &self.kinds, request)).flatten()
+        let bid = is_ready.then(|| Bid::new(&self.forecast, &self.kinds, request)).flatten()?;
+        let stride = self.classes.len().div_ceil(ROOM_SAMPLE).max(1);
+        let sample = self.classes.iter().skip(self.mix.seen % stride).step_by(stride);
+        let room = |it: &Class| (stride * it.members.len()) as f32 * bid.room_on(&it.node);
+        let kept = sample.filter(|it| !it.node.is_free).map(room).sum();
+        let (nodes, cpu) = (self.order_costs.len(), self.forecast.non_gpu.cpu);
+        Some(bid.with_premium(Premium::new(kept, self.free_nodes, nodes, self.emptiness, cpu)))
     }
 
     pub fn cost(&self, bid: &mut Bid, name: &str, account: &NodeAccount) -> Option<f32> {

@@ -109,6 +109,22 @@ fn several_cards_are_taken_where_they_are_linked() {
     assert_eq!(place(&mut cluster, &app(whole(2))), "birch 0,1");
 }
 
+#[test]
+fn whole_nodes_are_kept_though_no_pod_has_asked_for_one() {
+    let names: Vec<_> = (0..30).map(|at| format!("node-{at}")).collect();
+    let mut cluster = fleet(&names.iter().map(|it| (&**it, cards(&[100; 8]))).collect::<Vec<_>>());
+    // Two of the large ones leave a tenth of a card unusable, which the small ones would have filled.
+    let (small, large) = (app(share(10, 0)), app(share(45, 50)));
+    for (at, request) in (0..).zip([vec![&small; 240], vec![&large; 160]].concat()) {
+        cluster.note((at, Uid("".into())), request);
+        cluster.learn();
+        place(&mut cluster, request);
+    }
+    // Packed as tightly as they came, they take 24 and 80 cards, which is 13 nodes.
+    let free = cluster.nodes().filter(|(_, it)| it.holders().next().is_none()).count();
+    assert!(free >= 16, "{free}");
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 

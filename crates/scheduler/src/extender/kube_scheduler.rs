@@ -105,12 +105,16 @@ async fn filter(
         }
         Ok(reading) => {
             let pending = pod::pending(&pod, reading.request);
-            let filter =
-                |state: &mut SchedulerState| state.filter(pending, &node_names, Instant::now());
+            let filter = |state: &mut SchedulerState| {
+                state.filter(pending, &node_names, Instant::now()).map_err(|mut rejections| {
+                    scheduler.metrics.refuse(rejections.iter().filter_map(Rejection::cause));
+                    state.steady(&pod::uid(&pod), &mut rejections, Instant::now());
+                    rejections
+                })
+            };
             match scheduler.lock.as_leader(filter).await {
                 Ok(Ok(nodes)) => reply.node_names = nodes,
                 Ok(Err(rejections)) => {
-                    scheduler.metrics.refuse(rejections.iter().filter_map(Rejection::cause));
                     for (node, why) in node_names.into_iter().zip(rejections) {
                         let is_kept = why == Rejection::Nominated;
                         if is_kept { &mut reply.failed_nodes } else { &mut *refused }

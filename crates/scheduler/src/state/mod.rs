@@ -12,6 +12,7 @@ pub mod reservation;
 pub mod reserve;
 mod retry;
 pub mod room;
+mod steady;
 pub mod store;
 #[cfg(test)]
 mod tests;

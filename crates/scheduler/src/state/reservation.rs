@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use aliquot_cluster::pod_state::PendingPod;
 use aliquot_model::Uid;
-use aliquot_placement::Placement;
+use aliquot_placement::{Placement, Unfit};
 
 /// How long a filter's reservation waits for its bind. After that, bind picks again.
 pub(crate) const RESERVATION_LIFE: Duration = Duration::from_secs(30);
@@ -38,6 +38,8 @@ pub struct Waiter {
     pub(super) rests_until: Instant,
     /// Why it has no cards, as it was last told.
     pub(super) told: Option<String>,
+    /// The reason that stands for all the nodes that are too full, and since when.
+    pub(super) nearest: Option<(Unfit, Instant)>,
     /// Whether its nomination was made in spite of a disruption budget.
     pub(super) breaks_budgets: bool,
 }

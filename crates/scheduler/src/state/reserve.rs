@@ -44,6 +44,7 @@ impl SchedulerState {
         let waiter = self.admit(pending, now);
         let is_changed =
             std::mem::replace(&mut waiter.pending.request, request) != waiter.pending.request;
+        waiter.nearest.take_if(|_| is_changed);
         let is_open = matches!(waiter.stage(), None | Some(Stage::Reserved));
         if is_open && (has_preferences || is_changed) {
             self.withdraw(&uid);

@@ -50,7 +50,7 @@ pub struct SchedulerState {
 impl SchedulerState {
     /// `policy` is for the pods that name none.
     pub fn new(policy: Policy) -> Self {
-        Self { policy, ..Self::default() }
+        Self { policy, cluster: ClusterState::new(policy), ..Self::default() }
     }
 
     pub fn cluster(&self) -> &ClusterState {
@@ -95,6 +95,7 @@ impl SchedulerState {
             seen: now,
             rests_until: now,
             told: None,
+            nearest: None,
             breaks_budgets: false,
         };
         let waiter = self.waiters.entry(uid).or_insert(waiter);

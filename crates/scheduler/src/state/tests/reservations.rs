@@ -182,7 +182,7 @@ fn a_card_that_fails_between_filter_and_bind_is_not_given_out() {
 fn a_restarted_scheduler_learns_the_mix_from_the_pods_that_run() {
     for (relaxed, node) in [("", "ash"), ("A10", "birch")] {
         let (mut scheduler, now) = ash(&[100; 2]);
-        let mut other = cards(&[100; 8]);
+        let mut other = cards(&[100; 2]);
         other.devices.iter_mut().for_each(|device| device.product = "T4".into());
         scheduler.observe_node("birch", Ok(other), NodeReport::default(), now);
         let mut old = running("old", 0, 0, 100);
@@ -191,6 +191,11 @@ fn a_restarted_scheduler_learns_the_mix_from_the_pods_that_run() {
             request.constraints = Constraints::read(annotations, &mut Vec::new()).unwrap();
         }
         scheduler.observe_pod(&uid("old"), old, now);
+        let mut elm = running("elm", 0, 0, 100);
+        if let PodState::Assigned { node, .. } = &mut elm {
+            *node = "birch".into();
+        }
+        scheduler.observe_pod(&uid("elm"), elm, now);
         let nodes = ["ash", "birch"];
         assert_eq!(scheduler.filter(ranked("oak", 0, whole(1)), &nodes, now).unwrap(), [node]);
     }
@@ -206,4 +211,28 @@ fn a_pod_with_no_gpu_prefers_a_node_with_none_and_is_counted_until_it_is_seen_or
     assert_ne!(*scheduler.cluster(), before);
     scheduler.sweep(now + RESERVATION_LIFE);
     assert_eq!(*scheduler.cluster(), before);
+}
+
+#[test]
+fn a_waiting_pods_reason_is_the_nearest_nodes_and_stays_while_other_pods_come_and_go() {
+    let (mut scheduler, now) = ash(&[100]);
+    scheduler.observe_node("birch", Ok(cards(&[30])), NodeReport::default(), now);
+    scheduler.observe_pod(&uid("oak"), running("oak", 0, 0, 50), now);
+    scheduler.observe_pod(&uid("elm"), running("elm", 0, 0, 5), now);
+    let reasons = |scheduler: &mut SchedulerState, memory, now| {
+        let nodes = ["ash", "birch", "no-cards"];
+        let mut all =
+            scheduler.filter(ranked("yew", 0, share(memory, 0)), &nodes, now).unwrap_err();
+        scheduler.steady(&uid("yew"), &mut all, now);
+        all.iter().map(ToString::to_string).collect::<Vec<_>>()
+    };
+    let first = reasons(&mut scheduler, 60, now);
+    assert!(first[0].contains("has 45 MiB") && first[1] == first[0], "{first:?}");
+    assert_eq!(first[2], "node has no NVIDIA GPU");
+
+    scheduler.observe_pod(&uid("elm"), PodState::Absent, now);
+    assert_eq!(reasons(&mut scheduler, 60, now), first);
+    let later = now + crate::state::steady::REASON_LIFE;
+    assert!(reasons(&mut scheduler, 60, later)[1].contains("has 50 MiB"));
+    assert!(reasons(&mut scheduler, 70, later)[1].contains("needs 70 MiB"));
 }
