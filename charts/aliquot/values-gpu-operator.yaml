@@ -7,4 +7,8 @@ gpus:
   # Keep it equal to the Operator's mig.strategy, so that its labels name what is offered.
   migStrategy: single
 nvidia:
+  gpuOperator: true
+  # With NRI the Operator has no such class, and pods need none.
   runtimeClassName: nvidia
+  # The last is the Operator's namespace on OpenShift.
+  monitorNamespaces: [kube-system, gpu-operator, nvidia-gpu-operator]

@@ -46,17 +46,31 @@ placement:
   podsWithoutGpus: false
 
 nvidia:
-  # The RuntimeClass for NVIDIA pods that name none. Needed only where containerd has CDI off
-  # and NVIDIA's runtime is not the default one.
+  # The RuntimeClass for NVIDIA pods that name none, while it exists. Needed only where containerd
+  # has CDI off and NVIDIA's runtime is not the default one.
   runtimeClassName: ""
-  # The driver's root on the hosts, if it is neither / nor the GPU Operator's /run/nvidia/driver.
-  # On GKE it is /home/kubernetes/bin/nvidia.
+  # The driver's root on the hosts, if it is not /, the GPU Operator's or GKE's.
   driverRoot: ""
+  # Marks the pods that the GPU Operator's driver upgrade would fail to evict. It is also on
+  # if the cluster has the Operator at the install or upgrade.
+  gpuOperator: false
   # Sets NVIDIA_VISIBLE_DEVICES=void in each container that asks for no GPU. Otherwise NVIDIA's
   # runtime would give every card to any container with a CUDA image.
   hideFromOtherPods: true
   # The pods of these namespaces keep their own NVIDIA_VISIBLE_DEVICES, as do privileged pods.
   monitorNamespaces: [kube-system, gpu-operator]
+
+# For Cluster Autoscaler and Karpenter. See docs/autoscaling.md.
+autoscaling:
+  # Annotates each node that has GPU pods, so that neither removes it.
+  protectNodes: true
+  # The pools that grow for waiting GPU pods. With none, Aliquot makes no stand-in pods. For example:
+  # - name: a100
+  #   nodeSelector: {node.kubernetes.io/instance-type: p4d.24xlarge}
+  #   cpu: 95
+  #   memory: 1100Gi
+  #   gpus: [{product: NVIDIA A100-SXM4-40GB, memory: 40Gi, count: 8}]
+  pools: []
 
 # For both pods on each node: the agent, and the device plugin.
 agent:
@@ -107,3 +121,7 @@ webhook:
   # The namespaces whose pods Aliquot handles. Empty means all. Pods of other namespaces are not
   # sent to Aliquot's scheduler, and the cards are not hidden from them.
   namespaceSelector: {}
+  # For an API server that can reach the nodes and not the pods, as on EKS with an overlay network.
+  # The webhook then runs in pods of its own, on this port of their nodes.
+  hostNetwork: false
+  hostPort: 9397

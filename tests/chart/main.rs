@@ -2,4 +2,5 @@
 #![cfg(test)]
 
 mod alerts;
+mod platforms;
 mod templates;

@@ -18,10 +18,16 @@ fn rendered(values: &[&str]) -> anyhow::Result<String> {
 }
 
 fn rendered_for(version: &str, values: &[&str]) -> anyhow::Result<String> {
-    let mut helm = Command::new(tools::kubernetes()?.join("helm"));
+    rendered_with(version, &[], values)
+}
+
+/// `apis` are those that the cluster has beyond the usual ones.
+pub fn rendered_with(version: &str, apis: &[&str], values: &[&str]) -> anyhow::Result<String> {
+    let mut helm = Command::new(tools::kubernetes_program("helm")?);
     helm.args(["template", "--set=image.repository=aliquot"])
         .arg(xtask::project().join("charts/aliquot"));
     helm.arg(format!("--kube-version={version}"));
+    helm.args(apis.iter().map(|api| format!("--api-versions={api}")));
     helm.args(values.iter().map(|value| format!("--set={value}"))).read()
 }
 
@@ -89,6 +95,9 @@ fn a_misspelt_key_or_value_stops_the_install() {
 #[test]
 fn kube_scheduler_has_the_clusters_own_version() {
     for (version, tag) in [
+        ("1.35", "v1.35.0"),
+        ("v1.37", "v1.37.0"),
+        ("1.36.2", "v1.36.2"),
         ("v1.34.3+k3s1", "v1.34.3"),
         ("v1.33.5-eks-113cf36", "v1.33.5"),
         ("v1.32.9-gke.1072000", "v1.32.9"),
@@ -107,6 +116,7 @@ fn every_container_is_confined_and_no_role_reaches_further_than_it_must() {
         "metrics.rules=true",
         "metrics.dashboard=true",
         "metrics.labels.release=x",
+        "webhook.hostNetwork=true",
     ];
     let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered(&all).unwrap()).unwrap();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
@@ -130,7 +140,7 @@ fn every_container_is_confined_and_no_role_reaches_further_than_it_must() {
             let is_sensitive =
                 list(&rule["resources"]).iter().any(|it| it == "secrets" || it == "configmaps");
             assert!(
-                !rule.to_string().contains('*')
+                !rule.to_string().replace(r#""scope":"*""#, "").contains('*')
                     && (!is_sensitive || rule["resourceNames"].is_array()),
                 "{rule}"
             );

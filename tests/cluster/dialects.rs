@@ -1,17 +1,13 @@
 //! Manifests that were written for HAMi, Volcano vGPU and tkestack mean what their authors meant.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
-
 use aliquot_model::{Grant, Inventory};
-use aliquot_sim::{Machine, Nodes};
+use aliquot_sim::Machine;
 use serde_json::{Value, json};
 use xtask::shell::Run;
 
 use crate::expected::{EXPECTED, machine, manifest};
 use crate::pods::{self, Report, simple};
-use crate::testbed::{Testbed, binary, setup};
+use crate::testbed::{Testbed, setup};
 
 fn spell(inventory: &Inventory, pod: &Value) -> String {
     let card = |Grant { id, share }: &Grant| {

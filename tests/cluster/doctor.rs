@@ -147,7 +147,7 @@ fn beside_other_programs(patient @ Patient { testbed, .. }: &Patient) {
 }
 
 fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
-    patient.set_containerd("");
+    patient.set_containerd("enable_cdi = false");
     patient.shows("doctor", &[("cdi", "containerd has CDI off")]);
     let runtimes = |default: &str| {
         let runtime = |name: &str, binary: &str| {
@@ -157,7 +157,9 @@ fn on_the_node(patient @ Patient { testbed, .. }: &Patient) {
         };
         let both = [runtime("runc", "runc"), runtime("nvidia", "/run/nvidia-container-runtime")]
             .join(", ");
-        format!("containerd = {{default_runtime_name = '{default}', runtimes = {{{both}}}}}")
+        format!(
+            "enable_cdi = false\ncontainerd = {{default_runtime_name = '{default}', runtimes = {{{both}}}}}"
+        )
     };
     let stand_in = env!("CARGO_BIN_EXE_stand-in-nvidia-runtime");
     testbed.command("ln").args(["-s", stand_in, "/run/nvidia-container-runtime"]).read().unwrap();
@@ -232,7 +234,10 @@ fn in_the_install(patient @ Patient { testbed, .. }: &Patient) {
         ],
     );
     testbed.install(&["nvidia.runtimeClassName=absent".into()]).unwrap();
-    patient.shows("doctor", &[("runtime-class", "\"absent\" not found")]);
+    let status = "configmap cluster-autoscaler-status -n kube-system";
+    testbed.shell(&format!("kubectl create {status}"));
+    patient.shows("doctor", &[("autoscaler", "Cluster Autoscaler runs")]);
+    testbed.shell(&format!("kubectl delete {status}"));
     testbed.shell(
         "kubectl patch deployment aliquot-scheduler -n aliquot -p '{\"spec\": {\"strategy\": {\"rollingUpdate\": {\"maxUnavailable\": 1}}}}'
         kubectl set image deployment/aliquot-scheduler -n aliquot aliquot=localhost/aliquot:0.0.1",

@@ -74,6 +74,14 @@ fn under_the_gpu_operator_the_agent_finds_the_driver_and_lets_go_when_asked() {
     label("true");
     assert_eq!(driver_files(&testbed, &simple("elm", SHARE)), mounted("570.86.15"));
     assert_eq!(pods::running(&testbed.pods().unwrap()), 2);
+
+    // With NRI on, the Operator removes its class. It evicts the pods with a resource of this prefix.
+    testbed.kubectl(&["delete", "runtimeclass", "nvidia"]).unwrap();
+    let volcano = testbed.run(&simple("fir", "volcano.sh/vgpu-memory=3000"));
+    let limits = volcano["spec"]["containers"][0]["resources"]["limits"].as_object().unwrap();
+    assert!(limits.keys().any(|name| name.starts_with("nvidia.com/gpu")), "{limits:?}");
+    pods::assert_holds_its_record(&testbed, &testbed.inventory(), &volcano);
+    testbed.await_clean_diagnosis();
 }
 
 #[test]
@@ -132,7 +140,7 @@ fn with_nvidias_runtime(setup: Setup, cri: &str) -> Option<Testbed> {
 #[test]
 fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() {
     let setup = setup(machine(DriverLayout::Host));
-    let Some(testbed) = with_nvidias_runtime(setup, "") else { return };
+    let Some(testbed) = with_nvidias_runtime(setup, "enable_cdi = false") else { return };
     // As on k3s.
     testbed.shell(
         "mkdir -p /run/k3s/containerd; ln -s /run/containerd/containerd.sock /run/k3s/containerd",
@@ -156,6 +164,10 @@ fn with_cdi_off_a_pod_gets_its_card_through_nvidias_runtime_or_does_not_start() 
             "{class} ran"
         );
     }
+    testbed.kubectl(&["delete", "runtimeclass", "nvidia"]).unwrap();
+    let is_named =
+        || Ok(testbed.shell("aliquot doctor || true").find("a RuntimeClass that exists"));
+    testbed.until("the doctor to miss the class", is_named).unwrap();
 }
 
 #[test]
@@ -196,7 +208,7 @@ fn where_nvidias_runtime_is_the_default_only_monitors_get_cards_unasked() {
 #[test]
 fn a_node_that_could_not_deliver_a_card_offers_no_slots_and_says_why() {
     let setup = Setup {
-        containerd: String::new(),
+        containerd: "enable_cdi = false".into(),
         ..setup(one_card(24000).with_amd("AMD Instinct MI210", 65520, 1))
     };
     let Some(testbed) = Testbed::with_node(&setup) else { return };

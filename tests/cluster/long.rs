@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use serde_json::Value;
 use xtask::image;
 use xtask::shell::{Run, say};
 
@@ -30,17 +31,24 @@ fn an_upgrade_from_the_last_release_restarts_no_pod_and_fails_none() {
     testbed.await_scheduler().unwrap();
     install_worker(&testbed);
     let share = "nvidia.com/gpumem=2000";
+    // The first release's limiter cannot be loaded in the other image.
+    let in_static_image = |pod: Value| {
+        serde_json::from_str(&pod.to_string().replace("busybox:1.37", image::STATIC)).unwrap()
+    };
     let residents = [
         cuda_pod("capped", share, &[START]),
         pods::pod("staged", &[step("warm-up", share)], &[container("main", share)]),
         simple("rocm", "amd.com/gpu=1 amd.com/gpumem=9000 amd.com/gpucores=25"),
         simple("plain", ""),
     ]
-    .map(|it| testbed.run(&it));
+    .map(|it| testbed.run(&in_static_image(it)));
     let filled = fill(&testbed, "capped", START);
 
-    let burst =
-        |name| testbed.apply(&pods::deployment(6, &simple(name, share)).to_string()).unwrap();
+    let burst = |name| {
+        testbed
+            .apply(&pods::deployment(6, &in_static_image(simple(name, share))).to_string())
+            .unwrap()
+    };
     burst("before");
     testbed.move_in(&["image.tag=next".into()]).unwrap();
     burst("during");

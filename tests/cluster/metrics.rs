@@ -10,7 +10,7 @@ use xtask::shell::Run;
 use xtask::tools;
 
 use crate::pods::simple;
-use crate::testbed::{Testbed, has, setup, two_cards};
+use crate::testbed::{Testbed, setup, two_cards};
 
 fn shipped(name: &str) -> PathBuf {
     xtask::project().join("charts/aliquot/files").join(name)

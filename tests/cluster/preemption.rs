@@ -57,7 +57,20 @@ fn a_share_is_made_room_for_and_the_room_is_kept() {
     // It would fit beside moth, and would then leave hawk short.
     testbed.apply(&ranked("wren", "low", "nvidia.com/gpumem=10000").to_string()).unwrap();
     testbed.await_event("wren", "has 0 MiB of memory free");
-    assert_eq!(testbed.get(&["pod", "hawk"]).unwrap()["status"]["nominatedNodeName"], "ash");
+    // As kube-scheduler does from 1.35 on. The next leader must still know whose the room is.
+    let clear = r#"--patch={"status": {"nominatedNodeName": null}}"#;
+    let is_nominated = || {
+        Ok((testbed.get(&["pod", "hawk"])?["status"]["nominatedNodeName"] == "ash").then_some(()))
+    };
+    testbed.until("hawk to be nominated", is_nominated).unwrap();
+    testbed.shell("kubectl scale -n aliquot deployment --all --replicas=0
+        kubectl wait -n aliquot pods -l app.kubernetes.io/component=scheduler --for=delete --timeout=2m");
+    testbed.kubectl(&["patch", "pod", "hawk", "--subresource=status", clear]).unwrap();
+    let conditions = testbed.get(&["pod", "hawk"]).unwrap()["status"]["conditions"].to_string();
+    assert!(conditions.contains("aliquot.dev/NominatedNode"), "{conditions}");
+    testbed.shell("kubectl scale -n aliquot deployment --all --replicas=1");
+    testbed.until("hawk to be nominated again", is_nominated).unwrap();
+    testbed.await_scheduler().unwrap();
     testbed.await_output("explain hawk", |it| {
         it.contains("has preempted on ash") && !it.contains("make it fit")
     });

@@ -3,10 +3,8 @@
 use std::env;
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, PoisonError};
 
 use aliquot_model::{Inventory, Record};
 use aliquot_sim::Machine;
@@ -17,7 +15,6 @@ use xtask::shell::{Run, say};
 pub use xtask::tested_binary as binary;
 
 use crate::pods;
-
 use crate::queue::{Kind, Turn};
 
 const UNWANTED: &str = "it is not wanted";
@@ -75,8 +72,10 @@ pub fn two_cards() -> Machine {
     Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1])
 }
 
-fn kind(Setup { machine, containerd, feature_gates, values, .. }: &Setup, has_node: bool) -> Kind {
-    json!([machine, containerd, feature_gates, values, has_node]).to_string()
+fn kind(setup: &Setup, has_node: bool) -> Kind {
+    let Setup { binary: _, machine, containerd, feature_gates, values, is_ipv6, kubelet_root } =
+        setup;
+    json!([machine, containerd, feature_gates, values, is_ipv6, kubelet_root, has_node]).to_string()
 }
 
 pub fn test_name() -> String {

@@ -11,8 +11,8 @@
 #   cluster.sh DIR down          stop everything, and remove DIR
 #
 # `up` reads RIG_PATH (where the programs are), and for a node RIG_CNI (the CNI plugins),
-# RIG_IMAGES (a directory of image archives), RIG_CRI (TOML for containerd's CRI plugin) and
-# RIG_FEATURE_GATES.
+# RIG_IMAGES (a directory of image archives), RIG_CRI (TOML for containerd's CRI plugin),
+# RIG_KUBELET_ROOT, RIG_FEATURE_GATES and RIG_IPV6 (not empty for a cluster with no IPv4).
 set -euo pipefail
 
 SELF=$(readlink -f "$0")
@@ -20,8 +20,14 @@ RIG_DIR=$(readlink -m "${1:?usage: cluster.sh DIR COMMAND}")
 shift
 PKI=$RIG_DIR/pki
 NODE=ash NODE_IP=10.200.0.1 API_IP=10.96.0.1
+SERVICE_RANGE=10.96.0.0/16 POD_RANGE=10.244.0.0/22 ANYWHERE=0.0.0.0/0
 # The kubelet alone reaches the API server here, so that a test can cut it off.
 KUBELETS_API_IP=10.200.0.2
+KUBELETS_API_HOST=$KUBELETS_API_IP
+if [[ ${RIG_IPV6:-} ]]; then
+  NODE_IP=fd00:200::1 API_IP=fd00:96::1 KUBELETS_API_IP=fd00:200::2 KUBELETS_API_HOST='[fd00:200::2]'
+  SERVICE_RANGE=fd00:96::/112 POD_RANGE=fd00:244::/64 ANYWHERE=::/0
+fi
 if [[ -e $RIG_DIR/path ]]; then RIG_PATH=$(<"$RIG_DIR/path"); fi
 export PATH=$RIG_DIR/bin:${RIG_PATH:-}${RIG_PATH:+:}$PATH:/usr/sbin:/sbin
 

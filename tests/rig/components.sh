@@ -71,7 +71,7 @@ rules: [{level: Metadata, userGroups: ["system:serviceaccounts:aliquot"], verbs:
 END
   start etcd --data-dir "$RIG_DIR/etcd" --unsafe-no-fsync
   start kube-apiserver "$GATES" "${api[@]}" --etcd-servers=http://127.0.0.1:2379 \
-    --secure-port=443 --advertise-address="$NODE_IP" --service-cluster-ip-range=10.96.0.0/16 \
+    --secure-port=443 --advertise-address="$NODE_IP" --service-cluster-ip-range="$SERVICE_RANGE" \
     --tls-cert-file="$PKI/server.crt" --tls-private-key-file="$PKI/server.key" \
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \
     --kubelet-client-certificate="$PKI/admin.crt" --kubelet-client-key="$PKI/admin.key" \
@@ -94,7 +94,7 @@ start_node() {
   mkdir -p "$RIG_DIR/cni"
   cat >"$RIG_DIR/cni/10-rig.conflist" <<END
 {"cniVersion": "1.0.0", "name": "rig", "plugins": [{"type": "ptp",
- "ipam": {"type": "host-local", "subnet": "10.244.0.0/22", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+ "ipam": {"type": "host-local", "subnet": "$POD_RANGE", "routes": [{"dst": "$ANYWHERE"}]}}]}
 END
   cat >"$RIG_DIR/containerd.toml" <<END
 version = 2
@@ -129,9 +129,9 @@ END
   start containerd --config "$RIG_DIR/containerd.toml"
   await containerd run ctr version
   for image in "$RIG_IMAGES"/*.tar; do run ctr images import "$image" >/dev/null; done
-  sed "s/127.0.0.1/$KUBELETS_API_IP/" "$RIG_DIR/kubeconfig" >"$RIG_DIR/kubelet.kubeconfig"
+  sed "s/127.0.0.1/$KUBELETS_API_HOST/" "$RIG_DIR/kubeconfig" >"$RIG_DIR/kubelet.kubeconfig"
   start kubelet --config="$RIG_DIR/kubelet.yaml" --kubeconfig="$RIG_DIR/kubelet.kubeconfig" \
-    --hostname-override="$NODE" --node-ip="$NODE_IP" "$GATES" -v=2
+    --hostname-override="$NODE" --node-ip="$NODE_IP" --root-dir="$RIG_KUBELET_ROOT" "$GATES" -v=2
   await kubelet node_is_schedulable
 }
 

@@ -144,9 +144,9 @@ init() {
   echo "$pid $(started_at "$pid")" >"$RIG_DIR/init.pid"
   mount -t proc proc /proc
   ip link set lo up
-  ip addr add "$NODE_IP/32" dev lo
-  ip addr add "$KUBELETS_API_IP/32" dev lo
-  ip addr add "$API_IP/32" dev lo # stands in for kube-proxy, so that in-cluster clients work
+  ip addr add "$NODE_IP" dev lo
+  ip addr add "$KUBELETS_API_IP" dev lo
+  ip addr add "$API_IP" dev lo # stands in for kube-proxy, so that in-cluster clients work
   if [[ $(<"$RIG_DIR/mode") == node ]]; then isolate_node; fi
   touch "$RIG_DIR/init.ready"
   while :; do sleep 3600 & wait; done

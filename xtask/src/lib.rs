@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod examples;
 pub mod image;
+pub mod release;
 pub mod shell;
 pub mod tools;
 pub mod workload;

@@ -20,7 +20,7 @@ pub fn run() -> anyhow::Result<()> {
     lint("ruff", "check --no-cache --quiet")?;
     lint("mypy", "--strict --cache-dir=/dev/null xtask/conda.py")?;
     lint_cuda(&linters, "tests/kit/probe.cu")?;
-    let mut helm = Command::new(tools::kubernetes()?.join("helm"));
+    let mut helm = Command::new(tools::kubernetes_program("helm")?);
     helm.args(["lint", "--strict", "--quiet", "--set=image.repository=aliquot"]);
     helm.arg(format!("--kube-version={}", tools::kubernetes_version()))
         .arg(project().join("charts/aliquot"))
@@ -45,10 +45,12 @@ pub fn run() -> anyhow::Result<()> {
     }
 
     say("Lints: Rust");
-    with_component("clippy")?
-        .args(["--workspace", "--all-targets", "--test=limiter", "--test=cluster", "--locked"])
-        .args(["--", "-Dwarnings"])
-        .show()
+    // `--all-targets` leaves out the two that a plain `cargo test` does, even if they are named too.
+    for targets in [&["--all-targets"][..], &["--test=limiter", "--test=cluster"]] {
+        let mut clippy = with_component("clippy")?;
+        clippy.args(["--workspace", "--locked"]).args(targets).args(["--", "-Dwarnings"]).show()?;
+    }
+    Ok(())
 }
 
 /// cppcheck cannot read a launch's `<<<grid>>>`, so it gets a copy with none.

@@ -12,7 +12,7 @@ use std::process::{Command, ExitCode};
 
 use clap::Parser;
 use xtask::shell::{Run, say};
-use xtask::{image, project};
+use xtask::{image, project, release};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -31,6 +31,13 @@ enum Task {
     },
     /// Build the OCI image, with no Docker
     Image,
+    /// Pack this architecture's part of a release
+    Pack {
+        #[arg(value_name = "DIR")]
+        parts: PathBuf,
+    },
+    /// Push a release's image and chart, and write its files
+    Publish(release::Publication),
     /// Judge the limiter on this machine's GPU 0, which must be idle, and write a report
     Kit {
         /// Flags for tests/kit/kit.py, as in --only memory share
@@ -80,6 +87,8 @@ fn main() -> ExitCode {
         Task::Demo { keep } => build().and_then(|binary| demo::run(binary, keep)),
         Task::Test { tier, names } => tiers::run(tier, &names),
         Task::Image => build_image(),
+        Task::Pack { parts } => build().and_then(|binary| release::pack(&binary, &parts)),
+        Task::Publish(publication) => publication.publish(|program| Command::new(program)),
         Task::Kit { flags } => kit::check_gpu().and_then(|()| kit::run(&build()?, &flags)),
         Task::Bench(bench) => build().and_then(|binary| bench.run(&binary)),
     };

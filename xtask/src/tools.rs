@@ -10,18 +10,50 @@ use anyhow::{Context, ensure};
 
 use crate::shell::{Run, is_installed, say};
 
+/// A folder of programs that come before the fetched ones, such as a Kubernetes built from source.
+fn own_programs() -> Option<PathBuf> {
+    env::var_os("TEST_PROGRAMS").and_then(|it| std::path::absolute(it).ok())
+}
+
+/// One that only that folder can have.
+pub fn own_program(name: &str) -> anyhow::Result<PathBuf> {
+    let found = own_programs().map(|folder| folder.join(name)).filter(|it| it.exists());
+    found.with_context(|| format!("set TEST_PROGRAMS to a folder that has {name}"))
+}
+
 /// Any that conda-forge has can be asked for.
-pub fn kubernetes_version() -> String {
+fn fetched_version() -> String {
     env::var("KUBERNETES_VERSION").unwrap_or("1.34.3".to_owned())
 }
 
-/// The `bin` directory of Kubernetes and what it needs.
-pub fn kubernetes() -> anyhow::Result<PathBuf> {
-    let version = kubernetes_version();
+pub fn kubernetes_version() -> String {
+    let said =
+        own_program("kube-apiserver").and_then(|it| Command::new(it).arg("--version").read());
+    let own =
+        said.ok().and_then(|it| Some(it.split_once(" v")?.1.split(['+', '-']).next()?.to_owned()));
+    own.map_or_else(fetched_version, |it| it.trim().to_owned())
+}
+
+/// The directories with Kubernetes and what it needs, the first choice first.
+pub fn kubernetes() -> anyhow::Result<Vec<PathBuf>> {
+    Ok(own_programs().into_iter().chain([fetched_kubernetes()?]).collect())
+}
+
+pub fn kubernetes_program(name: &str) -> anyhow::Result<PathBuf> {
+    own_program(name).or_else(|_| Ok(fetched_kubernetes()?.join(name)))
+}
+
+fn fetched_kubernetes() -> anyhow::Result<PathBuf> {
+    let version = fetched_version();
     let parts = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}"));
     let [server, node, client] = parts.each_ref().map(String::as_str);
-    let specs = [server, node, client, "kubernetes-helm", "etcd", "runc", "openssl"];
+    let specs = [server, node, client, "kubernetes-helm=4", "etcd", "runc", "openssl"];
     conda(&format!("kubernetes-{version}"), &specs)
+}
+
+/// The `bin` directory of the programs that publish a release.
+pub fn publishers() -> anyhow::Result<PathBuf> {
+    conda("publishers-1", &["crane", "syft=1", "kubernetes-helm=4"])
 }
 
 /// The `bin` directory of the linters for shell, Python and CUDA.
@@ -70,7 +102,7 @@ pub fn dynamic_busybox() -> anyhow::Result<PathBuf> {
 /// A root that holds the libraries of Aliquot's image.
 pub fn image_packages() -> anyhow::Result<PathBuf> {
     debian(
-        "image-1",
+        "image-2",
         Wanted::Alone,
         &["libc6", "libgcc-s1", "libdrm2", "libdrm-amdgpu1", "libdrm-common"],
     )
@@ -143,6 +175,9 @@ pub fn conda(name: &str, specs: &[&str]) -> anyhow::Result<PathBuf> {
     Ok(prefix.join("bin"))
 }
 
+/// Where scanners look for the packages of an image that has no dpkg.
+pub const PACKAGE_RECORDS: &str = "var/lib/dpkg/status.d";
+
 #[derive(PartialEq, Eq)]
 enum Wanted {
     Alone,
@@ -188,7 +223,10 @@ fn debian(name: &str, wanted: Wanted, packages: &[&str]) -> anyhow::Result<PathB
             .read()?;
         let files = fs::read_dir(debs)?.flatten().map(|entry| entry.path());
         for deb in files.filter(|file| file.extension().is_some_and(|it| it == "deb")) {
-            Command::new("dpkg-deb").arg("--extract").arg(deb).arg(root).read()?;
+            Command::new("dpkg-deb").arg("--extract").arg(&deb).arg(root).read()?;
+            let record = root.join(PACKAGE_RECORDS).join(deb.file_prefix().unwrap_or_default());
+            fs::create_dir_all(root.join(PACKAGE_RECORDS))?;
+            fs::write(record, Command::new("dpkg-deb").arg("--field").arg(deb).read()?)?;
         }
         // A host with no iproute2 can still set up the cluster's network.
         if let Some(busybox) = busybox(root) {

@@ -13,12 +13,21 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {name: NVIDIA_VISIBLE_DEVICES, value: void}
 {{- end }}
 
+{{/* It takes the chart's root and the pod's values. An empty list is not stored, and would show as drift. */}}
+{{- define "aliquot.anyPod" -}}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (last .).nodeSelector | toJson }}
+{{- with (first .).Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with (last .).tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{/* For the two pods on each GPU node. */}}
 {{- define "aliquot.nodePod" -}}
 priorityClassName: {{ quote .Values.agent.priorityClassName }}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
-tolerations: {{ toJson .Values.agent.tolerations }}
+{{ include "aliquot.anyPod" (list . .Values.agent) }}
 {{- end }}
 
 {{/* JSON. The default is repeated for `helm upgrade --reuse-values`, which brings no new ones. */}}
@@ -29,13 +38,66 @@ tolerations: {{ toJson .Values.agent.tolerations }}
 
 {{/* For the pods that need no GPU node and no privilege. */}}
 {{- define "aliquot.controlPod" -}}
-imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.scheduler.nodeSelector | toJson }}
-tolerations: {{ toJson .Values.scheduler.tolerations }}
+{{ include "aliquot.anyPod" (list . .Values.scheduler) }}
 securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
 {{- end }}
 {{- define "aliquot.confined" -}}
 {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+{{- end }}
+
+{{/* For the pods that serve the webhook. It takes the chart's root and the component's name. */}}
+{{- define "aliquot.replicaPod" -}}
+{{- $root := first . -}}
+serviceAccountName: {{ $root.Release.Name }}-scheduler
+priorityClassName: {{ quote $root.Values.scheduler.priorityClassName }}
+{{ include "aliquot.controlPod" $root }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    matchLabelKeys: [pod-template-hash]
+    labelSelector:
+      matchLabels: {{- include "aliquot.labels" $root | nindent 8 }}
+        app.kubernetes.io/component: {{ last . }}
+{{- end }}
+{{- define "aliquot.replicaContainer" -}}
+name: aliquot
+{{ include "aliquot.image" . }}
+env: [{{ include "aliquot.noDevices" . }}, {{ include "aliquot.config" . }}]
+# The API server calls the webhook until it has heard that the pod is going.
+lifecycle:
+  preStop: {sleep: {seconds: 5}}
+readinessProbe:
+  httpGet: {path: /readyz, port: webhook, scheme: HTTPS}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: webhook, scheme: HTTPS}
+  initialDelaySeconds: 30
+  timeoutSeconds: 5
+resources: {{ toJson .Values.scheduler.resources }}
+securityContext: {{ include "aliquot.confined" . }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+{{- define "aliquot.replicaBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ (first .).Release.Name }}-{{ last . }}
+  labels: {{- include "aliquot.labels" (first .) | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "aliquot.labels" (first .) | nindent 6 }}
+      app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* On OpenShift, the rule that lets a pod in. It takes the chart's root and one of the platform's own constraints. */}}
+{{- define "aliquot.useConstraints" -}}
+{{- if (first .).Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
+- {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [{{ last . }}], verbs: [use]}
+{{- end }}
 {{- end }}
 
 {{- define "aliquot.profiles" -}}
@@ -57,6 +119,7 @@ securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: R
   "driverRoot" (.Values.nvidia.driverRoot | default nil)
   "runtimeSocket" (.Values.agent.runtimeSocket | default nil)
   "monitorNamespaces" (include "aliquot.monitorNamespaces" . | fromJsonArray)
+  "autoscaling" (include "aliquot.autoscaling" . | fromJson)
   "hamiMetrics" (.Values.metrics.hamiNames | default false) -}}
 {name: ALIQUOT_CONFIG, value: {{ toJson $set | quote }}}
 {{- end }}

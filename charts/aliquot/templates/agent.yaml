@@ -40,9 +40,9 @@ spec:
             - {{ include "aliquot.config" . }}
             - {{ include "aliquot.noDevices" . }}
             - name: NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}
             - name: POD_UID
-              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+              valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.uid}}
           ports:
             - {name: metrics, containerPort: 9394}
           # It answers once it has looked at the cards, which can take minutes on a large node.

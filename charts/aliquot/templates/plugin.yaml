@@ -1,3 +1,28 @@
+# It has no token. The account is only for OpenShift, which admits a pod by its account's rights.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}-plugin
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+{{- with include "aliquot.useConstraints" (list . "privileged") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $.Release.Name }}-plugin
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+rules:
+  {{ . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $.Release.Name }}-plugin
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $.Release.Name }}-plugin}
+subjects: [{kind: ServiceAccount, name: {{ $.Release.Name }}-plugin, namespace: {{ $.Release.Namespace }}}]
+{{- end }}
+---
 # Apart from the agent, as the kubelet fails any GPU pod that it meets while no plugin is registered.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -16,6 +41,7 @@ spec:
       labels: {{- include "aliquot.labels" . | nindent 8 }}
         app.kubernetes.io/component: plugin
     spec:
+      serviceAccountName: {{ .Release.Name }}-plugin
       automountServiceAccountToken: false
       {{- include "aliquot.nodePod" . | nindent 6 }}
       # Only root, and under SELinux only this type, may make a socket in the kubelet's directory.

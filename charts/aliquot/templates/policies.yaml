@@ -1,5 +1,11 @@
 {{- $account := printf "system:serviceaccount:%s:%s" .Release.Namespace .Release.Name -}}
 {{- $countOf := (include "aliquot.resources" . | fromJson).countOf -}}
+{{- /* The constraints are compared whole, so a default that is left out would show as drift. */ -}}
+{{- define "aliquot.matchDefaults" -}}
+matchPolicy: Equivalent
+namespaceSelector: {{ . | default dict | toJson }}
+objectSelector: {}
+{{- end -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -7,8 +13,9 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
   matchConstraints:
+    {{- include "aliquot.matchDefaults" dict | nindent 4 }}
     resourceRules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/binding, bindings]}
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status, pods/binding, bindings], scope: "*"}
   matchConditions:
     - name: not-the-scheduler
       expression: request.userInfo.username != "{{ $account }}-scheduler"
@@ -25,9 +32,9 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
   matchConstraints:
-    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    {{- include "aliquot.matchDefaults" .Values.webhook.namespaceSelector | nindent 4 }}
     resourceRules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status]}
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], scope: "*"}
   variables:
     - name: countOf
       expression: {{ toJson $countOf | quote }}
@@ -61,8 +68,9 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
   matchConstraints:
+    {{- include "aliquot.matchDefaults" dict | nindent 4 }}
     resourceRules:
-      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status]}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], scope: "*"}
   matchConditions:
     - name: an-agent
       expression: request.userInfo.username == "{{ $account }}-agent"
@@ -79,8 +87,9 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
   matchConstraints:
+    {{- include "aliquot.matchDefaults" dict | nindent 4 }}
     resourceRules:
-      - {operations: [CREATE, UPDATE, DELETE], apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices]}
+      - {operations: [CREATE, UPDATE, DELETE], apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceslices], scope: "*"}
   matchConditions:
     - name: an-agent
       expression: request.userInfo.username == "{{ $account }}-agent"
@@ -92,7 +101,30 @@ spec:
         variables.spec.driver == "gpu.aliquot.dev" && variables.spec.pool.name == variables.spec.?nodeName.orValue("")
         && variables.spec.pool.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
       message: an Aliquot agent may change only its own ResourceSlices
-{{- range list "assignments" "pods" "agents" "slices" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Release.Name }}-protection
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  matchConstraints:
+    {{- include "aliquot.matchDefaults" dict | nindent 4 }}
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [nodes], scope: "*"}
+  matchConditions:
+    - name: the-scheduler
+      expression: request.userInfo.username == "{{ $account }}-scheduler"
+  validations:
+    - expression: >-
+        object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers
+        && [object, oldObject].all(node, node.metadata.?annotations.orValue({}).all(key,
+          key in ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt", "aliquot.dev/protection"]
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
+      message: Aliquot's scheduler may change only the annotations that keep autoscalers off a Node
+{{- range list "assignments" "pods" "agents" "slices" "protection" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -26,6 +26,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ .Release.Name }}]
@@ -39,6 +41,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $scheduler }}], verbs: [get, list, watch, update]}
+  {{- if (include "aliquot.autoscaling" . | fromJson).pools }}
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+  {{- end }}
+  {{- include "aliquot.useConstraints" (list . (ternary "privileged" "nonroot-v2" (.Values.webhook.hostNetwork | default false))) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -47,6 +53,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Release.Name }}], verbs: [list, watch]}
+  {{- include "aliquot.useConstraints" (list . "privileged") | nindent 2 }}
 {{- range $account, $roles := dict $agent (list $agent) $scheduler (list $scheduler "system:kube-scheduler" "system:volume-scheduler") }}
 ---
 apiVersion: v1

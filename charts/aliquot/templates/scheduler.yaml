@@ -1,6 +1,8 @@
 {{- $name := printf "%s-scheduler" .Release.Name -}}
 {{- $profiles := include "aliquot.profiles" . | fromJsonArray -}}
-{{- $tag := .Values.scheduler.kubeSchedulerImage.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) -}}
+{{- /* Argo CD may give a version with no patch number. */ -}}
+{{- $cluster := semver .Capabilities.KubeVersion.Version -}}
+{{- $tag := .Values.scheduler.kubeSchedulerImage.tag | default (printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch) -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -68,43 +70,17 @@ spec:
       labels: {{- include "aliquot.labels" . | nindent 8 }}
         app.kubernetes.io/component: scheduler
     spec:
-      serviceAccountName: {{ $name }}
-      priorityClassName: {{ quote .Values.scheduler.priorityClassName }}
-      {{- include "aliquot.controlPod" . | nindent 6 }}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          matchLabelKeys: [pod-template-hash]
-          labelSelector:
-            matchLabels: {{- include "aliquot.labels" . | nindent 14 }}
-              app.kubernetes.io/component: scheduler
+      {{- include "aliquot.replicaPod" (list . "scheduler") | nindent 6 }}
       containers:
-        - name: aliquot
-          {{- include "aliquot.image" . | nindent 10 }}
+        - {{ include "aliquot.replicaContainer" . | indent 10 | trim }}
           args:
             - scheduler
             - --name={{ .Release.Name }}
             - --namespace={{ .Release.Namespace }}
             - --lease={{ $name }}
-          env: [{{ include "aliquot.noDevices" . }}, {{ include "aliquot.config" . }}]
           ports:
             - {name: webhook, containerPort: 8443}
             - {name: metrics, containerPort: 9395}
-          # The API server calls the webhook until it has heard that the pod is going.
-          lifecycle:
-            preStop: {sleep: {seconds: 5}}
-          readinessProbe:
-            httpGet: {path: /readyz, port: webhook, scheme: HTTPS}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /healthz, port: webhook, scheme: HTTPS}
-            initialDelaySeconds: 30
-            timeoutSeconds: 5
-          resources: {{ toJson .Values.scheduler.resources }}
-          securityContext: {{ include "aliquot.confined" . }}
-          terminationMessagePolicy: FallbackToLogsOnError
         - name: kube-scheduler
           image: "{{ .Values.scheduler.kubeSchedulerImage.repository }}:{{ $tag }}"
           command: [kube-scheduler, --config=/etc/aliquot/config.yaml, --authentication-skip-lookup]
@@ -129,14 +105,4 @@ metadata:
   name: {{ $name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}
-  labels: {{- include "aliquot.labels" . | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
-      app.kubernetes.io/component: scheduler
+{{ include "aliquot.replicaBudget" (list . "scheduler") }}

@@ -12,7 +12,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
   selector: {{- include "aliquot.labels" . | nindent 4 }}
-    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/component: {{ ternary "webhook" "scheduler" (.Values.webhook.hostNetwork | default false) }}
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
 ---
@@ -21,6 +21,10 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: {{ .Release.Name }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
+  annotations:
+    # AKS would edit the selectors, and Helm 4's next upgrade would conflict with that.
+    admissions.enforcer/disabled: "true"
+# Each rule has its default scope written out. A list of rules is compared whole, and would show as drift.
 webhooks:
   {{- $optedIn := dict "key" "hami.io/webhook" "operator" "NotIn" "values" (list "ignore") }}
   {{- $namespaces := deepCopy (.Values.webhook.namespaceSelector | default dict) }}
@@ -38,7 +42,7 @@ webhooks:
     # Another webhook may add a GPU container after this one has run.
     reinvocationPolicy: IfNeeded
     rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
     matchConditions:
       - name: asks-for-gpus
         expression: {{ include "aliquot.asksForGpus" (list . "object.spec") | quote }}
@@ -49,7 +53,7 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 3
     rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
     matchConditions:
       - name: asks-for-no-gpus
         expression: {{ printf "!(%s)" (include "aliquot.asksForGpus" (list . "object.spec")) | quote }}
@@ -75,11 +79,27 @@ webhooks:
     timeoutSeconds: 2
     reinvocationPolicy: IfNeeded
     rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
-      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers]}
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], scope: "*"}
     matchConditions:
       - name: is-no-monitor
         expression: {{ printf "!(request.namespace in %s)" (include "aliquot.monitorNamespaces" .) | quote }}
+  {{- end }}
+  {{- if or .Values.nvidia.gpuOperator (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") }}
+  - name: driver-users.aliquot.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    clientConfig:
+      service: {name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}, path: /mark-driver-users}
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
+    matchConditions:
+      - name: may-use-gpus
+        expression: {{ printf "has(object.spec.resourceClaims) || %s" (include "aliquot.asksForGpus" (list . "object.spec")) | quote }}
   {{- end }}
   # It changes nothing. It reports a mistake at `kubectl apply` rather than in a controller's events.
   - name: workloads.aliquot.dev
@@ -87,8 +107,8 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 3
     rules:
-      - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets]}
-      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs]}
+      - {operations: [CREATE, UPDATE], apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets, replicasets], scope: "*"}
+      - {operations: [CREATE, UPDATE], apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], scope: "*"}
     matchConditions:
       - name: speaks-of-gpus
         {{- $pattern := include "aliquot.looksLikeGpus" . }}
@@ -105,7 +125,7 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 3
     rules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [resourcequotas]}
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [resourcequotas], scope: "*"}
     matchConditions:
       - name: caps-gpus
         expression: {{ printf "object.?spec.?hard.orValue({}).exists(key, key.matches(%s))" $pattern | quote }}

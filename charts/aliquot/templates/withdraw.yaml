@@ -16,6 +16,7 @@ kind: ClusterRole
 metadata: {{- include "aliquot.withdrawMetadata" . | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [list, patch]}
+  {{- include "aliquot.useConstraints" (list . "nonroot-v2") | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,6 +1,7 @@
 //! What the agent's I/O needs. All that it knows is in `reconcile::State`.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use aliquot_cluster::rules::Rules;
@@ -20,7 +21,16 @@ pub struct Options {
     pub settings_name: String,
     pub rules: Rules,
     pub host: HostRoot,
+    /// A path on the host.
+    pub kubelet_root: PathBuf,
     pub metrics_address: SocketAddr,
+}
+
+impl Options {
+    /// Where this process finds the kubelet's root.
+    pub fn kubelet(&self) -> PathBuf {
+        self.host.locate(&self.kubelet_root)
+    }
 }
 
 pub struct Agent {

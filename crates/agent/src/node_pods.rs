@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::view::NodeView;
 use aliquot_cluster::{claim, pod};
 use aliquot_devices::scan::Gpu;
 use aliquot_model::{
-    CheckpointCards, Claim, Device, DeviceId, Holder, Mode, NodeAccount, Uid, Vendor,
+    CheckpointCards, Claim, Device, DeviceId, Holder, LiveUsage, Mode, NodeAccount, Uid, Vendor,
 };
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 
 use crate::container::Token;
 use crate::discovery::hardware::Hardware;
@@ -77,6 +78,12 @@ impl NodePods {
             pods,
             claims.chain(deleted),
         )
+    }
+
+    pub fn view(&self, node: &Node, usage: Option<&LiveUsage>) -> NodeView {
+        let claims = self.claims.iter().map(|(token, it)| (token.uid(), it.clone()));
+        let pods = self.pods.values().map(Arc::as_ref);
+        NodeView::new(&self.dialects, node, pods, &claims.collect::<Vec<_>>(), usage)
     }
 
     /// Each prepared claim, once for each pod that uses it.

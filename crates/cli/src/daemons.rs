@@ -81,6 +81,9 @@ pub struct SchedulerArguments {
     /// The Lease of the kube-scheduler beside it, which says which replica leads [default: it always leads]
     #[arg(long, value_name = "NAME")]
     lease: Option<String>,
+    /// Serve the webhook and nothing else, as a pod on the host's network must
+    #[arg(long)]
+    webhook_only: bool,
     /// Where to answer Volcano's extender protocol, over HTTP [default: nowhere]
     #[arg(long, value_name = "ADDRESS")]
     volcano_address: Option<SocketAddr>,
@@ -98,12 +101,15 @@ pub fn agent(flags: AgentArguments) -> anyhow::Result<()> {
     config.runtime_socket = flags.runtime_socket.or(config.runtime_socket);
     config.hami_metrics |= flags.hami_metrics;
     config.monitor_namespaces.extend(flags.monitor_namespaces);
+    let (host, pod) =
+        (crate::host::host(&flags.hardware.host_root)?, flags.pod_uid.map(|uid| Uid(uid.into())));
     let options = aliquot_agent::Options {
         node_name: flags.node_name,
-        pod: flags.pod_uid.map(|uid| Uid(uid.into())),
+        kubelet_root: aliquot_agent::kubelet::root::find(&host, pod.as_ref()),
+        pod,
         settings_name: flags.settings,
         rules: flags.requests.over(config),
-        host: crate::host::host(&flags.hardware.host_root)?,
+        host,
         metrics_address: flags.metrics_address,
     };
     on_one_thread(async {
@@ -140,6 +146,7 @@ pub fn scheduler(flags: SchedulerArguments) -> anyhow::Result<()> {
         webhook_address: flags.webhook_address,
         metrics_address: flags.metrics_address,
         lease: flags.lease,
+        webhook_only: flags.webhook_only,
     };
     block_on(Builder::new_multi_thread(), async {
         aliquot_scheduler::run(options, stop_signal()?).await

@@ -42,7 +42,7 @@ pub fn run(
     let (mut input, policy) = if live {
         cluster::block_on(from_cluster(&access))?
     } else {
-        let Rules { config, dialects } = requests.over(policies.over(Config::default()));
+        let Rules { config, dialects, .. } = requests.over(policies.over(Config::default()));
         (Input::new(dialects), config.placement)
     };
     access.namespace.into_iter().for_each(|namespace| input.namespace = namespace);

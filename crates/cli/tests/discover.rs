@@ -25,6 +25,24 @@ fn on(machine: &Machine, arguments: &[&str]) -> (Inventory, String) {
 }
 
 #[test]
+fn the_driver_is_found_where_gke_bottlerocket_and_talos_keep_it() {
+    let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0]);
+    for (directory, count) in [
+        ("home/kubernetes/bin/nvidia/lib64", 1),
+        ("usr/lib/nvidia/tesla", 1),
+        ("usr/local/glibc/usr/lib", 1),
+        ("opt/elsewhere", 0),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        machine.write(root.path(), Nodes::Plain).unwrap();
+        let moved = root.path().join(directory);
+        std::fs::create_dir_all(&moved).unwrap();
+        std::fs::rename(root.path().join("usr/lib/x86_64-linux-gnu"), moved).unwrap();
+        assert_eq!(discover(root.path(), &[]).0.devices.len(), count, "{directory}");
+    }
+}
+
+#[test]
 fn both_vendors_are_found_with_index_and_minor_apart() {
     let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[2, 0]).with_amd(
         "AMD Instinct MI210",

@@ -111,6 +111,7 @@ fn a_broken_file_is_refused_with_its_line_and_the_remedy() {
         ),
         (format!("{NODES}Total,20000,27000,3,\n"), "a,1,1,1,1,", "nodes.csv:5: sn is \"Total\""),
         (NODES.into(), "a,1,1,1,0,", "pods.csv:2: gpu_milli is 0"),
+        (NODES.into(), "a,1,1,0,500,", "pods.csv:2: num_gpu is 0"),
         (NODES.into(), "a,1,-1,1,1,", "pods.csv:2: memory_mib"),
         (NODES.into(), "a,1,1,1,1,T4,A10", "pods.csv:2: the row has more fields"),
     ];
@@ -153,9 +154,5 @@ fn with_card_sizes_a_share_has_memory_and_compute_of_its_own() {
         );
     }
     let run = replay(NODES, &format!("{header}{pods}"), "");
-    assert!(
-        run.status == 1 && run.remarks.contains("only one file has the column"),
-        "{}",
-        run.remarks
-    );
+    assert!(run.status == 1 && run.remarks.contains("file lacks the column"), "{}", run.remarks);
 }

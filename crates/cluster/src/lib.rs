@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod adoption;
+pub mod autoscaling;
 pub mod budget;
 pub mod claim;
 pub mod cordon;
@@ -10,6 +11,7 @@ pub mod kubelet;
 pub mod mistakes;
 pub mod names;
 pub mod node;
+pub mod node_selection;
 pub mod object;
 pub mod pod;
 pub mod pod_spec;

@@ -7,7 +7,8 @@ use crate::adoption::peers::GpuContainer;
 use crate::adoption::{Adoption, Annotations};
 use crate::budget::Labels;
 use crate::dialect::set::Dialects;
-use crate::pod_state::{PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
+use crate::node_selection::NodeSelection;
+use crate::pod_state::{Nomination, PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
 use crate::{pod_spec, request};
 
 /// A field selector. A pod that ends leaves it, which a watch shows as a deletion.
@@ -83,13 +84,27 @@ fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
 }
 
+pub fn is_unschedulable(pod: &Pod) -> bool {
+    condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref()) == Some("Unschedulable")
+}
+
+pub fn nomination(pod: &Pod) -> Nomination {
+    let field = pod.status.as_ref().and_then(|status| status.nominated_node_name.clone());
+    Nomination {
+        field: field.filter(|node| !node.is_empty()),
+        condition: condition(pod, Nomination::CONDITION).and_then(|it| it.message.clone()),
+    }
+}
+
 fn meta(pod: &Pod) -> PodMeta {
+    let mut owners = pod.metadata.owner_references.iter().flatten();
     PodMeta {
         pod: reference(pod),
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
         labels: Labels::new(pod.metadata.labels.iter().flatten().map(|(key, it)| (&**key, &**it))),
         is_leaving: pod.metadata.deletion_timestamp.is_some(),
+        is_daemon: owners.any(|it| it.kind == "DaemonSet"),
     }
 }
 
@@ -101,17 +116,23 @@ pub fn extended_resources(pod: &Pod) -> impl Iterator<Item = &str> {
 /// It is taken for a pod of our own scheduler's.
 pub fn pending(pod: &Pod, request: Request) -> PendingPod {
     let policy = pod.spec.as_ref().and_then(|spec| spec.preemption_policy.as_deref());
-    let nominated = pod.status.as_ref().and_then(|status| status.nominated_node_name.clone());
-    let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
+    // kube-scheduler says so in no other way.
+    let lacks_volume =
+        last_refusal(pod).is_some_and(|it| it.to_lowercase().contains("persistentvolumeclaim"));
     PendingPod {
         meta: meta(pod),
         request,
         resources: extended_resources(pod).map(String::from).collect(),
         is_foreign: false,
-        parked: reason == Some("Unschedulable"),
+        parked: is_unschedulable(pod),
         has_preferences: pod.spec.as_ref().is_some_and(pod_spec::has_preferences),
         may_preempt: policy != Some("Never"),
-        nominated: nominated.filter(|node| !node.is_empty()),
+        nomination: nomination(pod),
+        selection: pod
+            .spec
+            .as_ref()
+            .filter(|_| !lacks_volume)
+            .map(|it| NodeSelection::of(it).into()),
     }
 }
 
@@ -196,7 +217,9 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let request = reading.as_the_kubelet_sees_it();
     let Some(node) = node else {
         let waits = !request.is_empty() && pod.metadata.deletion_timestamp.is_none();
-        return if waits { PodState::Unbound(pending(pod, request)) } else { PodState::Absent };
+        let mut pending = pending(pod, request);
+        pending.selection.take_if(|_| refusal.is_some());
+        return if waits { PodState::Unbound(pending) } else { PodState::Absent };
     };
     let PodRef { namespace, name, .. } = reference(pod);
     let name = format!("{namespace}/{name}");

@@ -4,6 +4,7 @@ use aliquot_model::{Holder, Host, Request, Uid};
 
 use crate::adoption::Adoption;
 use crate::budget::Labels;
+use crate::node_selection::NodeSelection;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodRef {
@@ -22,6 +23,8 @@ pub struct PodMeta {
     pub labels: Labels,
     /// Whether its deletion has begun.
     pub is_leaving: bool,
+    /// Whether it belongs to its node, as a DaemonSet's pod does, and needs no other if that goes.
+    pub is_daemon: bool,
 }
 
 /// A GPU pod that has no cards yet.
@@ -38,8 +41,31 @@ pub struct PendingPod {
     /// Whether it has soft preferences among nodes, which only kube-scheduler can weigh.
     pub has_preferences: bool,
     pub may_preempt: bool,
-    /// The node on which pods were evicted for it.
-    pub nominated: Option<String>,
+    pub nomination: Nomination,
+    /// `None` if no new node could help it, as it waits for something else.
+    pub selection: Option<Box<NodeSelection>>,
+}
+
+/// The node on which pods were evicted for a pod, as its status says.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Nomination {
+    /// In `nominatedNodeName`. kube-scheduler 1.34 never clears it, and others do after a failed try.
+    pub field: Option<String>,
+    /// In a condition that only Aliquot writes and clears.
+    pub condition: Option<String>,
+}
+
+impl Nomination {
+    pub const CONDITION: &str = "aliquot.dev/NominatedNode";
+
+    pub fn of(node: &str) -> Self {
+        Self { field: Some(node.to_owned()), condition: Some(node.to_owned()) }
+    }
+
+    /// The field comes first, as kube-scheduler may have preempted since.
+    pub fn node(&self) -> Option<&String> {
+        self.field.as_ref().or(self.condition.as_ref())
+    }
 }
 
 /// A GPU pod that reached its node with no assignment.

@@ -1,6 +1,7 @@
 //! What the agent and the scheduler share: their way to the API server, and their guarded ports.
 
 mod guard;
+mod listen;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::ExponentialBackoff;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
+pub use listen::listen;
 use serde::de::DeserializeOwned;
 use std::fmt::Debug;
 
@@ -37,8 +39,12 @@ pub async fn serve_https(address: SocketAddr, routes: Router) -> anyhow::Result<
     let made = rcgen::generate_simple_self_signed(["aliquot".to_owned()])?;
     let (certificate, key) = (made.cert.pem(), made.signing_key.serialize_pem());
     let tls = RustlsConfig::from_pem(certificate.into(), key.into()).await?;
-    let served = axum_server::bind_rustls(address, tls).serve(routes.into_make_service()).await;
-    served.with_context(|| format!("listening on {address}"))
+    let server = axum_server::from_tcp_rustls(listen(address)?, tls)?;
+    Ok(server.serve(routes.into_make_service()).await?)
+}
+
+pub async fn serve_http(address: SocketAddr, routes: Router) -> anyhow::Result<()> {
+    Ok(axum::serve(tokio::net::TcpListener::from_std(listen(address)?)?, routes).await?)
 }
 
 /// Keeps a store equal to the API server's objects that have `fields`, and calls `changed` after each change.

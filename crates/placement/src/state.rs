@@ -46,6 +46,13 @@ impl ClusterState {
         Self { outlook: Outlook::new(policy), ..Self::default() }
     }
 
+    /// The quotas and what is spent of them, with no node. It is for placing pods on imagined ones.
+    pub fn quotas_alone(&self) -> Self {
+        let capped = self.usages.iter().filter(|(_, usage)| !usage.quotas.is_empty());
+        let usages = capped.map(|(namespace, usage)| (namespace.clone(), usage.clone()));
+        Self { usages: usages.collect(), ..Self::default() }
+    }
+
     /// The account of a node that has cards or GPU pods.
     pub fn node(&self, name: &str) -> Option<&NodeAccount> {
         self.nodes.get(name)

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use aliquot_cluster::autoscaling::{pool, stand_in};
+use aliquot_cluster::node_selection::NodeSelection;
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::pod::{self, own_part};
 use aliquot_cluster::rules::Rules;
 use aliquot_cluster::snapshot::Snapshot;
-use aliquot_model::{Compute, ContainerAsk, Memory, Packing, Policy};
+use aliquot_model::{Compute, ContainerAsk, Memory, Packing, Policy, Request};
 use aliquot_placement::{Change, Placer, remedies};
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use serde::Serialize;
 
 use crate::input::Input;
@@ -95,9 +98,7 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
         (_, _, Some(node)) => {
             format!("waits, though {node} has room for it: {}", holdup(pod, snapshot, rules))
         }
-        _ if let Some(node) =
-            pod.status.as_ref().and_then(|it| it.nominated_node_name.as_ref()) =>
-        {
+        _ if let Some(node) = pod::nomination(pod).node() => {
             format!(
                 "waits for the pods that it has preempted on {node} to end, and their room is kept for it"
             )
@@ -111,9 +112,11 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
             };
             it.remedies =
                 of_cards.map(spell).chain(of_nodes(&planner, &attempt, &mut placer)).collect();
-            only.map_or("waits, as no node can take it".to_owned(), |node| {
-                format!("is tied to {node}, and waits for cards there")
-            })
+            let growth = growth(pod, request, snapshot, rules).map(|it| format!(". {it}"));
+            only.map_or(
+                format!("waits, as no node can take it{}", growth.unwrap_or_default()),
+                |node| format!("is tied to {node}, and waits for cards there"),
+            )
         }
     };
     Ok(it)
@@ -155,6 +158,34 @@ fn placed(
         ),
     };
     format!("is on {node}: {why}")
+}
+
+/// Whether an autoscaler is asked for a node that the pod could use. `None` with no pool.
+fn growth(pod: &Pod, request: &Request, snapshot: &Snapshot, rules: &Rules) -> Option<String> {
+    let selection = NodeSelection::of(pod.spec.as_ref().filter(|_| !rules.pools.is_empty())?);
+    let open = pool::choices(&rules.pools, &selection);
+    let names = |fits: bool| -> Vec<_> {
+        let pools = open.iter().filter(|(pool, _)| pool.could_hold(request) == fits);
+        pools.map(|(pool, _)| pool.name.as_str()).collect()
+    };
+    let (fitting, small) = (names(true), names(false).join(", "));
+    let asking = snapshot.pods.iter().find_map(|it| {
+        let pool = it.labels().get(stand_in::LABEL).filter(|it| fitting.contains(&it.as_str()))?;
+        Some((pool, pod::reference(it)))
+    });
+    Some(match (asking, fitting.first()) {
+        (Some((pool, it)), _) => format!(
+            "The pool {pool} could, and the stand-in {}/{} asks the autoscaler for a node of it",
+            it.namespace, it.name
+        ),
+        (None, Some(pool)) => format!(
+            "The pool {pool} could, but no node is asked for. If docs/autoscaling.md names no cause that applies, see the scheduler's log"
+        ),
+        _ if open.is_empty() => {
+            "Its selectors, or taints that it does not tolerate, rule out every pool".to_owned()
+        }
+        _ => format!("Nor could an empty node of a pool that is open to it ({small})"),
+    })
 }
 
 /// For a pod that fits.

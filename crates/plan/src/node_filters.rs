@@ -3,18 +3,13 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::node_selection::{NodeSelection, SOFT_TAINT, holds};
 use aliquot_cluster::{node, pod_spec};
-use aliquot_model::request::selector;
 use aliquot_model::{Blocked, Host, Inventory, Mib, NodeReport, RecordError};
-use k8s_openapi::api::core::v1::{
-    Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint,
-    Toleration,
-};
+use k8s_openapi::api::core::v1::{Node, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::yaml::Flaw;
-
-const SOFT_TAINT: &str = "PreferNoSchedule";
 
 /// In thousandths, by resource name.
 type Amounts = BTreeMap<String, u128>;
@@ -43,10 +38,8 @@ pub struct PlannedNode {
 #[derive(Debug, Default, PartialEq)]
 pub struct Needs {
     amounts: Amounts,
-    selector: BTreeMap<String, String>,
-    affinity: Option<Vec<NodeSelectorTerm>>,
+    selection: NodeSelection,
     preferred: Vec<PreferredSchedulingTerm>,
-    tolerations: Vec<Toleration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -78,10 +71,6 @@ fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Resul
 }
 
 impl Needs {
-    fn tolerates(&self, taint: &Taint) -> bool {
-        self.tolerations.iter().any(|toleration| tolerates(toleration, taint))
-    }
-
     /// A flaw's path starts inside the spec.
     pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
         let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
@@ -99,16 +88,12 @@ impl Needs {
         });
         named.insert("pods".to_owned(), 1000);
         let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
-        let required =
-            affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.clone());
         Ok(Self {
             amounts: named,
-            selector: spec.node_selector.clone().unwrap_or_default(),
-            affinity: required.map(|selector| selector.node_selector_terms),
+            selection: NodeSelection::of(spec),
             preferred: affinity
                 .and_then(|it| it.preferred_during_scheduling_ignored_during_execution.clone())
                 .unwrap_or_default(),
-            tolerations: spec.tolerations.clone().unwrap_or_default(),
         })
     }
 }
@@ -147,8 +132,7 @@ impl PlannedNode {
 
     /// The keys of the taints that keep the pod off.
     pub fn repelling<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = &'a str> {
-        let taints =
-            self.taints.iter().filter(|it| it.effect != SOFT_TAINT && !needs.tolerates(it));
+        let taints = self.taints.iter().filter(|it| needs.selection.is_repelled_by(it));
         taints.map(|taint| taint.key.as_str())
     }
 
@@ -158,8 +142,9 @@ impl PlannedNode {
 
     pub fn is_selected(&self, needs: &Needs) -> bool {
         let has_a_term = |terms: &Vec<_>| terms.iter().any(|term| self.satisfies(term));
-        needs.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-            && needs.affinity.as_ref().is_none_or(has_a_term)
+        let NodeSelection { selector, affinity, .. } = &needs.selection;
+        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            && affinity.as_ref().is_none_or(has_a_term)
     }
 
     /// The weights of the pod's preferred terms that the node meets.
@@ -172,7 +157,7 @@ impl PlannedNode {
     pub fn reluctance(&self, needs: &Needs) -> i64 {
         self.taints
             .iter()
-            .map(|it| i64::from(it.effect == SOFT_TAINT && !needs.tolerates(it)))
+            .map(|it| i64::from(it.effect == SOFT_TAINT && !needs.selection.tolerates(it)))
             .sum()
     }
 
@@ -211,17 +196,4 @@ impl PlannedNode {
         // An empty term matches nothing.
         labels.chain(fields).reduce(|all, next| all && next).unwrap_or(false)
     }
-}
-
-fn holds(requirement: &NodeSelectorRequirement, actual: Option<&String>) -> bool {
-    let values = requirement.values.as_deref().unwrap_or_default();
-    selector::holds(&requirement.operator, values, actual.map(String::as_str))
-}
-
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let text = |field: &'_ Option<String>| field.clone().unwrap_or_default();
-    let (key, effect) = (text(&toleration.key), text(&toleration.effect));
-    (key.is_empty() || key == taint.key)
-        && (effect.is_empty() || effect == taint.effect)
-        && (text(&toleration.operator) == "Exists" || text(&toleration.value) == text(&taint.value))
 }

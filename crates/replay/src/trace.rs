@@ -221,8 +221,9 @@ pub fn pods(bytes: &[u8], nodes: &[Node]) -> Result<Vec<Pod>, Flaw> {
         let (share, memory) = (row.number("gpu_milli", WHOLE.into())?, row.card_memory()?);
         let (card_memory, compute) = match memory {
             _ if memory.is_some() != has_sizes => {
+                let lacking = if has_sizes { "this" } else { "the nodes'" };
                 return Err(format!(
-                    "only one file has the column {CARD_MEMORY}; give it to both, or to neither"
+                    "{lacking} file lacks the column {CARD_MEMORY}; give it to both, or to neither"
                 ));
             }
             Some(0) => (None, WHOLE),
@@ -243,6 +244,11 @@ pub fn pods(bytes: &[u8], nodes: &[Node]) -> Result<Vec<Pod>, Flaw> {
             return Err(format!(
                 "gpu_milli is 0 for a pod with GPUs; write its share of each, up to {WHOLE}"
             ));
+        }
+        if pod.cards == 0 && (share > 0 || memory > Some(0)) {
+            return Err(
+                "num_gpu is 0 for a pod with a share; write 1, or set the share to 0".into()
+            );
         }
         Ok(pod)
     })

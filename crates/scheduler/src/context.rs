@@ -22,6 +22,8 @@ pub struct Options {
     pub metrics_address: SocketAddr,
     /// That of the kube-scheduler in the same pod. With none, this is the only replica.
     pub lease: Option<String>,
+    /// For a pod on the host's network, where other pods could reach an extender on loopback.
+    pub webhook_only: bool,
 }
 
 pub struct Scheduler {

@@ -32,6 +32,9 @@ pub async fn run(
     let (client, lock) =
         (aliquot_daemon::connect().await?, StateLock::new(options.rules.config.placement));
     let scheduler = Arc::new(Scheduler { options, client, lock, metrics: Metrics::default() });
+    if scheduler.options.webhook_only {
+        return admission::serve(scheduler, stop).await;
+    }
     // In tasks of their own, so that no work on the state keeps a call from being accepted.
     tokio::select! {
         ended = tokio::spawn(kube_scheduler::serve(scheduler.clone())) => ended?,

@@ -6,6 +6,8 @@ use std::hash::Hash;
 use std::pin::pin;
 use std::time::Instant;
 
+use aliquot_cluster::autoscaling::identity::Identity;
+use aliquot_cluster::autoscaling::protection::Protection;
 use aliquot_cluster::object::namespace;
 use aliquot_cluster::pod_state::PodState;
 use aliquot_cluster::{budget, node, pod, quota};
@@ -21,6 +23,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use crate::context::Scheduler;
+use crate::state::store::ScaledNode;
 
 pub const KINDS: u32 = 4;
 
@@ -86,13 +89,23 @@ async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
 }
 
 async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
+    let scaled = |node: &Node| {
+        let pools = scheduler.options.rules.pools.iter().filter(|pool| pool.has(node.labels()));
+        ScaledNode {
+            identity: Identity::of(&node.metadata),
+            pools: pools.map(|pool| pool.name.clone()).collect(),
+            protection: Protection::read(&node.metadata),
+        }
+    };
     let observe = |name: &String, node: Option<&Node>| {
+        let scaled = node.map(scaled);
         let (gone, allocatable) = (ObjectMeta::default(), node.and_then(node::allocatable));
         let node = node.map_or(&gone, |node| &node.metadata);
         let (inventory, report) = (node::offer(node), node::report(node).unwrap_or_default());
         let mut state = scheduler.state();
         state.observe_node(name, inventory, report, Instant::now());
         state.observe_allocatable(name, allocatable);
+        state.observe_scaled_node(name, scaled);
     };
     let retain = |listed: &_, _| scheduler.state().retain_nodes(listed, Instant::now());
     follow((scheduler, Config::default(), lists), ResourceExt::name_any, observe, retain).await

@@ -19,8 +19,12 @@ fn dra_setup(machine: Machine) -> Setup {
     Setup { values, feature_gates: gates.into(), ..setup(machine) }
 }
 
+pub fn is_served() -> bool {
+    tools::kubernetes_version().as_str() >= "1.34"
+}
+
 fn start(setup: &Setup) -> Option<Testbed> {
-    if tools::kubernetes_version().as_str() < "1.34" {
+    if !is_served() {
         say(format_args!("SKIPPED in {}: all, because this Kubernetes has no DRA", test_name()));
         return None;
     }
@@ -49,11 +53,11 @@ fn with_claim(mut pod: Value, requests: &[Value]) -> [Value; 2] {
     [template, pod]
 }
 
-fn claimant(name: &str, amounts: &str) -> [Value; 2] {
+pub fn claimant(name: &str, amounts: &str) -> [Value; 2] {
     with_claim(simple(name, ""), &[request("gpu", "nvidia", amounts)])
 }
 
-fn run(testbed: &Testbed, [template, pod]: &[Value; 2]) -> Value {
+pub fn run(testbed: &Testbed, [template, pod]: &[Value; 2]) -> Value {
     testbed.apply(&template.to_string()).unwrap();
     testbed.run(pod)
 }

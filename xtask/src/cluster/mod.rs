@@ -35,13 +35,17 @@ pub struct Setup {
     pub feature_gates: String,
     /// Each as for `helm --set`, or the name of one of the chart's files of values.
     pub values: Vec<String>,
+    /// Whether the node, the pods and the Services have only IPv6 addresses.
+    pub is_ipv6: bool,
+    pub kubelet_root: &'static str,
 }
 
 impl Setup {
     pub fn new(binary: PathBuf, machine: Machine) -> Self {
         let (containerd, (feature_gates, values)) =
             ("enable_cdi = true".into(), Default::default());
-        Self { binary, machine, containerd, feature_gates, values }
+        let (is_ipv6, kubelet_root) = (false, "/var/lib/kubelet");
+        Self { binary, machine, containerd, feature_gates, values, is_ipv6, kubelet_root }
     }
 }
 
@@ -94,7 +98,7 @@ impl Cluster {
     /// With no kubelet, for the reason `why`, and with no scheduler.
     pub fn control_plane(why: String) -> anyhow::Result<Self> {
         let rig = Rig::new()?;
-        let mut path = vec![tools::kubernetes()?];
+        let mut path = tools::kubernetes()?;
         if Command::new("ip").arg("-V").output().is_err() {
             path.extend(tools::node_packages().map(|root| root.join("spare")));
         }
@@ -157,29 +161,28 @@ impl Cluster {
         checkout: impl AsRef<Path>,
         values: &[String],
     ) -> anyhow::Result<()> {
-        let mut helm = self.command("helm");
-        helm.args([
-            "upgrade",
-            "--install",
-            "aliquot",
-            "--namespace",
-            NAMESPACE,
-            "--create-namespace",
-        ]);
-        let chart = checkout.as_ref().join("charts/aliquot");
-        helm.arg(&chart).arg("--set=image.repository=localhost/aliquot");
-        helm.arg("--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler");
-        helm.arg(format!(
-            "--set=scheduler.kubeSchedulerImage.tag=v{}",
-            tools::kubernetes_version()
-        ));
-        // A second replica on the same node would only slow every test down.
-        helm.arg("--set=scheduler.replicas=1");
+        let (chart, mut helm) = (checkout.as_ref().join("charts/aliquot"), self.command("helm"));
+        helm.args(["upgrade", "--install", "--create-namespace"]);
+        helm.args(Self::release(&chart, values)).read().map(drop)
+    }
+
+    /// Helm's arguments for the release that these clusters run.
+    pub fn release(chart: &Path, values: &[String]) -> Vec<String> {
+        let own = [
+            "aliquot".into(),
+            chart.display().to_string(),
+            format!("--namespace={NAMESPACE}"),
+            "--set=image.repository=localhost/aliquot".into(),
+            "--set=scheduler.kubeSchedulerImage.repository=localhost/kube-scheduler".into(),
+            format!("--set=scheduler.kubeSchedulerImage.tag=v{}", tools::kubernetes_version()),
+            // A second replica on the same node would only slow every test down.
+            "--set=scheduler.replicas=1".into(),
+        ];
         let flag = |value: &String| match value.contains('=') {
             true => format!("--set={value}"),
             false => format!("--values={}", chart.join(value).display()),
         };
-        helm.args(values.iter().map(flag)).read().map(drop)
+        own.into_iter().chain(values.iter().map(flag)).collect()
     }
 
     /// Waits until the webhook routes a GPU pod.
@@ -220,6 +223,16 @@ impl Cluster {
 
     pub fn log(&self, component: &str) -> anyhow::Result<String> {
         Ok(fs::read_to_string(self.rig.directory().join(format!("log/{component}.log")))?)
+    }
+
+    /// Runs a program of the test's own as a component, named after its file.
+    pub fn start_component(&self, program: &Path, arguments: &[&str]) -> anyhow::Result<()> {
+        self.rig.command("start").arg(program).args(arguments).read().map(drop)
+    }
+
+    /// Where this process finds a file of the node's `/var/lib`.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        self.rig.directory().join(format!("root{path}"))
     }
 
     /// Kills a component, such as `kubelet`, and starts it again.
@@ -289,13 +302,16 @@ impl Cluster {
 fn node(setup: &Setup) -> anyhow::Result<Rig> {
     anyhow::ensure!(Command::new("id").arg("-u").read()?.trim() == "0", "a kubelet needs root");
     let packages = tools::node_packages()?;
-    let path = [tools::kubernetes()?, packages.join("usr/bin"), packages.join("spare")];
+    let path =
+        [tools::kubernetes()?, vec![packages.join("usr/bin"), packages.join("spare")]].concat();
     let images = images(&setup.binary)?;
     let rig = Rig::new()?;
     let mut up = rig.command("up");
     up.arg("node")
         .env("RIG_PATH", env::join_paths(path)?)
         .env("RIG_FEATURE_GATES", &setup.feature_gates)
+        .env("RIG_IPV6", if setup.is_ipv6 { "yes" } else { "" })
+        .env("RIG_KUBELET_ROOT", setup.kubelet_root)
         .env("RIG_CNI", packages.join("usr/lib/cni"));
     up.env("RIG_IMAGES", images).env("RIG_CRI", &setup.containerd).read()?;
     Ok(rig)

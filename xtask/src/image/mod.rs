@@ -24,6 +24,7 @@ fn base() -> anyhow::Result<Image> {
         let is_library = path.iter().any(|part| part == "lib" || part == "lib64");
         is_library && path.iter().all(|part| part != "gconv")
             || path.starts_with("usr/share/libdrm")
+            || path.starts_with(tools::PACKAGE_RECORDS)
             || path.ends_with("copyright")
     })
 }
@@ -59,7 +60,7 @@ pub fn for_tests(binary: &Path, directory: &Path) -> anyhow::Result<()> {
 
     let name = format!("localhost/kube-scheduler:v{}", tools::kubernetes_version());
     let mut scheduler = base()?;
-    scheduler.file("usr/local/bin/kube-scheduler", tools::kubernetes()?.join("kube-scheduler"));
+    scheduler.file("usr/local/bin/kube-scheduler", tools::kubernetes_program("kube-scheduler")?);
     scheduler.write(&name, json!({}), &directory.join("kube-scheduler.tar"))?;
 
     let program = |root: &Path| tools::busybox(root).context("no busybox was unpacked");

@@ -72,7 +72,7 @@ impl Runtime {
         let needs_class = self.handler_obstacle(None).is_some() && !self.nvidia_handlers.is_empty();
         let class = Check::RuntimeClass.problem(
             "containerd has CDI off, and NVIDIA's runtime is not its default",
-            "set nvidia.runtimeClassName in Aliquot's chart, or turn CDI on",
+            "set nvidia.runtimeClassName in Aliquot's chart to a RuntimeClass that exists, or turn CDI on",
         );
         needs_class.then_some(class)
     }

@@ -1,7 +1,5 @@
 //! The kubelet's DRA plugin: a thin gRPC adapter.
 
-use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,29 +16,20 @@ use tonic::{Request, Response};
 use super::proto::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
 use super::proto::registration::registration_server::{Registration, RegistrationServer};
 use super::proto::{dra as proto, registration};
-use super::sockets::{self, Reply};
+use super::sockets::{self, Reply, Socket};
 use crate::container::token::Token;
 use crate::context::Agent;
 use crate::reconcile::call::Call;
 use crate::reconcile::inbox::Inbox;
 
-/// The kubelet watches it, and looks through it whenever it starts.
-const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
+/// In the kubelet's root. It watches it, and looks through it whenever it starts.
+const REGISTRY: &str = "plugins_registry";
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
-
-/// The kubelet would dial one that is left behind for ever.
-struct Socket(PathBuf);
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
-}
 
 pub async fn serve(agent: Arc<Agent>, inbox: Inbox) -> anyhow::Result<()> {
     // The kubelet sends the socket's escaped path as the HTTP/2 authority, where `%2F` is valid only
     // in the user part. The `@` makes the directories that part.
-    let socket = Socket(agent.options.host.locate(REGISTRY).join(format!("dra@{DRIVER}.sock")));
+    let socket = Socket(agent.options.kubelet().join(REGISTRY).join(format!("dra@{DRIVER}.sock")));
     // The cards that are served by slots must not go down with it.
     let listener = loop {
         match sockets::listen(&socket.0) {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use aliquot_cluster::view::NodeView;
 use aliquot_model::{LiveUsage, Record};
 use axum::Router;
 use axum::extract::State;
@@ -33,10 +32,7 @@ async fn scrape(State((agent, inbox)): Shared) -> Result<impl IntoResponse, Stat
     let latest =
         inbox.ask(|it| (it.observed.node.clone(), it.observed.node_pods.clone(), it.live_usage()));
     let (node, node_pods, usage) = latest.await.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
-    let claims: Vec<_> =
-        node_pods.claims.iter().map(|(token, it)| (token.uid(), it.clone())).collect();
-    let pods = node_pods.pods.values().map(Arc::as_ref);
-    let view = NodeView::new(&node_pods.dialects, &node, pods, &claims, Some(&usage));
+    let view = node_pods.view(&node, Some(&usage));
     Ok((
         [(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)],
         metrics::text(&view, agent.options.rules.config.hami_metrics),

@@ -1,5 +1,7 @@
 //! Cleans up after an uninstall.
 
+use aliquot_cluster::autoscaling::identity::OWN_LABEL;
+use aliquot_cluster::autoscaling::protection::Protection;
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node::capacity;
 use aliquot_labeller::labels::{self, neutral};
@@ -15,7 +17,7 @@ use crate::reconcile::node::{AMPLE, Changes};
 /// A cordon is the operator's own, and its card is as faulty after a reinstall as before.
 const RECORDS: [&str; 2] = [Inventory::NAME, NodeReport::NAME];
 
-/// Takes from every Node all that the agents put there.
+/// Takes from every Node all that the agents and the scheduler put there.
 pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::Result<()> {
     let client = Client::try_default().await.context("connecting to Kubernetes")?;
     let mut page = ListParams::default().limit(200);
@@ -28,8 +30,9 @@ pub async fn withdraw(dialects: &Dialects, keep_vendor_labels: bool) -> anyhow::
                 continue;
             };
             set_resources(&client, node, &resources).await?;
-            set_metadata(&client, node, &labels, &RECORDS.map(|key| (key.to_owned(), None)).into())
-                .await?;
+            let mut annotations = Protection::read(&node.metadata).changes(false);
+            annotations.extend(RECORDS.map(|key| (key.to_owned(), None)));
+            set_metadata(&client, node, &labels, &annotations).await?;
             tracing::info!(node = node.name_any(), "cleaned up");
         }
         match nodes.metadata.continue_.filter(|token| !token.is_empty()) {
@@ -48,8 +51,12 @@ struct Traces {
 fn traces(node: &Node, dialects: &Dialects, keep_vendor_labels: bool) -> Option<Traces> {
     let is_served = node.annotations().contains_key(Inventory::NAME);
     let owns = if is_served && !keep_vendor_labels { labels::is_ours } else { neutral::owns };
-    let labels: Changes =
-        node.labels().keys().filter(|key| owns(key)).map(|key| (key.clone(), None)).collect();
+    let labels: Changes = node
+        .labels()
+        .keys()
+        .filter(|key| owns(key) || *key == OWN_LABEL)
+        .map(|key| (key.clone(), None))
+        .collect();
     // A resource left at 0 makes the kubelet refuse the pods of whatever comes next.
     let resources = capacity(node)
         .filter(|(name, amount)| dialects.has(name) && (is_served || *amount == AMPLE))

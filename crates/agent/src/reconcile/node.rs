@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::autoscaling::identity::Identity;
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node::{self, capacity};
 use aliquot_labeller::labels::{is_of_vendor, neutral};
@@ -111,10 +112,12 @@ fn update(
         neutral::owns(key)
             || Vendor::ALL.into_iter().any(|it| is_of_vendor(key, it) && is_kept_current(it))
     };
-    let (labels, resources) = (
+    let (mut labels, resources) = (
         hardware.labels.changes(node.labels(), owns),
         resources(dialects, node, &inventory, &counted),
     );
+    let identity = Identity::missing_from(&node.metadata).filter(|_| !inventory.devices.is_empty());
+    labels.extend(identity.map(|it| (it.label.to_owned(), Some(it.value))));
     let report = Some(report).filter(|_| !inventory.devices.is_empty());
     let is_reported = node::report(&node.metadata) == Ok(report.clone().unwrap_or_default());
     if labels.is_empty() && published.as_ref() == Ok(&inventory) && is_reported {

@@ -136,9 +136,7 @@ impl Slices {
             );
         }
         if let Some(cause) = &self.no_plugin {
-            let remedy = format!(
-                "use a kubelet of 1.34 or later with its root in /var/lib/kubelet, {otherwise}"
-            );
+            let remedy = format!("use a kubelet of 1.34 or later, {otherwise}");
             return Some(Check::Dra.problem(cause, remedy));
         }
         (self.lacks_sharing && most_claims > 1).then(|| {

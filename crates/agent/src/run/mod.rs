@@ -20,7 +20,7 @@ use tokio::time::sleep_until;
 
 use crate::context::{Agent, Options};
 use crate::discovery::discoverer::Discoverer;
-use crate::kubelet::{checkpoint, pre_start};
+use crate::kubelet::{checkpoint, pod_resources, pre_start};
 use crate::publish::http;
 use crate::reconcile::inbox::{Inbox, Update};
 use crate::reconcile::reconcile;
@@ -92,6 +92,7 @@ async fn serve(
     tokio::select! {
         ended = passes => ended,
         ended = pre_start::serve(agent.clone(), inbox.clone()) => ended,
+        ended = pod_resources::serve(agent.clone(), inbox.clone()) => ended,
         ended = http::serve(agent.clone(), inbox.clone()) => ended,
     }
 }

@@ -110,7 +110,8 @@ impl<'a> Performer<'a> {
                 Box::new(move |state| state.publication.end(is_written, Instant::now()))
             }
             Job::DropEndedEntries => {
-                let has_dropped = sockets::drop_ended_entries(&agent.options.host).await.is_ok();
+                let has_dropped =
+                    sockets::drop_ended_entries(&agent.options.kubelet()).await.is_ok();
                 Box::new(move |state| state.clearing.end(has_dropped, Instant::now()))
             }
             Job::ServeDra => {

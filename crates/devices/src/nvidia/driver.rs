@@ -16,9 +16,10 @@ use crate::host::HostRoot;
 pub const LIBRARY: &str = "libnvidia-ml.so.1";
 
 /// The GPU Operator's comes first: a host that has it may keep the remains of an older driver.
-pub const DRIVER_ROOTS: [&str; 2] = ["/run/nvidia/driver", "/"];
+/// The last is GKE's.
+pub const DRIVER_ROOTS: [&str; 3] = ["/run/nvidia/driver", "/", "/home/kubernetes/bin/nvidia"];
 
-pub const LIBRARY_DIRECTORIES: [&str; 7] = [
+pub const LIBRARY_DIRECTORIES: [&str; 10] = [
     "usr/lib/x86_64-linux-gnu",
     "usr/lib/aarch64-linux-gnu",
     "usr/lib64",
@@ -26,6 +27,10 @@ pub const LIBRARY_DIRECTORIES: [&str; 7] = [
     "usr/local/lib",
     "lib64",
     "lib",
+    // Bottlerocket's, and then those of Talos.
+    "usr/lib/nvidia/tesla",
+    "usr/local/glibc/usr/lib",
+    "usr/local/glibc/lib",
 ];
 
 /// A card in trouble can report without end, and one look must not last for ever.

@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What became of a GPU pod that was made as a dry run.
 pub(super) enum Trial {
-    RoutedTo(String),
+    Routed { scheduler: String, runtime_class: Option<String> },
     WebhookFailed(String),
     Refused(String),
 }
@@ -41,6 +41,8 @@ pub struct Evidence {
     pub(super) statuses: Statuses,
     /// `None` with no agent, or if they cannot be parsed, which each agent reports.
     pub(super) settings: Result<Option<Settings>, String>,
+    /// Whether Cluster Autoscaler has written its status. On a cloud, that may be all that shows.
+    pub(super) has_autoscaler_status: bool,
 }
 
 impl Evidence {
@@ -80,7 +82,26 @@ impl Evidence {
         }
         let kubernetes = version.map(|it| it.git_version).map_err(|error| plain(&error));
         let namespace = client.default_namespace().to_owned();
-        Self { kubernetes, webhooks, orphans, trial, namespace, kubelets, statuses, settings }
+        let system = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
+        let has_autoscaler_status = system.get_metadata("cluster-autoscaler-status").await.is_ok();
+        Self {
+            kubernetes,
+            webhooks,
+            orphans,
+            trial,
+            namespace,
+            kubelets,
+            statuses,
+            settings,
+            has_autoscaler_status,
+        }
+    }
+
+    /// Whether NVIDIA pods get the chart's RuntimeClass, as far as the trial shows.
+    pub(super) fn gives_runtime_class(&self, rules: &Rules) -> bool {
+        let is_withheld = matches!(&self.trial, Trial::Routed { scheduler, runtime_class: None }
+            if rules.config.profiles.contains(scheduler));
+        rules.config.runtime_class_name.is_some() && !is_withheld
     }
 
     pub(super) fn own_webhook(&self) -> Option<&Webhook> {
@@ -114,7 +135,11 @@ async fn trial(client: &Client, rules: &Rules) -> Trial {
             .await
     };
     match create.await.map_err(|error| plain(&error)) {
-        Ok(pod) => Trial::RoutedTo(pod.spec.and_then(|it| it.scheduler_name).unwrap_or_default()),
+        Ok(pod) => {
+            let spec = pod.spec.unwrap_or_default();
+            let scheduler = spec.scheduler_name.unwrap_or_default();
+            Trial::Routed { scheduler, runtime_class: spec.runtime_class_name }
+        }
         Err(cause) if cause.contains("failed calling webhook \"pods.aliquot.dev\"") => {
             Trial::WebhookFailed(cause)
         }

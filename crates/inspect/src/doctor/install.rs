@@ -1,7 +1,8 @@
-//! The versions, the scheduler and the webhook.
+//! The versions, the scheduler, the webhook and the autoscaler.
 
 use std::collections::BTreeSet;
 
+use aliquot_cluster::autoscaling::identity::NODE_POOL;
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::{node, pod};
 use aliquot_model::Check;
@@ -48,6 +49,25 @@ pub(super) fn check(case: &Case, notes: &mut Notes) {
     }
     webhook(case, notes);
     idle_rules(case, notes);
+    autoscaler(case, notes);
+}
+
+fn autoscaler(Case { snapshot, rules, evidence, .. }: &Case, notes: &mut Notes) {
+    let runs = |name: &str| {
+        let mut images = snapshot.pods.iter().filter_map(|it| image(it, 0));
+        images.any(|image| image.split(['/', ':', '@']).any(|part| part == name))
+    };
+    let has_karpenters_node = snapshot.nodes.iter().any(|it| it.labels().contains_key(NODE_POOL));
+    let found = [
+        ("Cluster Autoscaler", evidence.has_autoscaler_status || runs("cluster-autoscaler")),
+        ("Karpenter", has_karpenters_node || runs("karpenter")),
+    ];
+    for (name, _) in found.iter().filter(|(_, runs)| *runs && rules.pools.is_empty()) {
+        notes.add(Check::Autoscaler.warning(
+            format!("{name} runs, and adds no node for a share that waits"),
+            "list its GPU pools in the chart's autoscaling.pools, as docs/autoscaling.md shows",
+        ));
+    }
 }
 
 /// The pods that were routed to an Aliquot that has since been removed.
@@ -89,7 +109,8 @@ fn idle_rules(Case { snapshot, evidence, .. }: &Case, notes: &mut Notes) {
 }
 
 fn versions(Case { snapshot, evidence, .. }: &Case, notes: &mut Notes) {
-    let ours = ["scheduler", "agent", "plugin"].into_iter().flat_map(|it| snapshot.component(it));
+    let ours = ["scheduler", "webhook", "agent", "plugin"];
+    let ours = ours.into_iter().flat_map(|it| snapshot.component(it));
     let images = Vec::from_iter(ours.filter_map(|it| image(it, 0)).collect::<BTreeSet<_>>());
     if images.len() > 1 {
         let cause = format!("Aliquot's pods run different images: {}", abridged(&images, 3));
@@ -129,18 +150,14 @@ fn webhook(Case { rules, evidence, .. }: &Case, notes: &mut Notes) {
         return notes.add(Check::Webhook.problem(cause, "run `helm upgrade` to put it back"));
     }
     match &evidence.trial {
-        Trial::RoutedTo(name) if rules.config.profiles.contains(name) => {}
-        Trial::RoutedTo(name) => notes.add(Check::Webhook.warning(
+        Trial::Routed { scheduler, .. } if rules.config.profiles.contains(scheduler) => {}
+        Trial::Routed { scheduler: name, .. } => notes.add(Check::Webhook.warning(
             format!("a GPU pod in the namespace {} goes to {name}", evidence.namespace),
             "if that is not meant, check the namespace's labels and webhook.namespaceSelector",
         )),
         Trial::WebhookFailed(cause) => notes.add(Check::Webhook.problem(
             format!("no GPU pod can be created: {cause}"),
-            "check that the scheduler is ready, and that the API server can reach its pods on port 8443",
-        )),
-        Trial::Refused(cause) if cause.contains("RuntimeClass") => notes.add(Check::RuntimeClass.problem(
-            format!("no NVIDIA pod can be created: {cause}"),
-            "create that RuntimeClass, or correct nvidia.runtimeClassName",
+            "check that the scheduler is ready, and that the API server can reach its pods on port 8443; if it can reach only the nodes, set webhook.hostNetwork",
         )),
         Trial::Refused(cause) => notes.skip("the webhook, by a dry run", None, cause),
     }

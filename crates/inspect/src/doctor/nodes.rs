@@ -23,9 +23,7 @@ pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, not
             }
             None => Vec::new(),
         };
-        found.retain(|it| {
-            it.check != Check::RuntimeClass || rules.config.runtime_class_name.is_none()
-        });
+        found.retain(|it| it.check != Check::RuntimeClass || !evidence.gives_runtime_class(rules));
         let devices = node::inventory(&node.metadata).unwrap_or_default().devices;
         let devices: Vec<_> = devices.iter().filter(|it| it.mode != Mode::Host).collect();
         let is_lost = devices.iter().all(|it| it.health != Health::Healthy);

@@ -3,6 +3,7 @@
 //! The chart writes one [`Config`] into the pods of the scheduler and the agents, so a change to it
 //! restarts them, and the `aliquot` command reads it from there.
 
+pub mod autoscaling;
 pub mod settings;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
+use autoscaling::Autoscaling;
 use serde::{Deserialize, Serialize};
 
 use crate::{Mib, Policy, Record};
@@ -32,6 +34,8 @@ pub struct Config {
     pub monitor_namespaces: Vec<String>,
     /// Whether the metrics also go by HAMi's names.
     pub hami_metrics: bool,
+    #[serde(skip_serializing_if = "Autoscaling::is_default")]
+    pub autoscaling: Autoscaling,
 }
 
 impl Default for Config {
@@ -46,6 +50,7 @@ impl Default for Config {
             runtime_socket: None,
             monitor_namespaces: Vec::new(),
             hami_metrics: false,
+            autoscaling: Autoscaling::default(),
         }
     }
 }

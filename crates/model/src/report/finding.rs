@@ -40,7 +40,7 @@ pub enum Check {
     Runtime,
     /// The container runtime ignores CDI
     Cdi,
-    /// Pods need a RuntimeClass and the chart names none, or the one that it names is missing
+    /// Pods need a RuntimeClass, and the chart names none that exists
     RuntimeClass,
     /// A container that asks for no GPU can open one
     VisibleDevices,
@@ -62,6 +62,8 @@ pub enum Check {
     Card,
     /// GPUs are idle, and their node has too little CPU or memory left for a pod to use them
     Stranded,
+    /// An autoscaler runs, and no pool is named that it could grow for waiting shares
+    Autoscaler,
     /// A record cannot be read, or a pod holds cards by no record
     Record,
     /// One that a later version knows

@@ -1,5 +1,6 @@
 //! The admission webhook's HTTPS server.
 
+mod driver_upgrades;
 mod review;
 mod verdict;
 mod visibility;
@@ -16,6 +17,7 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::post;
 use axum::{Json, Router};
 use k8s_openapi::api::core::v1::{Node, Pod, PodSpec};
+use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Api;
 use kube::api::ListParams;
 use kube::core::DynamicObject;
@@ -58,12 +60,18 @@ pub async fn serve(
                 answer(call, async |call| Ok(hide_cards(&it, &call).await)).await
             }),
         )
+        .route(
+            "/mark-driver-users",
+            post(async |it: State<Arc<Scheduler>>, call| {
+                answer(call, async |call| Ok(mark_driver_users(&it, &call))).await
+            }),
+        )
         .merge(probes::routes())
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(scheduler.clone());
     let handle = axum_server::Handle::new();
-    let server = axum_server::bind_rustls(address, tls.clone()).handle(handle.clone());
-    let server = server.serve(routes.into_make_service());
+    let server = axum_server::from_tcp_rustls(aliquot_daemon::listen(address)?, tls.clone())?;
+    let server = server.handle(handle.clone()).serve(routes.into_make_service());
     let drain = async {
         stop.await;
         handle.graceful_shutdown(Some(DRAIN));
@@ -102,15 +110,34 @@ async fn answer(
 }
 
 async fn admit(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
-    let verdict = review::review(call, &scheduler.options.rules)?;
+    let class = if call.kind.kind == "Pod" { runtime_class(scheduler).await } else { None };
+    let verdict = review::review(call, &scheduler.options.rules, class)?;
     kubelets_refusal(scheduler, call, &verdict.patch)
         .await
         .map_or(Ok(verdict), |it| Err(it.to_string()))
 }
 
+/// The chart's, unless it is known to be missing. The GPU Operator removes its own when it turns
+/// NRI on, and the API server refuses every pod that names a missing class.
+async fn runtime_class(scheduler: &Scheduler) -> Option<&str> {
+    let name = scheduler.options.rules.config.runtime_class_name.as_deref()?;
+    let classes = Api::<RuntimeClass>::all(scheduler.client.clone());
+    let found = timeout(NODE_PATIENCE, classes.get_metadata_opt(name)).await;
+    (!matches!(found, Ok(Ok(None)))).then_some(name)
+}
+
+fn spec_of(pod: &DynamicObject) -> Option<PodSpec> {
+    PodSpec::deserialize(&pod.data["spec"]).ok()
+}
+
+fn mark_driver_users(scheduler: &Scheduler, call: &Call) -> Verdict {
+    let dialects = &scheduler.options.rules.dialects;
+    let mark = |pod: &DynamicObject| driver_upgrades::mark(dialects, &pod.metadata, &spec_of(pod)?);
+    call.object.as_ref().and_then(mark).unwrap_or_default()
+}
+
 /// It sees every pod, and refuses none.
 async fn hide_cards(scheduler: &Scheduler, call: &Call) -> Verdict {
-    let spec_of = |pod: &DynamicObject| PodSpec::deserialize(&pod.data["spec"]).ok();
     let Some((pod, spec)) = call.object.as_ref().and_then(|it| Some((it, spec_of(it)?))) else {
         return Verdict::default();
     };

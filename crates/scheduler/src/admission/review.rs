@@ -1,5 +1,6 @@
 //! Decides what happens to a GPU pod, a workload that makes them or their quota, at `kubectl apply`.
 
+use aliquot_cluster::autoscaling::stand_in::NO_SCALE_UP;
 use aliquot_cluster::names::TASK_PRIORITY;
 use aliquot_cluster::request::{self, PodReading};
 use aliquot_cluster::rules::Rules;
@@ -18,7 +19,12 @@ use super::visibility;
 /// The scheduler names that express no choice of a pod's author.
 const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
 
-pub fn review(request: &AdmissionRequest<DynamicObject>, rules: &Rules) -> Result<Verdict, String> {
+/// `runtime_class` is for the NVIDIA pods that name none.
+pub fn review(
+    request: &AdmissionRequest<DynamicObject>,
+    rules: &Rules,
+    runtime_class: Option<&str>,
+) -> Result<Verdict, String> {
     let kind = request.kind.kind.as_str();
     let template_of = |object: &DynamicObject| {
         let part = object.data.pointer(workload::template_pointer(kind)?)?;
@@ -37,7 +43,7 @@ pub fn review(request: &AdmissionRequest<DynamicObject>, rules: &Rules) -> Resul
     let Some((metadata, spec)) = template_of(object) else { return Ok(verdict) };
     verdict.warnings.extend(mistakes::of_workload(&rules.dialects, kind, &json!(object)));
     match mistakes::review(&rules.dialects, &metadata, &spec) {
-        Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, rules)),
+        Ok(reading) if kind == "Pod" => Ok(route(object, &spec, reading, rules, runtime_class)),
         Ok(reading) => {
             Ok(Verdict { warnings: [verdict.warnings, reading.warnings].concat(), ..verdict })
         }
@@ -55,12 +61,27 @@ pub fn review(request: &AdmissionRequest<DynamicObject>, rules: &Rules) -> Resul
     }
 }
 
-fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, rules: &Rules) -> Verdict {
+fn route(
+    pod: &DynamicObject,
+    spec: &PodSpec,
+    reading: PodReading,
+    rules: &Rules,
+    runtime_class: Option<&str>,
+) -> Verdict {
     let PodReading { request, missing_counts, priorities, warnings } = reading;
     let mut verdict = Verdict { patch: Vec::new(), warnings };
     // It comes along when a running pod's manifest is applied again, or restored from a backup.
     if pod.annotations().contains_key(Assignment::NAME) {
         verdict.remove("/metadata/annotations", Assignment::NAME);
+    }
+
+    let has_share = request.asks.iter().any(|it| !it.ask.is_whole() && it.ask.profile.is_none());
+    let (key, value) = NO_SCALE_UP;
+    if has_share && !rules.pools.is_empty() && !pod.annotations().contains_key(key) {
+        match pod.metadata.annotations {
+            Some(_) => verdict.set("/metadata/annotations", key, value),
+            None => verdict.set("/metadata", "annotations", json!({key: value})),
+        }
     }
 
     // HAMi's webhook may have been called before ours.
@@ -75,8 +96,8 @@ fn route(pod: &DynamicObject, spec: &PodSpec, reading: PodReading, rules: &Rules
         verdict.set(&format!("{}/resources/limits", member.pointer()), &count, "1");
     }
     let lacks_class = request.wants(Vendor::Nvidia) && spec.runtime_class_name.is_none();
-    if let Some(class) = rules.config.runtime_class_name.as_ref().filter(|_| lacks_class) {
-        verdict.set("/spec", "runtimeClassName", class.as_str());
+    if let Some(class) = runtime_class.filter(|_| lacks_class) {
+        verdict.set("/spec", "runtimeClassName", class);
     }
 
     for member in pod_spec::members(spec).filter(|_| request.wants(Vendor::Nvidia)) {
@@ -102,17 +123,15 @@ mod tests {
 
     /// The object as it is stored, and the warnings.
     fn admit(mut object: Value, old: Option<&Value>) -> Result<(Value, Vec<String>), String> {
-        let (profiles, runtime_class_name) =
-            (vec!["aliquot".into(), "second".into()], Some("nvidia".into()));
-        let config =
-            Rules::new(Config { profiles, runtime_class_name, ..Config::default() }).unwrap();
+        let profiles = vec!["aliquot".into(), "second".into()];
+        let config = Rules::new(Config { profiles, ..Config::default() }).unwrap();
         let request = json!({
             "uid": "1", "name": "", "operation": "CREATE", "userInfo": {}, "dryRun": false,
             "kind": {"group": "", "version": "v1", "kind": object["kind"]},
             "resource": {"group": "", "version": "v1", "resource": ""},
             "object": object, "oldObject": old,
         });
-        let verdict = review(&serde_json::from_value(request).unwrap(), &config)?;
+        let verdict = review(&serde_json::from_value(request).unwrap(), &config, Some("nvidia"))?;
         json_patch::patch(&mut object, &verdict.patch).unwrap();
         Ok((object, verdict.warnings))
     }

@@ -6,18 +6,16 @@ use std::sync::Arc;
 use anyhow::Context;
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use tokio::net::TcpListener;
 
 use crate::context::{MAX_BODY_BYTES, Scheduler};
 
 /// `purpose` says which listener it is, should `address` be taken.
 pub async fn serve(
     address: SocketAddr,
-    purpose: String,
+    purpose: &'static str,
     routes: Router<Arc<Scheduler>>,
     scheduler: Arc<Scheduler>,
 ) -> anyhow::Result<()> {
-    let listener = TcpListener::bind(address).await.context(purpose)?;
     let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(scheduler);
-    Ok(axum::serve(listener, routes).await?)
+    aliquot_daemon::serve_http(address, routes).await.context(purpose)
 }

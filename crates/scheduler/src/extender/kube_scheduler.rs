@@ -36,7 +36,7 @@ const TOP_SCORE: u32 = 10;
 
 pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, scheduler.options.extender_port));
-    let purpose = format!("listening on port {} for kube-scheduler", address.port());
+    let purpose = "answering kube-scheduler";
     let routes = Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))

@@ -29,7 +29,7 @@ pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let Some(address) = scheduler.options.rules.config.volcano_address else {
         return pending().await;
     };
-    let purpose = format!("listening on {address} for Volcano");
+    let purpose = "answering Volcano";
     let routes = Router::new()
         .route("/predicate", post(predicate))
         .route("/allocate", post(allocate))

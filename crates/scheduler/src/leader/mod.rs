@@ -1,5 +1,6 @@
 //! What the leader does unasked: the state's actions, and offering freed room.
 
+mod autoscaling;
 pub mod pods;
 mod removal;
 
@@ -21,8 +22,8 @@ const RETRY_ANNOTATION: &str = "aliquot.dev/retry";
 
 const PERIOD: Duration = Duration::from_millis(200);
 
-/// How long a action may wait for its turn, and how long it may then take.
-const CHORE_LIFE: Duration = Duration::from_secs(10);
+/// How long an action may wait for its turn, and how long it may then take.
+const ACTION_LIFE: Duration = Duration::from_secs(10);
 
 /// Time for a pod to take the room, so that a thousand others are not woken for it in vain.
 const OFFER_PAUSE: Duration = Duration::from_millis(50);
@@ -31,7 +32,9 @@ pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
     tokio::try_join!(
         do_actions(scheduler),
         offer_room(scheduler),
-        removal::clear_discarded(scheduler)
+        removal::clear_discarded(scheduler),
+        autoscaling::protect_nodes(scheduler),
+        autoscaling::keep_stand_ins(scheduler)
     )
     .map(drop)
 }
@@ -54,9 +57,9 @@ async fn do_actions(scheduler: &Scheduler) -> anyhow::Result<()> {
         let actions = scheduler.state().actions(now);
         // The others come up again, as the state then stands.
         let is_current =
-            |it: &Action| now.elapsed() < CHORE_LIFE || matches!(it, Action::Explain { .. });
+            |it: &Action| now.elapsed() < ACTION_LIFE || matches!(it, Action::Explain { .. });
         for action in actions.into_iter().filter(is_current) {
-            let outcome = timeout(CHORE_LIFE, perform(scheduler, &action)).await;
+            let outcome = timeout(ACTION_LIFE, perform(scheduler, &action)).await;
             if let Err(error) = outcome.context("the API server does not answer").flatten() {
                 tracing::warn!(?action, "{error:#}");
             }
@@ -75,6 +78,7 @@ async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
         Action::Preempt { pod, node, victims, breaks_budgets } => {
             removal::preempt(scheduler, pod, node, victims, *breaks_budgets).await
         }
+        Action::ClearNomination(pod) => pods::nominate(scheduler, pod, None).await,
         Action::UndoOverQuota { pod, reason } => {
             removal::delete(scheduler, pod).await?;
             let note = format!("deleted, as it was placed during a change of leader, and {reason}");

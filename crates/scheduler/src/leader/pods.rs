@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use aliquot_cluster::object::event_note;
 use aliquot_cluster::pod;
-use aliquot_cluster::pod_state::{PodRef, PodState};
+use aliquot_cluster::pod_state::{Nomination, PodRef, PodState};
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::Api;
@@ -31,6 +31,23 @@ pub async fn read_back(
         .map_or(PodState::Absent, |it| pod::state(&scheduler.options.rules.dialects, it));
     scheduler.state().settle(&pod.uid, &state, began);
     Ok(same.map(|same| (same, state)))
+}
+
+/// The field keeps the node's CPU and memory for the pod, and the condition tells the next leader.
+pub async fn nominate(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    node: Option<&str>,
+) -> anyhow::Result<()> {
+    let condition = match node {
+        Some(node) => json!({"type": Nomination::CONDITION, "status": "True", "message": node}),
+        None => json!({"type": Nomination::CONDITION, "$patch": "delete"}),
+    };
+    let status = json!({"nominatedNodeName": node, "conditions": [condition]});
+    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": status}));
+    let patched =
+        pods(scheduler, pod).patch_status(&pod.name, &PatchParams::default(), &patch).await;
+    patched.map(drop).context("recording the pod's nominated node")
 }
 
 pub async fn tell(

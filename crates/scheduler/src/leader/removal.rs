@@ -15,7 +15,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::pods::{pods, read_back, tell};
+use super::pods::{nominate, pods, read_back, tell};
 use crate::context::Scheduler;
 
 const RELIST_PAUSE: Duration = Duration::from_secs(10);
@@ -34,11 +34,7 @@ pub async fn preempt(
     for victim in victims.iter().filter(|_| !breaks_budgets) {
         evict(scheduler, victim, true).await?;
     }
-    // It keeps the node's CPU and memory for the pod, and tells the next leader.
-    let nomination = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
-    let (parameters, nomination) = (PatchParams::default(), Patch::Merge(nomination));
-    let nominated = pods(scheduler, pod).patch_status(&pod.name, &parameters, &nomination).await;
-    nominated.context("nominating the node")?;
+    nominate(scheduler, pod, Some(node)).await?;
 
     // The name of another tenant's pod is not the victim's to know.
     let (uid, priority) = (&pod.uid, pending.meta.priority);

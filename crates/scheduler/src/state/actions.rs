@@ -1,9 +1,9 @@
-//! What the leader must ask of the API server. A action that fails or is lost comes up again.
+//! What the leader must ask of the API server. An action that fails or is lost comes up again.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::pod_state::{PodRef, UnassignedPod};
+use aliquot_cluster::pod_state::{Nomination, PodRef, UnassignedPod};
 use aliquot_model::{Assignment, Uid};
 
 use super::nominate::REPRIEVE;
@@ -11,7 +11,7 @@ use super::reservation::{Reservation, Stage, Waiter};
 use super::retry::most_deserving_first;
 use super::store::SchedulerState;
 
-/// Time for the watch to show what a action did.
+/// Time for the watch to show what an action did.
 const REST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -25,6 +25,9 @@ pub enum Action {
     /// Evict all the victims or none, and report to [`SchedulerState::eviction_refused`]. As the last
     /// resort it `breaks_budgets`: a victim that cannot be evicted is then deleted.
     Preempt { pod: PodRef, node: String, victims: Vec<PodRef>, breaks_budgets: bool },
+    /// Take a node that keeps no room for the pod out of its status, where it would hold the
+    /// node's CPU and memory, and hide the pod from autoscalers.
+    ClearNomination(PodRef),
     /// Evict a pod that its node keeps from starting, so that its controller makes another.
     EvictOverbooked(PodRef),
     /// Delete a pod that a deposed leader placed past a quota. No budget of its own may keep it.
@@ -49,10 +52,14 @@ impl SchedulerState {
         let mut unsettled = Vec::new();
         for uid in overdue {
             let Some(waiter) = self.waiters.get_mut(&uid) else { continue };
-            let Some(Reservation { stage, .. }) = &waiter.reservation else { continue };
+            let Some(Reservation { stage, placement, .. }) = &waiter.reservation else { continue };
             match stage {
-                // A nomination is kept again at once if the pod's status still has it. The pod is
-                // woken, so kube-scheduler clears that if the node has become unfit.
+                // The room has been free all this while, so the node is unfit in some other way.
+                Stage::Nominated(awaited) if awaited.is_empty() => {
+                    waiter.abandoned = Some(placement.node.clone());
+                    self.withdraw(&uid);
+                }
+                // A nomination is kept again at once if the pod's status still has it.
                 Stage::Nominated(_) | Stage::Reserved => self.withdraw(&uid),
                 Stage::Sent if waiter.rests_until <= now => {
                     waiter.rests_until = now + REST;
@@ -69,11 +76,16 @@ impl SchedulerState {
         self.keep_nominated_room(now);
         let due = self.waiters.iter().filter(|(uid, waiter)| {
             waiter.rests_until <= now
-                && (waiter.is_nominated() || self.unassigned_pods.contains_key(uid))
+                && (waiter.is_nominated()
+                    || waiter.has_stale_nomination()
+                    || self.unassigned_pods.contains_key(uid))
         });
         for pod in most_deserving_first(due.map(|(_, it)| &it.pending.meta).collect()) {
             let uid = pod.uid.clone();
-            let action = self.preempt(pod.clone()).or_else(|| self.assign_late(pod, now));
+            let action = match self.unassigned_pods.contains_key(&uid) {
+                true => self.assign_late(pod, now),
+                false => self.preempt(pod),
+            };
             if let (Some(_), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {
                 waiter.rests_until = now + REST;
             }
@@ -106,12 +118,15 @@ impl SchedulerState {
     }
 
     fn preempt(&self, pod: PodRef) -> Option<Action> {
-        let waiter = self.waiters.get(&pod.uid).filter(|waiter| waiter.is_nominated())?;
+        let waiter = self.waiters.get(&pod.uid)?;
+        if !waiter.is_nominated() {
+            return waiter.has_stale_nomination().then_some(Action::ClearNomination(pod));
+        }
         let node = waiter.reservation.as_ref()?.placement.node.clone();
         let awaited = self.awaited_by(&pod.uid).into_iter().filter_map(|uid| self.meta(uid));
         let victims: Vec<_> =
             awaited.filter(|it| !it.is_leaving).map(|it| it.pod.clone()).collect();
-        let is_on_record = waiter.pending.nominated.as_ref() == Some(&node);
+        let is_on_record = waiter.pending.nomination == Nomination::of(&node);
         // It may have taken over the victims of a lower pod that had no other choice.
         let breaks_budgets =
             waiter.breaks_budgets || victims.iter().any(|it| self.guarded.contains_key(&it.uid));

@@ -4,6 +4,7 @@
 //! carries it. Every method is synchronous, and takes the time as an argument.
 
 pub mod actions;
+pub mod autoscaling;
 mod nominate;
 pub mod non_gpu_pods;
 mod observe;

@@ -121,13 +121,14 @@ impl SchedulerState {
 
     /// Keeps the room that kube-scheduler, or an earlier leader, has evicted pods for.
     pub(super) fn keep_nominated_room(&mut self, now: Instant) {
-        let is_nominee = |it: &Waiter| it.is_nominated() || it.pending.nominated.is_some();
+        let is_nominee = |it: &Waiter| it.is_nominated() || it.nominated_node().is_some();
         self.nominees.retain(|uid| self.waiters.get(uid).is_some_and(is_nominee));
         for uid in self.nominees.clone() {
-            let Some(Waiter { pending, reservation: None, .. }) = self.waiters.get(&uid) else {
+            let Some(waiter @ Waiter { pending, reservation: None, .. }) = self.waiters.get(&uid)
+            else {
                 continue;
             };
-            let open = self.open_nodes(&pending.nominated, pending).next();
+            let open = self.open_nodes(waiter.nominated_node(), pending).next();
             let Some((node, account)) = open.filter(|_| self.can_preempt(pending)) else {
                 continue;
             };
@@ -271,7 +272,7 @@ impl SchedulerState {
         self.roomier.add(self.cluster.hold(uid, &placement.node, holder));
         let (stage, due) = (Stage::Nominated(awaited), now + RESERVATION_LIFE);
         waiter.reservation = Some(Reservation { placement, stage, due });
-        waiter.breaks_budgets = cost.breaches > 0;
+        (waiter.breaks_budgets, waiter.abandoned) = (cost.breaches > 0, None);
         self.nominees.insert(uid.clone());
         // Reservations made since then have allowed for this one.
         if is_new {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::pod_state::{PodMeta, PodState, UnassignedPod};
+use aliquot_cluster::pod_state::{PendingPod, PodMeta, PodState, UnassignedPod};
 use aliquot_model::{
     Blocked, Holder, Host, Inventory, NodeAccount, NodeReport, Quota, RecordError, Uid,
 };
@@ -12,7 +12,7 @@ use itertools::Itertools;
 use kube::core::Selector;
 
 use super::reservation::{Stage, Waiter};
-use super::store::SchedulerState;
+use super::store::{ScaledNode, SchedulerState};
 
 /// Far longer than a watch or kube-scheduler can lag.
 const TOMBSTONE_LIFE: Duration = Duration::from_secs(3600);
@@ -52,6 +52,7 @@ impl SchedulerState {
     /// Ends a full list of nodes: whichever it lacked is gone.
     pub fn retain_nodes(&mut self, listed: &HashSet<String>, now: Instant) {
         let known = self.cluster.nodes().map(|(name, _)| name.to_owned());
+        self.scaled_nodes.retain(|name, _| listed.contains(name));
         for name in unlisted(known.chain(self.reports.keys().cloned()), listed) {
             self.observe_node(&name, Ok(Inventory::default()), NodeReport::default(), now);
             self.observe_allocatable(&name, None);
@@ -60,6 +61,12 @@ impl SchedulerState {
 
     pub fn observe_allocatable(&mut self, node: &str, allocatable: Option<Host>) {
         self.cluster.set_allocatable(node, allocatable);
+    }
+
+    /// `None` for one that is gone.
+    pub fn observe_scaled_node(&mut self, name: &str, node: Option<ScaledNode>) {
+        self.scaled_nodes.remove(name);
+        self.scaled_nodes.extend(node.map(|node| (name.to_owned(), node)));
     }
 
     pub fn observe_quota(&mut self, namespace: &str, name: &str, quota: Quota) {
@@ -115,10 +122,12 @@ impl SchedulerState {
             PodState::Unbound(_) if is_unassigned || is_assigned => {}
             PodState::Unassigned(_) if is_assigned => {}
             PodState::Unbound(pending) => {
-                let (request, nominated) = (pending.request.clone(), pending.nominated.clone());
-                self.nominees.extend(nominated.as_ref().map(|_| uid.clone()));
+                let PendingPod { request, nomination, selection, .. } = pending.clone();
+                self.nominees.extend(nomination.node().map(|_| uid.clone()));
                 let waiter = self.admit(pending, now);
-                (waiter.seen, waiter.pending.nominated) = (now, nominated);
+                waiter.abandoned.take_if(|node| nomination.node() != Some(node));
+                (waiter.pending.nomination, waiter.pending.selection) = (nomination, selection);
+                waiter.seen = now;
                 // Our own scheduler's pods bring their latest annotations to filter.
                 if waiter.pending.is_foreign && waiter.pending.request != request {
                     waiter.pending.request = request;
@@ -224,7 +233,7 @@ impl SchedulerState {
         }
     }
 
-    /// A unassigned pod is adopted if another plugin has served it. Any other waits for cards of ours.
+    /// An unassigned pod is adopted if another plugin has served it. Any other waits for cards of ours.
     fn judge_unassigned(&mut self, uid: &Uid, now: Instant) {
         let Some(unassigned) = self.unassigned_pods.get(uid) else { return };
         let (node, pending) = (unassigned.node.clone(), unassigned.pending.clone());

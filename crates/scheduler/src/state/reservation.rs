@@ -42,11 +42,27 @@ pub struct Waiter {
     pub(super) nearest: Option<(Unfit, Instant)>,
     /// Whether its nomination was made in spite of a disruption budget.
     pub(super) breaks_budgets: bool,
+    /// The node whose room it did not take, for as long as its status still names that node.
+    pub(super) abandoned: Option<String>,
 }
 
 impl Waiter {
     pub(super) fn stage(&self) -> Option<&Stage> {
         self.reservation.as_ref().map(|reservation| &reservation.stage)
+    }
+
+    /// The node that its status names, unless it has given that one up.
+    pub(super) fn nominated_node(&self) -> Option<&String> {
+        self.pending.nomination.node().filter(|node| Some(*node) != self.abandoned.as_ref())
+    }
+
+    /// Whether its status names a node that keeps no room for it. One that kube-scheduler has
+    /// named is left to stand, as the watch may not show its victims leaving yet.
+    pub(super) fn has_stale_nomination(&self) -> bool {
+        let (named, own) = (self.pending.nomination.node(), &self.pending.nomination.condition);
+        self.reservation.is_none()
+            && named.is_some()
+            && (named == own.as_ref() || named == self.abandoned.as_ref())
     }
 
     pub(super) fn is_nominated(&self) -> bool {

@@ -16,8 +16,13 @@ pub struct RetryRound {
     pub pods: Vec<PodRef>,
 }
 
+/// The least is the most deserving.
+pub(super) fn deserts(pod: &PodMeta) -> impl Ord {
+    (Reverse(pod.priority), pod.created, &pod.pod.name)
+}
+
 pub(super) fn most_deserving_first(mut pods: Vec<&PodMeta>) -> Vec<PodRef> {
-    pods.sort_by_key(|each| (Reverse(each.priority), each.created, &each.pod.name));
+    pods.sort_by_key(|each| deserts(each));
     pods.into_iter().map(|each| each.pod.clone()).collect()
 }
 

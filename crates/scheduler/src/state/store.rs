@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Instant;
 
+use aliquot_cluster::autoscaling::identity::Identity;
+use aliquot_cluster::autoscaling::protection::Protection;
 use aliquot_cluster::pod_state::{PendingPod, PodMeta, UnassignedPod};
 use aliquot_model::{Blocked, NodeAccount, NodeReport, Policy, Request, Uid};
 use aliquot_placement::preemption::Budget;
@@ -45,6 +47,20 @@ pub struct SchedulerState {
     pub(super) roomier: Room,
     /// Pods that ended while waiting. Older news of one must not book its share again.
     pub(super) tombstones: HashMap<Uid, Instant>,
+    /// Every Node that exists.
+    pub(super) scaled_nodes: BTreeMap<String, ScaledNode>,
+    /// The pools' nodes that were in use at the last look, if there was one. Those that got their
+    /// first GPU pod a moment ago have the time.
+    pub(super) in_use: Option<HashMap<String, Option<Instant>>>,
+}
+
+/// A Node as the autoscalers know it.
+#[derive(Clone, Debug, Default)]
+pub struct ScaledNode {
+    pub identity: Identity,
+    /// The names of the pools that it is of.
+    pub pools: Vec<String>,
+    pub protection: Protection,
 }
 
 impl SchedulerState {
@@ -97,6 +113,7 @@ impl SchedulerState {
             told: None,
             nearest: None,
             breaks_budgets: false,
+            abandoned: None,
         };
         let waiter = self.waiters.entry(uid).or_insert(waiter);
         waiter.pending.parked |= parked;

@@ -136,6 +136,7 @@ answers! {
     nvmlDeviceGetCount_v2() -> c_uint = count();
     nvmlDeviceGetHandleByIndex_v2(index: c_uint) -> Handle = Handle::new(index as usize, None);
     nvmlDeviceGetMinorNumber(card: Handle) -> c_uint = card.fact("minor");
+    nvmlDeviceGetIndex(card: Handle) -> c_uint = card.card().try_into().map_err(|_| NOT_SUPPORTED);
     nvmlDeviceGetMemoryInfo(card: Handle) -> [u64; 3] = card.fact("memory_total_bytes").map(|total| [total, total, 0]);
     nvmlDeviceGetMemoryInfo_v2(device: Handle) -> MemoryV2 = memory_v2(device);
     nvmlDeviceGetPciInfo_v3(card: Handle) -> PciInfo = card.fact("pci_bus_id").map(pci_info);

@@ -27,7 +27,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use service::Plugin;
 use shared::{SHARED_DIRECTORY, agent_socket, shared, sockets};
-use tokio::net::{TcpListener, UnixStream};
+use tokio::net::UnixStream;
 
 /// A successor is ready before this process is told to stop, so only old calls are waited for.
 const DRAIN: Duration = Duration::from_secs(25);
@@ -50,13 +50,12 @@ async fn serve_all(plugin: &Arc<Plugin>) -> anyhow::Result<()> {
 }
 
 async fn answer_probes(plugin: &Arc<Plugin>, address: SocketAddr) -> anyhow::Result<()> {
-    let listener = TcpListener::bind(address).await.context(format!("listening on {address}"))?;
     let is_ready = async |plugin: State<Arc<Plugin>>| match plugin.is_ready() {
         true => StatusCode::OK,
         false => StatusCode::SERVICE_UNAVAILABLE,
     };
     let routes = Router::new().route("/healthz", get(async || ())).route("/readyz", get(is_ready));
-    Ok(axum::serve(listener, routes.with_state(plugin.clone())).await?)
+    aliquot_daemon::serve_http(address, routes.with_state(plugin.clone())).await
 }
 
 /// Runs until `stop`, or until it fails. The caller must then exit with no more ado, as a word

@@ -28,6 +28,16 @@ fn land(state: &mut State, update: NodeUpdate, now: Instant) {
 }
 
 #[test]
+fn a_node_of_karpenters_is_labelled_with_its_uid() {
+    let state = &mut named(&[]);
+    let node = &mut Arc::make_mut(&mut state.observed.node).metadata;
+    node.uid = Some("7".into());
+    node.labels = Some([("karpenter.sh/nodepool".into(), "gpu".into())].into());
+    let labels = update(state, Instant::now()).unwrap().labels;
+    assert_eq!(labels["aliquot.dev/node"].as_deref(), Some("7"));
+}
+
+#[test]
 fn a_write_is_not_repeated_before_the_watch_shows_it_and_one_that_failed_is() {
     let (state, now) = (&mut named(&[]), Instant::now());
     let first = update(state, now).unwrap();

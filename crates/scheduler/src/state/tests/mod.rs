@@ -1,3 +1,4 @@
+mod autoscaling;
 mod nominations;
 pub mod reservations;
 mod simulation;
@@ -25,14 +26,15 @@ fn pending(name: &str, request: Request) -> PendingPod {
     let pod = PodRef { uid: uid(name), namespace: "default".into(), name: name.into() };
     let labels = aliquot_cluster::budget::Labels::new([("app", name)]);
     PendingPod {
-        meta: PodMeta { pod, priority: 0, created: 0, labels, is_leaving: false },
+        meta: PodMeta { pod, priority: 0, created: 0, labels, is_leaving: false, is_daemon: false },
         request,
         resources: Vec::new(),
         is_foreign: false,
         parked: false,
         has_preferences: false,
         may_preempt: true,
-        nominated: None,
+        nomination: Default::default(),
+        selection: Some(Default::default()),
     }
 }
 

@@ -1,6 +1,6 @@
 use std::time::Instant;
 
-use aliquot_cluster::pod_state::{PendingPod, PodState};
+use aliquot_cluster::pod_state::{Nomination, PendingPod, PodState};
 use aliquot_model::fixtures::quota;
 use aliquot_model::{Dimension, NodeReport};
 use aliquot_placement::preemption::Budget;
@@ -24,7 +24,7 @@ fn hawk() -> PendingPod {
 }
 
 fn nominated(node: &str) -> PodState {
-    PodState::Unbound(PendingPod { nominated: Some(node.into()), ..hawk() })
+    PodState::Unbound(PendingPod { nomination: Nomination::of(node), ..hawk() })
 }
 
 fn leaving(mut state: PodState) -> PodState {
@@ -196,6 +196,35 @@ fn a_new_leader_keeps_the_room_that_the_pods_status_names() {
         verdict(&mut scheduler, ranked("wren", 1, share(12000, 0)), now).is_err(),
         "its victims have gone"
     );
+}
+
+#[test]
+fn a_new_leader_keeps_the_room_and_names_it_again_after_kube_scheduler_has_cleared_the_field() {
+    let (mut scheduler, now) = ash(&[24000]);
+    scheduler.observe_pod(&uid("moth"), leaving(running("moth", 1, 0, 12000)), now);
+    let nomination = Nomination { field: None, ..Nomination::of("ash") };
+    scheduler.observe_pod(
+        &uid("hawk"),
+        PodState::Unbound(PendingPod { nomination, ..hawk() }),
+        now,
+    );
+    assert!(verdict(&mut scheduler, ranked("wren", 1, share(12000, 0)), now).is_err());
+    let actions = scheduler.actions(now);
+    assert!(matches!(&actions[..], [Action::Preempt { victims, .. }] if victims.is_empty()));
+}
+
+#[test]
+fn room_that_a_pod_does_not_take_is_given_up_though_kube_scheduler_never_clears_the_field() {
+    let (mut scheduler, now) = ash(&[24000]);
+    on_birch(&mut scheduler, "gnat", now);
+    scheduler.observe_pod(&uid("hawk"), nominated("ash"), now);
+    assert_eq!(scheduler.actions(now), []);
+    // Someone has cordoned ash.
+    assert_ne!(scheduler.filter(hawk(), &["birch"], now), Err(vec![Rejection::Nominated]));
+    let later = now + RESERVATION_LIFE;
+    assert_eq!(scheduler.actions(later), [Action::ClearNomination(hawk().meta.pod)]);
+    assert_eq!(scheduler.filter(hawk(), &["birch"], later), Err(vec![Rejection::Nominated]));
+    assert_eq!(evicted(&mut scheduler, later), ["gnat"]);
 }
 
 #[test]

@@ -201,7 +201,10 @@ impl World {
                 Action::Assign { .. } => self.tally.assigned_late += 1,
                 Action::Preempt { victims, .. } => self.tally.preempted += victims.len(),
                 Action::EvictOverbooked(_) => self.tally.overbooked += 1,
-                Action::ReadBack(_) | Action::Explain { .. } | Action::UndoOverQuota { .. } => {}
+                Action::ReadBack(_)
+                | Action::Explain { .. }
+                | Action::ClearNomination(_)
+                | Action::UndoOverQuota { .. } => {}
             }
             writes.extend(replica.perform(action, &mut self.cluster, self.now));
         }

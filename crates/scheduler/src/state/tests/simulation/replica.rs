@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use aliquot_cluster::pod_state::{PodMeta, PodRef, PodState};
+use aliquot_cluster::pod_state::{Nomination, PodMeta, PodRef, PodState};
 use aliquot_model::Uid;
 
 use super::super::*;
@@ -74,12 +74,15 @@ impl Replica {
         let Some(pod) = cluster.pods.get(uid).filter(|pod| pod.node.is_none()) else { return };
         let pending = pod.pending.clone();
         let mut ask = |nodes: &[&str]| self.scheduler.filter(pending.clone(), nodes, now);
-        let on_nominated = pending.nominated.clone().and_then(|node| ask(&[&node]).ok());
+        let on_nominated = pending.nomination.field.clone().and_then(|node| ask(&[&node]).ok());
         match on_nominated.map_or_else(|| ask(&NODES.map(|(name, _)| name)), Ok) {
             Ok(mut nodes) => drop(self.chosen.insert(uid.clone(), nodes.pop().unwrap())),
             Err(refusals) => cluster.edit(uid, |pod| {
                 pod.pending.parked = true;
-                pod.pending.nominated.take_if(|_| !refusals.contains(&Rejection::Nominated));
+                // Whether kube-scheduler clears the field depends on its version.
+                let is_kept = refusals.contains(&Rejection::Nominated);
+                let clears = [true, false, !is_kept][pod.version % 3];
+                pod.pending.nomination.field.take_if(|_| clears);
             }),
         }
     }
@@ -128,7 +131,7 @@ impl Replica {
                     false => self.may_evict(victim, cluster, now),
                 };
                 victims.iter().try_for_each(|victim| may_go(victim, cluster))?;
-                cluster.edit(&pod.uid, |pod| pod.pending.nominated = Some(node));
+                cluster.edit(&pod.uid, |pod| pod.pending.nomination = Nomination::of(&node));
                 for victim in &victims {
                     may_go(victim, cluster)?;
                     let meta = cluster.pods.get(&victim.uid).map(|it| &it.pending.meta);
@@ -136,6 +139,9 @@ impl Replica {
                     assert!(own.may_preempt && meta.is_none_or(is_fair), "{pod:?} evicts {meta:?}");
                     cluster.evict(&victim.uid);
                 }
+            }
+            Action::ClearNomination(pod) => {
+                cluster.edit(&pod.uid, |pod| pod.pending.nomination = Nomination::default())
             }
             Action::UndoOverQuota { pod, .. } => cluster.evict(&pod.uid),
             Action::EvictOverbooked(pod) => {
