@@ -135,3 +135,11 @@ fn the_scheduler_may_write_the_annotations_that_the_code_writes() {
     let allowed = [protection::KEYS[0], protection::KEYS[1], protection::RECORD].join("\", \"");
     assert!(rendered_with("1.36", &[], &[]).unwrap().contains(&format!("key in [\"{allowed}\"]")));
 }
+
+#[test]
+fn device_classes_are_rendered_only_for_a_version_that_has_them() {
+    let has_classes = |version| {
+        rendered_with(version, &["resource.k8s.io/v1"], &[]).unwrap().contains("kind: DeviceClass")
+    };
+    assert_eq!(["1.31", "1.33", "1.34"].map(has_classes), [false, false, true]);
+}

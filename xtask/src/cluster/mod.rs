@@ -187,7 +187,8 @@ impl Cluster {
 
     /// Waits until the webhook routes a GPU pod.
     pub fn await_scheduler(&self) -> anyhow::Result<()> {
-        let probe = "{apiVersion: v1, kind: Pod, metadata: {name: probe}, spec: {containers: \
+        // An older kubectl takes all that begins with a brace for JSON.
+        let probe = "---\n{apiVersion: v1, kind: Pod, metadata: {name: probe}, spec: {containers: \
                      [{name: main, image: none, resources: {limits: {amd.com/gpu: 1}}}]}}";
         self.until("the webhook to answer", || {
             let create =
