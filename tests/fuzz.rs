@@ -7,7 +7,7 @@ use std::{env, fs, panic};
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::view::NodeView;
 use aliquot_model::hardware::faults::FaultLog;
-use aliquot_model::{LiveUsage, Policy, Profile, Quantity, Record, Settings, Weights};
+use aliquot_model::{LiveUsage, Profile, Quantity, Record, Settings, Weights};
 use aliquot_plan::{Input, plan};
 use aliquot_replay::trace::{self, Trace};
 use aliquot_usage::Limits;
@@ -92,7 +92,7 @@ fn manifests() {
             String::from_utf8_lossy(bytes).lines().any(|it| it.contains("replicas: 65536"));
         input
             .read("in", bytes)
-            .map(|()| is_huge || plan(input, Policy::default()).pods.is_empty())
+            .map(|()| is_huge || plan(input, &aliquot_model::Config::default()).pods.is_empty())
             .is_ok()
     });
 }
@@ -107,7 +107,11 @@ fn traces() {
         let Ok(pods) = trace::pods(pods.get(1..).unwrap_or_default(), &nodes) else { return false };
         let trace = Trace::new(nodes, pods);
         for policy in aliquot_replay::Policy::ALL {
-            let contender = aliquot_replay::Contender { policy, gpus_only: bytes.len() % 2 == 0 };
+            let contender = aliquot_replay::Contender {
+                policy,
+                gpus_only: bytes.len() % 2 == 0,
+                defrags: false,
+            };
             aliquot_replay::arrivals(&trace, contender, drop);
         }
         true

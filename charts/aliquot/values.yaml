@@ -45,6 +45,15 @@ placement:
   # that GPU pods need. See docs/packing.md.
   podsWithoutGpus: false
 
+# See docs/teams.md.
+teams:
+  # The node labels by which a gang's members are kept together, the closest first.
+  gangTopology: [nvidia.com/gpu.clique, topology.kubernetes.io/zone]
+  # Once a pod or gang has waited this long, freed room is kept for it. With 0, none is.
+  keepRoomAfterSeconds: 3600
+  # How many pods the scheduler may move by itself, so that waiting pods can start.
+  movesPerHour: 0
+
 nvidia:
   # The RuntimeClass for NVIDIA pods that name none, while it exists. Needed only where containerd
   # has CDI off and NVIDIA's runtime is not the default one.

@@ -4,6 +4,7 @@
 mod backlog;
 mod contenders;
 mod fleet;
+mod gang;
 mod pace;
 mod scale;
 
@@ -29,7 +30,7 @@ struct Arguments {
     aliquot: PathBuf,
     #[arg(long)]
     hami: Option<PathBuf>,
-    #[arg(long, default_values = ["pace", "scale", "backlog"])]
+    #[arg(long, default_values = ["pace", "scale", "backlog", "gang"])]
     part: Vec<String>,
     /// Runs one part, from inside the network of a control plane that is up.
     #[arg(long)]
@@ -43,6 +44,10 @@ fn main() -> anyhow::Result<()> {
     let Arguments { aliquot, hami, part: parts, inside, .. } = Arguments::parse();
     let Some(part) = inside else {
         for part in &parts {
+            if part == "gang" {
+                gang::run()?;
+                continue;
+            }
             let cluster = Cluster::control_plane("it is not wanted".into())?;
             // The pods come ready routed, and many of them ready assigned.
             cluster.install(&["webhook.namespaceSelector.matchLabels.no=such".into()])?;

@@ -113,6 +113,7 @@ spec:
   "version" 1
   "requests" $requests
   "placement" (dict "nodePolicy" (.Values.placement.nodePolicy | default nil) "cardPolicy" (.Values.placement.cardPolicy | default nil) "podsWithoutGpus" (.Values.placement.podsWithoutGpus | default false))
+  "teams" (.Values.teams | default dict)
   "profiles" (include "aliquot.profiles" . | fromJsonArray)
   "runtimeClassName" (.Values.nvidia.runtimeClassName | default nil)
   "volcanoAddress" (ternary "0.0.0.0:8781" nil (.Values.volcanoExtender.enabled | default false))

@@ -53,7 +53,7 @@ tencent.com/vcuda-core:
 
 {{/* A CEL string: a pattern for every key that we read, and for the slips that get a warning. */}}
 {{- define "aliquot.looksLikeGpus" -}}
-{{- $words := list "gpu" "cuda" "nvid" "amd" "hami" "volcano" }}
+{{- $words := list "gpu" "cuda" "nvid" "amd" "hami" "volcano" "aliquot" }}
 {{- range $_, $name := .Values.requests.rename }}
   {{- $words = append $words (splitList "/" $name | last) }}
 {{- end }}

@@ -26,6 +26,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
+  - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh], resources: [podgroups, workloads], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -40,6 +42,7 @@ metadata:
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}], verbs: [get, list, watch, update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Release.Name }}-defrag], verbs: [list, watch, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $scheduler }}], verbs: [get, list, watch, update]}
   {{- if (include "aliquot.autoscaling" . | fromJson).pools }}
   - {apiGroups: [""], resources: [pods], verbs: [create]}

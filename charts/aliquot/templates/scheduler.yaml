@@ -99,6 +99,13 @@ spec:
         - name: config
           configMap: {name: {{ $name }}}
 ---
+# `aliquot defrag --apply` and the scheduler fill in its data, so an upgrade leaves that alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-defrag
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+---
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:

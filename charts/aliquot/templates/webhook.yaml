@@ -46,7 +46,7 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: {{ include "aliquot.asksForGpus" (list . "object.spec") | quote }}
-  {{- if .Values.placement.podsWithoutGpus }}
+  # These are a gang's members with no GPU, such as its launcher, or with podsWithoutGpus all such pods.
   - name: other-pods.aliquot.dev
     {{- toYaml $common | nindent 4 }}
     # In an outage they go to the default scheduler, as they would without Aliquot.
@@ -65,7 +65,14 @@ webhooks:
       # Two schedulers that allocate claims can give out the same device.
       - name: has-no-claims
         expression: "!has(object.spec.resourceClaims)"
-  {{- end }}
+      {{- if not .Values.placement.podsWithoutGpus }}
+      - name: is-in-a-gang
+        expression: >-
+          has(object.spec.schedulingGroup) || has(object.spec.workloadRef)
+          || [object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(keys, keys.exists(key,
+            key in ["aliquot.dev/gang", "aliquot.dev/gang-size", "scheduling.x-k8s.io/pod-group", "scheduling.k8s.io/group-name",
+              "scheduling.volcano.sh/group-name", "scheduling.volcano.sh/group-min-member", "kueue.x-k8s.io/pod-group-name"]))
+      {{- end }}
   {{- if ne (toString .Values.nvidia.hideFromOtherPods) "false" }}
   # It comes after the first, which may add a count. No label that a tenant can set opts out of it.
   - name: visible-devices.aliquot.dev

@@ -31,7 +31,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show what is booked, used and free, by card, node or pod
+    /// Show what is booked, used and free, by card, node, pod or quota
     Top(cluster::top::Arguments),
     /// Say why a pod waits and what would make it fit, or why it is where it is
     Explain(cluster::explain::Arguments),
@@ -41,6 +41,8 @@ enum Command {
     Cordon(cluster::cordon::Arguments),
     /// Let one card take pods again
     Uncordon(cluster::cordon::Arguments),
+    /// Show the fewest moves that would start the waiting pods or empty a node, or make them
+    Defrag(cluster::defrag::Arguments),
     /// Open a page of the whole fleet in the browser
     Dashboard(cluster::dashboard::Arguments),
     /// Show this machine's GPUs
@@ -95,6 +97,7 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => cluster::block_on(cluster::doctor::run(arguments)),
         Command::Cordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, true)),
         Command::Uncordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, false)),
+        Command::Defrag(arguments) => cluster::block_on(cluster::defrag::run(arguments)),
         Command::Dashboard(arguments) => cluster::block_on(cluster::dashboard::run(arguments)),
         Command::Completion { shell } => completion(shell),
         Command::Discover(arguments) => discover::run(&arguments),

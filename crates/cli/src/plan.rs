@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use aliquot_cluster::object::abridged;
 use aliquot_cluster::rules::Rules;
+use aliquot_inspect::live;
 use aliquot_inspect::overview::Overview;
-use aliquot_model::{Compute, Config, Policy};
+use aliquot_model::{Compute, Config};
 use aliquot_plan::limits::MAX_FILE_BYTES;
 use aliquot_plan::output::{Plan, PodPlan};
 use aliquot_plan::{Input, plan};
@@ -39,11 +41,11 @@ pub fn run(
     Arguments { files, live, output, requests, policies, access }: Arguments,
 ) -> anyhow::Result<()> {
     ensure!(live || !access.names_a_cluster(), "--context and --kubeconfig need --live");
-    let (mut input, policy) = if live {
+    let (mut input, config) = if live {
         cluster::block_on(from_cluster(&access))?
     } else {
         let Rules { config, dialects, .. } = requests.over(policies.over(Config::default()));
-        (Input::new(dialects), config.placement)
+        (Input::new(dialects), config)
     };
     access.namespace.into_iter().for_each(|namespace| input.namespace = namespace);
     for named in &files {
@@ -55,12 +57,12 @@ pub fn run(
             )?;
         }
     }
-    let plan = plan(input, policy);
+    let plan = plan(input, &config);
     plan.notes.iter().for_each(|note| output::remark(note));
     output.show(&plan, || print(&plan))
 }
 
-async fn from_cluster(access: &Access) -> anyhow::Result<(Input, Policy)> {
+async fn from_cluster(access: &Access) -> anyhow::Result<(Input, Config)> {
     let mirror = access.mirror().await?;
     let snapshot = mirror.snapshot();
     let rules = cluster::rules(&snapshot)?;
@@ -74,7 +76,10 @@ async fn from_cluster(access: &Access) -> anyhow::Result<(Input, Policy)> {
     let mut input = Input::new(rules.dialects);
     input.namespace = mirror.client.default_namespace().to_owned();
     input.add_cluster(&snapshot, None)?;
-    Ok((input, rules.config.placement))
+    for remark in live::add_definitions(&mirror.client, &mut input).await {
+        output::remark(&remark);
+    }
+    Ok((input, rules.config))
 }
 
 fn manifests(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
@@ -99,6 +104,12 @@ fn print(plan: &Plan) -> io::Result<()> {
         output::lines([""])?;
     }
     output::lines([format!("{} of {} pods placed", placed.len(), plan.pods.len())])?;
+    let evicting = plan.pods.iter().filter(|pod| !pod.evicts.is_empty());
+    output::lines(
+        evicting.map(|pod| {
+            format!("{}/{} evicts {}", pod.namespace, pod.name, abridged(&pod.evicts, 8))
+        }),
+    )?;
     output::lines(
         unplaced
             .iter()

@@ -71,10 +71,14 @@ pub struct Policies {
     /// The same over the cards of a node
     #[arg(long, value_name = "POLICY")]
     card_policy: Option<Packing>,
+    /// The node labels by which a gang is kept together, the closest first [default: those of the chart]
+    #[arg(long, value_name = "LABELS", value_delimiter = ',')]
+    gang_topology: Option<Vec<String>>,
 }
 
 impl Policies {
-    pub fn over(self, config: Config) -> Config {
+    pub fn over(self, mut config: Config) -> Config {
+        self.gang_topology.into_iter().for_each(|labels| config.teams.gang_topology = labels);
         let own = Policy { node: self.node_policy, card: self.card_policy, ..Policy::default() };
         Config { placement: own.or(config.placement), ..config }
     }

@@ -20,7 +20,8 @@ fn replay(nodes: impl AsRef<[u8]>, pods: &str, flags: &str) -> Run {
     fs::write(directory.path().join("nodes.csv"), nodes).unwrap();
     fs::write(directory.path().join("pods.csv"), pods).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_aliquot"));
-    command.args(["replay", "--nodes=nodes.csv", "--pods=pods.csv"]).args(flags.split_whitespace());
+    let input = if pods.starts_with("job_id") { "--jobs=pods.csv" } else { "--pods=pods.csv" };
+    command.args(["replay", "--nodes=nodes.csv", input]).args(flags.split_whitespace());
     let output = command.current_dir(&directory).output().unwrap();
     let [table, remarks] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     let written = fs::read_to_string(directory.path().join("out")).unwrap_or_default();
@@ -155,4 +156,44 @@ fn with_card_sizes_a_share_has_memory_and_compute_of_its_own() {
     }
     let run = replay(NODES, &format!("{header}{pods}"), "");
     assert!(run.status == 1 && run.remarks.contains("file lacks the column"), "{}", run.remarks);
+}
+
+#[test]
+fn jobs_wait_until_they_fit_and_a_gang_that_has_waited_long_is_not_overtaken() {
+    let nodes = "sn,cpu_milli,memory_mib,gpu,model\nash,1,1,2,T4\nbirch,1,1,2,T4\n";
+    let jobs = "job_id,submission_time,duration,num_gpu\nfirst,0,500,1\n=gang,10,100,4\nearly,20,30,2\nlate,200,900,1\nhuge,0,1,5\n";
+    let starts = |flags: &str| {
+        let run = replay(nodes, jobs, &format!("--schedule=out {flags}"));
+        assert!(run.remarks.contains("1 job never started"), "{}", run.remarks);
+        assert!(
+            run.written.contains("ash|birch") || run.written.contains("birch|ash"),
+            "{}",
+            run.written
+        );
+        run.written.lines().map(|it| it.rsplit_once(',').unwrap().0).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(
+        starts("--keep-room-after=100"),
+        "job_id,start_time first,0 '=gang,500 early,20 late,600 huge,"
+    );
+    assert_eq!(
+        starts("--keep-room-after=0"),
+        "job_id,start_time first,0 '=gang,1100 early,20 late,200 huge,"
+    );
+}
+
+#[test]
+fn moves_let_more_pods_of_several_gpus_start() {
+    let (nodes, pods) = mixed();
+    let figures = |flags: &str| -> Vec<f64> {
+        let table = replay(&nodes, &pods, &format!("--churn=100 {flags}")).table;
+        table
+            .split_whitespace()
+            .rev()
+            .take(2)
+            .map(|it| it.trim_end_matches('%').parse().unwrap())
+            .collect()
+    };
+    let (without, with) = (figures(""), figures("--defrag"));
+    assert!(without[0] == 0.0 && with[0] > 0.0 && with[1] < without[1], "{without:?} {with:?}");
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::dialect::set::Dialects;
 use crate::request::{PodReading, Refused, read};
-use crate::{names, pod_spec, workload};
+use crate::{gang, mobility, names, pod_spec, workload};
 
 /// KAI Scheduler's annotations, and what each is here.
 const KAI: [(&str, &str); 3] = [
@@ -76,8 +76,13 @@ pub(crate) fn meant_resource(dialects: &Dialects, written: &str) -> Option<Strin
         .or_else(|| by_name().map(String::from))
 }
 
+/// Every annotation that is read from a pod.
+fn annotations() -> impl Iterator<Item = &'static str> + Clone {
+    constraints::keys().chain(gang::ANNOTATIONS).chain([mobility::MOVABLE])
+}
+
 fn is_constraint(key: &str) -> bool {
-    constraints::keys().any(|it| it == key)
+    annotations().any(|it| it == key)
 }
 
 fn of_annotation(dialects: &Dialects, key: &str) -> Option<String> {
@@ -88,7 +93,7 @@ fn of_annotation(dialects: &Dialects, key: &str) -> Option<String> {
         format!("it is KAI Scheduler's, and books no GPU here; in {limits}, write {ours}")
     } else if dialects.has(key) {
         format!("it is a resource, and does nothing as an annotation; move it to {limits}")
-    } else if let Some(proper) = meant(key, constraints::keys()) {
+    } else if let Some(proper) = meant(key, annotations()) {
         format!("it is ignored; write {proper}")
     } else {
         let resource = meant_resource(dialects, key).filter(|_| key.contains('/'))?;
@@ -151,7 +156,7 @@ pub fn of_workload(dialects: &Dialects, kind: &str, object: &Value) -> Vec<Strin
     let advice = |(key, value): (&String, &Value)| {
         let is_on_pods = annotations(template).and_then(|it| it.get(key)) == Some(value);
         let proper =
-            constraints::keys().find(|it| it == key).or_else(|| meant(key, constraints::keys()));
+            self::annotations().find(|it| it == key).or_else(|| meant(key, self::annotations()));
         let misplaced = proper.map(|proper| {
             format!("annotation {key}: it has no effect on a {kind}; write {proper} in {path}.metadata.annotations")
         });

@@ -5,11 +5,11 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 
 use crate::adoption::peers::GpuContainer;
 use crate::adoption::{Adoption, Annotations};
-use crate::budget::Labels;
 use crate::dialect::set::Dialects;
+use crate::labels::Labels;
 use crate::node_selection::NodeSelection;
 use crate::pod_state::{Nomination, PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
-use crate::{pod_spec, request};
+use crate::{gang, mobility, pod_spec, request};
 
 /// A field selector. A pod that ends leaves it, which a watch shows as a deletion.
 pub const NOT_ENDED: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -44,13 +44,12 @@ pub fn is_pending(pod: &Pod) -> bool {
 /// for it. These controllers make another pod, and leave the failed one for ever.
 pub fn is_discarded(pod: &Pod) -> bool {
     let reason = pod.status.as_ref().and_then(|it| it.reason.as_deref());
-    let mut controllers =
-        pod.metadata.owner_references.iter().flatten().filter(|it| it.controller == Some(true));
+    let controller = crate::object::controller(&pod.metadata);
     phase(pod) == Some("Failed")
         && reason == Some("UnexpectedAdmissionError")
         && assignment(pod).is_some()
         && pod.metadata.deletion_timestamp.is_none()
-        && controllers.any(|it| ["ReplicaSet", "ReplicationController"].contains(&&*it.kind))
+        && controller.is_some_and(|it| ["ReplicaSet", "ReplicationController"].contains(&&*it.kind))
 }
 
 /// The UID by which the kubelet knows the static pod that this one mirrors.
@@ -96,15 +95,22 @@ pub fn nomination(pod: &Pod) -> Nomination {
     }
 }
 
-fn meta(pod: &Pod) -> PodMeta {
+pub fn meta(pod: &Pod) -> PodMeta {
+    let restarts = pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
     let mut owners = pod.metadata.owner_references.iter().flatten();
     PodMeta {
         pod: reference(pod),
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         created: pod.metadata.creation_timestamp.as_ref().map_or(0, |time| time.0.as_second()),
-        labels: Labels::new(pod.metadata.labels.iter().flatten().map(|(key, it)| (&**key, &**it))),
+        started: condition(pod, "PodScheduled")
+            .filter(|it| it.status == "True")
+            .and_then(|it| Some(it.last_transition_time.as_ref()?.0.as_second())),
+        labels: Labels::of(pod.metadata.labels.as_ref()),
         is_leaving: pod.metadata.deletion_timestamp.is_some(),
         is_daemon: owners.any(|it| it.kind == "DaemonSet"),
+        ends: matches!(restarts, Some("Never" | "OnFailure")),
+        controller: crate::object::controller(&pod.metadata).map(|it| Uid(it.uid.as_str().into())),
+        gang: gang::read(&pod.metadata).ok().flatten().map(Box::new),
     }
 }
 
@@ -133,6 +139,9 @@ pub fn pending(pod: &Pod, request: Request) -> PendingPod {
             .as_ref()
             .filter(|_| !lacks_volume)
             .map(|it| NodeSelection::of(it).into()),
+        is_gated: pod.spec.iter().flat_map(|it| &it.scheduling_gates).any(|it| !it.is_empty()),
+        is_solitary: pod.spec.as_ref().is_some_and(|it| pod_spec::is_solitary(&pod.metadata, it)),
+        waited: Default::default(),
     }
 }
 
@@ -201,10 +210,15 @@ pub fn owner(pod: &Pod) -> String {
 pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
     let node = node_name(pod).map(String::from);
-    if device_users(spec).next().is_none() {
+    let is_member = matches!(gang::read(&pod.metadata), Ok(Some(_)));
+    let non_gpu = |node| {
+        let meta = is_member.then(|| meta(pod).into());
+        PodState::NonGpu { node, host: pod_spec::host(spec), meta }
+    };
+    if device_users(spec).next().is_none() && (node.is_some() || !is_member) {
         return match node {
             Some(node) if is_running_agent(pod) => PodState::Agent { node },
-            Some(node) => PodState::NonGpu { node, host: pod_spec::host(spec) },
+            Some(node) => non_gpu(node),
             None => PodState::Absent,
         };
     }
@@ -216,7 +230,7 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     reading.request.scope = pod_spec::scope(&pod.metadata, spec);
     let request = reading.as_the_kubelet_sees_it();
     let Some(node) = node else {
-        let waits = !request.is_empty() && pod.metadata.deletion_timestamp.is_none();
+        let waits = (is_member || !request.is_empty()) && pod.metadata.deletion_timestamp.is_none();
         let mut pending = pending(pod, request);
         pending.selection.take_if(|_| refusal.is_some());
         return if waits { PodState::Unbound(pending) } else { PodState::Absent };
@@ -226,9 +240,7 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let holder = match (assignment(pod), gpu_containers(dialects, pod, spec)) {
         (Some(Ok(it)), _) => Holder::pod(&it, device_users(spec), &request),
         (Some(Err(_)), _) => Holder::unaccounted(HolderKind::Pod, &name),
-        (None, gpu_containers) if gpu_containers.is_empty() => {
-            return PodState::NonGpu { node, host: pod_spec::host(spec) };
-        }
+        (None, gpu_containers) if gpu_containers.is_empty() => return non_gpu(node),
         (None, gpu_containers) => {
             let (theirs, constraints) =
                 (dialects.without_default_memory(), request.constraints.clone());
@@ -242,7 +254,8 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
             return PodState::Unassigned(Box::new(unassigned));
         }
     };
-    PodState::Assigned { node, holder, meta: meta(pod), request }
+    let mobility = mobility::read(dialects, &pod.metadata, spec).filter(|_| refusal.is_none());
+    PodState::Assigned { node, holder, meta: meta(pod), request, mobility: mobility.map(Box::new) }
 }
 
 /// kube-scheduler adds how its own remedies fared, and those see no shares.

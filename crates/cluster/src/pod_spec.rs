@@ -12,6 +12,8 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use crate::labels::Labels;
+use crate::node_selection::HOSTNAME;
 use crate::object::thousandths;
 
 /// A container, and where the spec has it.
@@ -135,6 +137,20 @@ pub fn pod_terms(spec: &PodSpec) -> impl Iterator<Item = PodTerm<'_>> {
     })
 }
 
+/// Whether a node can have only one pod like it, by its host ports or its anti-affinity.
+pub fn is_solitary(pod: &ObjectMeta, spec: &PodSpec) -> bool {
+    let mut ports = members(spec).flat_map(|it| it.container.ports.iter().flatten());
+    let repels_itself = |PodTerm { term, repels, weight }: PodTerm| {
+        let selector = term.label_selector.clone().and_then(|it| it.try_into().ok());
+        repels
+            && weight.is_none()
+            && term.topology_key == HOSTNAME
+            && selector.is_some_and(|it| Labels::of(pod.labels.as_ref()).meet(&it))
+    };
+    ports.any(|it| it.host_port > Some(0) || spec.host_network == Some(true))
+        || pod_terms(spec).any(repels_itself)
+}
+
 /// Whether the pod itself says which nodes it would rather have.
 pub fn has_preferences(spec: &PodSpec) -> bool {
     let of_nodes = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
@@ -156,7 +172,7 @@ pub const GROUP_NAME: &str = "scheduling.k8s.io/group-name";
 pub fn scope(pod: &ObjectMeta, spec: &PodSpec) -> QuotaScope {
     let annotation = |key| pod.annotations.as_ref()?.get(key);
     // Volcano makes one group of the pods of one controller.
-    let owner = pod.owner_references.iter().flatten().find(|it| it.controller == Some(true));
+    let owner = crate::object::controller(pod);
     let group = annotation(GROUP_NAME).or(annotation(GROUP_POLICY).and(owner).map(|it| &it.uid));
     QuotaScope {
         namespace: crate::object::namespace(pod),

@@ -1,16 +1,27 @@
 //! All that placement and the scheduler need to know of a pod.
 
+use std::time::Duration;
+
 use aliquot_model::{Holder, Host, Request, Uid};
+use serde::{Deserialize, Serialize};
 
 use crate::adoption::Adoption;
-use crate::budget::Labels;
+use crate::gang::Membership;
+use crate::labels::Labels;
+use crate::mobility::Mobility;
 use crate::node_selection::NodeSelection;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodRef {
     pub uid: Uid,
     pub namespace: String,
     pub name: String,
+}
+
+impl std::fmt::Display for PodRef {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
 }
 
 /// What decides who waits for whom, and who gives way.
@@ -20,14 +31,40 @@ pub struct PodMeta {
     pub priority: i32,
     /// In seconds since the epoch, by the API server's clock. It only orders pods.
     pub created: i64,
+    /// When it was bound, by the same clock.
+    pub started: Option<i64>,
     pub labels: Labels,
     /// Whether its deletion has begun.
     pub is_leaving: bool,
     /// Whether it belongs to its node, as a DaemonSet's pod does, and needs no other if that goes.
     pub is_daemon: bool,
+    /// Whether it runs to completion, as a Job's pod does.
+    pub ends: bool,
+    pub controller: Option<Uid>,
+    pub gang: Option<Box<Membership>>,
 }
 
-/// A GPU pod that has no cards yet.
+impl PodMeta {
+    /// For a pod of which no more is known.
+    pub fn new(pod: PodRef) -> Self {
+        let (priority, created, started, labels, is_leaving, is_daemon, ends, controller, gang) =
+            Default::default();
+        Self {
+            pod,
+            priority,
+            created,
+            started,
+            labels,
+            is_leaving,
+            is_daemon,
+            ends,
+            controller,
+            gang,
+        }
+    }
+}
+
+/// A GPU pod that has no cards yet, or a gang's member that has no node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PendingPod {
     pub meta: PodMeta,
@@ -44,12 +81,49 @@ pub struct PendingPod {
     pub nomination: Nomination,
     /// `None` if no new node could help it, as it waits for something else.
     pub selection: Option<Box<NodeSelection>>,
+    /// Whether a scheduling gate holds it back, as Kueue's does.
+    pub is_gated: bool,
+    /// Whether a node can have only one pod like it.
+    pub is_solitary: bool,
+    /// Its age when it was read.
+    pub waited: Duration,
+}
+
+impl PendingPod {
+    /// For a pod that any node with room would take.
+    pub fn new(meta: PodMeta, request: Request) -> Self {
+        let (
+            resources,
+            is_foreign,
+            parked,
+            has_preferences,
+            nomination,
+            is_gated,
+            is_solitary,
+            waited,
+        ) = Default::default();
+        let (may_preempt, selection) = (true, Some(Box::default()));
+        Self {
+            meta,
+            request,
+            resources,
+            is_foreign,
+            parked,
+            has_preferences,
+            may_preempt,
+            nomination,
+            selection,
+            is_gated,
+            is_solitary,
+            waited,
+        }
+    }
 }
 
 /// The node on which pods were evicted for a pod, as its status says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Nomination {
-    /// In `nominatedNodeName`. kube-scheduler 1.34 never clears it, and others do after a failed try.
+    /// In `nominatedNodeName`. kube-scheduler may clear it after a failed try, or leave it for ever.
     pub field: Option<String>,
     /// In a condition that only Aliquot writes and clears.
     pub condition: Option<String>,
@@ -88,16 +162,20 @@ pub enum PodState {
         holder: Holder,
         meta: PodMeta,
         request: Request,
+        /// `None` if it must not be moved.
+        mobility: Option<Box<Mobility>>,
     },
     /// It has a node, and asks for no GPU.
     NonGpu {
         node: String,
         host: Host,
+        /// Only for a gang's member.
+        meta: Option<Box<PodMeta>>,
     },
     /// One of Aliquot's agents, which is up.
     Agent {
         node: String,
     },
-    /// It has ended, is gone, or has neither a node nor GPUs.
+    /// It has ended, is gone, or has no node, no GPUs and no gang.
     Absent,
 }

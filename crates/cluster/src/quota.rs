@@ -1,7 +1,8 @@
-//! What a ResourceQuota caps, and whom a pod is charged to.
+//! What a ResourceQuota caps and guarantees.
 
 use aliquot_model::request::selector::Requirement;
 use aliquot_model::{Cap, Dimension, Quantity, Quota};
+use aliquot_placement::Allowance;
 use k8s_openapi::api::core::v1::ResourceQuotaSpec;
 
 use crate::dialect::set::Dialects;
@@ -13,44 +14,77 @@ const MEANT_AS_BYTES: u128 = 1_000_000_000;
 /// In MiB. No program starts in less, so it was meant as GiB.
 const LEAST_USEFUL: u128 = 100;
 
-/// Kubernetes makes a pod's request and limit of a GPU equal, so all three spellings mean the same.
+const GUARANTEED: &str = "guaranteed.";
+
+/// Kubernetes makes a pod's request and limit of a GPU equal, so a cap's three spellings mean the same.
 fn resource_of(key: &str) -> &str {
-    ["limits.", "requests."].iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key)
+    ["limits.", "requests.", GUARANTEED]
+        .iter()
+        .find_map(|prefix| key.strip_prefix(prefix))
+        .unwrap_or(key)
 }
 
-/// For a key that caps nothing, the one that its author was after.
+/// For a key that does nothing, the one that its author was after.
 pub fn meant_key(dialects: &Dialects, key: &str) -> Option<String> {
     let slips = ["limit.", "request.", "limits/", "requests/", "count/", "limits.", "requests."];
-    let written = slips.iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key);
+    let is_guarantee = |word: &str| strsim::osa_distance(&word.to_lowercase(), "guaranteed") <= 3;
+    let guaranteed =
+        key.split_once(['.', '/']).filter(|(word, _)| is_guarantee(word)).map(|it| it.1);
+    let rest = guaranteed.unwrap_or(key);
+    let written = slips.iter().find_map(|prefix| rest.strip_prefix(prefix)).unwrap_or(rest);
     let known = dialects.has(written).then(|| written.to_owned());
     let resource = known.or_else(|| mistakes::meant_resource(dialects, written))?;
     // Percentages of unlike cards add up to nothing.
     let metered =
         dialects.meter(&resource).map(|_| &*resource).or(dialects.memory_beside(&resource))?;
-    Some(format!("limits.{metered}"))
+    Some(format!("{}{metered}", if guaranteed.is_some() { GUARANTEED } else { "limits." }))
 }
 
-/// The caps that are ours to enforce. Adds to `warnings` what looks mistaken.
+/// Whether a memory key's value counts bytes, and not the resource's own unit.
+fn is_bytes(written: &str) -> bool {
+    let quantity: Quantity = written.parse().unwrap_or_default();
+    quantity.thousandths() / 1000 >= MEANT_AS_BYTES || written.ends_with("Mi")
+}
+
+/// The entry of `status.used` for a key whose value is `written`, in the same unit. Kubernetes
+/// keeps the entries of `requests.` keys itself.
+pub fn used(
+    dialects: &Dialects,
+    Allowance { cap, spent, .. }: &Allowance,
+    written: &str,
+) -> Option<String> {
+    let (_, unit) =
+        dialects.meter(resource_of(&cap.key)).filter(|_| !cap.key.starts_with("requests."))?;
+    Some(match cap.meter.dimension {
+        Dimension::Memory if is_bytes(written) => format!("{spent}Mi"),
+        _ => spent.div_ceil(unit.into()).to_string(),
+    })
+}
+
+/// The caps and guarantees that are ours to enforce. Adds to `warnings` what looks mistaken.
 pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<String>) -> Quota {
     let mut caps = Vec::new();
     for (key, written) in spec.hard.iter().flatten() {
         // The cap is on what was meant, as one on the profile that was written would hold nothing.
         let profile = mistakes::meant_profile(resource_of(key));
-        warnings.extend(
-            profile.iter().map(|it| format!("{key}: it is read as {it}; write limits.{it}")),
-        );
+        warnings.extend(profile.iter().map(|it| {
+            let prefix = if key.starts_with(GUARANTEED) { GUARANTEED } else { "limits." };
+            format!("{key}: it is read as {it}; write {prefix}{it}")
+        }));
         let Some((meter, unit)) = dialects.meter(profile.as_deref().unwrap_or(resource_of(key)))
         else {
             let advice = meant_key(dialects, key);
-            warnings.extend(advice.map(|proper| format!("{key}: it caps no GPU; write {proper}")));
+            warnings.extend(advice.map(|proper| {
+                let verb = if proper.starts_with(GUARANTEED) { "guarantees" } else { "caps" };
+                format!("{key}: it {verb} no GPU; write {proper}")
+            }));
             continue;
         };
         // The API server takes no malformed quantity, and none may mean "no cap".
         let quantity: Quantity = written.0.parse().unwrap_or_default();
         let mut limit = quantity.thousandths().saturating_mul(unit.into()) / 1000;
-        let is_bytes = quantity.thousandths() / 1000 >= MEANT_AS_BYTES || written.0.ends_with("Mi");
         match meter.dimension {
-            Dimension::Memory if is_bytes => {
+            Dimension::Memory if is_bytes(&written.0) => {
                 let meant = quantity.bytes_in_units(unit);
                 limit = meant.saturating_mul(unit.into());
                 warnings.push(format!(
@@ -70,7 +104,16 @@ pub fn read(dialects: &Dialects, spec: &ResourceQuotaSpec, warnings: &mut Vec<St
     let selected = spec.scope_selector.iter().flat_map(|it| it.match_expressions.iter().flatten());
     let selected =
         selected.map(|it| Requirement::new(&it.scope_name, &it.operator, it.values.as_deref()));
-    Quota { caps, rules: named.chain(selected).collect() }
+    let (guarantees, caps): (Vec<_>, Vec<_>) =
+        caps.into_iter().partition(|it| it.key.starts_with(GUARANTEED));
+    for Cap { key, meter, limit } in &guarantees {
+        let lower = caps.iter().find(|cap| cap.meter == *meter && cap.limit < *limit);
+        warnings
+            .extend(lower.map(|cap| {
+                format!("{key}: it is above {}, which still caps; raise that", cap.key)
+            }));
+    }
+    Quota { caps, guarantees, rules: named.chain(selected).collect() }
 }
 
 #[cfg(test)]
@@ -83,6 +126,17 @@ mod tests {
         let (spec, mut warnings) = (from_value(json!({"hard": {key: "200"}})).unwrap(), Vec::new());
         let quota = read(&Dialects::default(), &spec, &mut warnings);
         (quota.caps.first().map(|it| it.meter.dimension), warnings.concat())
+    }
+
+    #[test]
+    fn a_misspelt_guarantee_is_told_the_right_key() {
+        for prefix in ["guarantee.", "Guaranteed/", "guaranteed.limits."] {
+            let (_, warning) = read_key(&format!("{prefix}nvidia.com/gpumem"));
+            assert!(
+                warning.ends_with("guarantees no GPU; write guaranteed.nvidia.com/gpumem"),
+                "{prefix}: {warning}"
+            );
+        }
     }
 
     #[test]

@@ -54,7 +54,8 @@ pub fn read<'a>(
     let constraints =
         Constraints::read(annotations.map(|(key, text)| (&**key, &**text)), &mut warnings);
     let mut pod = read_limits(dialects, metadata, spec, constraints.clone().unwrap_or_default())?;
-    // The annotations of a pod with no GPU are none of our business.
+    crate::gang::read(metadata)?;
+    // The other annotations of a pod with no GPU are none of our business.
     if !pod.request.is_empty() {
         constraints?;
         pod.warnings.extend(warnings);
@@ -73,6 +74,9 @@ pub(crate) fn read_limits<'a>(
 ) -> Result<PodReading<'a>, Refused> {
     let mut pod = PodReading::default();
     pod.request.host = host(spec);
+    if matches!(crate::gang::read(metadata), Ok(Some(_))) {
+        pod.request.scope = pod_spec::scope(metadata, spec);
+    }
     for member in members(spec) {
         let Container { name, resources: Some(resources), env, .. } = member.container else {
             continue;

@@ -5,4 +5,5 @@ pub mod explain;
 pub mod live;
 pub mod overview;
 pub mod page;
+pub mod quotas;
 pub mod stranded;

@@ -1,9 +1,11 @@
 //! The commands' JSON is a contract, and `docs/json.md` states it. Only add to that page.
 
+use aliquot_cluster::defrag::Outcome;
 use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::doctor::notes::Located;
 use aliquot_inspect::doctor::{Diagnosis, Shares};
 use aliquot_inspect::overview::{Overview, Waiting};
+use aliquot_inspect::quotas::{QuotaView, Quotas};
 use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Check, Compute, DeviceId, Enforcer, Index, Mib, Mode, Use, Vendor};
 use aliquot_plan::output::CardPlan;
@@ -70,6 +72,7 @@ fn explain_has_the_documented_fields() {
         namespace: "ml".into(),
         name: "trainer".into(),
         waiting: true,
+        gang: Some("train".into()),
         node: None,
         summary: SENTENCE.into(),
         asks: [("main".into(), SENTENCE.into())].into(),
@@ -89,4 +92,23 @@ fn doctor_has_the_documented_fields() {
         vec![Shares { held_by: vec![Enforcer::Limiter], containers: 3, nodes: vec!["ash".into()] }];
     let diagnosis = Diagnosis { findings, unchecked: vec![SENTENCE.into()], shares };
     assert_eq!(Some(json!(diagnosis)), documented("doctor"));
+}
+
+#[test]
+fn top_quotas_and_defrag_have_the_documented_fields() {
+    let (namespace, name, unit) = ("ml".into(), "gpus".into(), "memoryMiB".into());
+    let (guaranteed, limit, used, borrowed) = (Some(48000), None, 72000, Some(24000));
+    let quota = QuotaView {
+        namespace,
+        name,
+        vendor: Vendor::Nvidia,
+        unit,
+        guaranteed,
+        limit,
+        used,
+        borrowed,
+    };
+    assert_eq!(Some(json!(Quotas { quotas: vec![quota] })), documented("top quotas"));
+    let outcome: Outcome = serde_json::from_value(documented("defrag").unwrap()).unwrap();
+    assert_eq!(Some(json!(outcome)), documented("defrag"));
 }

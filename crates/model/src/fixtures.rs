@@ -45,7 +45,12 @@ pub fn cut(inventory: &mut Inventory, card: usize, instances: &[(&str, u64)]) {
 /// One cap on NVIDIA cards, in MiB or thousandths.
 pub fn quota(dimension: Dimension, limit: u128) -> Quota {
     let meter = Meter { vendor: Vendor::Nvidia, dimension };
-    Quota { caps: vec![Cap { key: "its key".into(), meter, limit }], rules: Vec::new() }
+    Quota { caps: vec![Cap { key: "its key".into(), meter, limit }], ..Quota::default() }
+}
+
+/// The same, as a guarantee.
+pub fn guarantee(dimension: Dimension, amount: u128) -> Quota {
+    Quota { guarantees: quota(dimension, amount).caps, ..Quota::default() }
 }
 
 pub fn share(memory: u64, compute_percent: u8) -> Ask {

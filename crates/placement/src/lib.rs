@@ -7,9 +7,9 @@ mod explain;
 mod headroom;
 pub mod kube_scheduler;
 mod placer;
-pub mod preemption;
 mod quota;
 mod remedy;
+pub mod room;
 pub mod search;
 mod state;
 #[cfg(test)]
@@ -17,7 +17,7 @@ mod tests;
 mod unfit;
 
 pub use placer::{Placement, Placer};
-pub use quota::OverQuota;
+pub use quota::{Allowance, OverQuota};
 pub use remedy::{Change, Remedy, remedies};
 pub use state::{ClusterState, Freed};
 pub use unfit::{CardUnfit, Cause, Unfit};

@@ -1,13 +1,17 @@
 //! The one placement loop: which node, and which cards on it. A placement is not a reservation.
 
 use aliquot_model::request::selection::List;
-use aliquot_model::{Assignment, Compute, Holder, Mib, NodeAccount, Policy, Request};
+use aliquot_model::{
+    Assignment, Card, Compute, ContainerAsk, DeviceId, Grant, Holder, Load, Mib, NodeAccount,
+    Policy, Request,
+};
 
 use crate::explain;
 use crate::headroom::Bid;
 use crate::headroom::outlook::Outlook;
 use crate::search::cards::{Effort, Search};
 use crate::search::cost::Cost;
+use crate::search::fit::fit;
 use crate::state::ClusterState;
 use crate::unfit::Unfit;
 
@@ -21,6 +25,44 @@ impl Placement {
     pub fn holder(&self, request: &Request) -> Holder {
         Holder::pod(&self.assignment, request.containers(), request)
     }
+
+    /// Whether the pod could still have just these cards. `account` must not count the pod itself.
+    pub fn stands(&self, request: &Request, account: &NodeAccount) -> bool {
+        let is_met = |each: &ContainerAsk| {
+            let fits = |grant: &Grant| {
+                let card = account.cards().iter().find(|it| it.device.id == grant.id);
+                // Compute is added up below. A share that needs none keeps its place beside later pods that took it all.
+                let card = card.map(|it| Card {
+                    load: Load { compute: Compute::NONE, ..it.load },
+                    ..it.clone()
+                });
+                card.is_some_and(|card| {
+                    fit(request, &each.ask, account, &card, Load::default()) == Ok(grant.share)
+                })
+            };
+            let grants = self.assignment.containers.get(&each.container);
+            grants.is_some_and(|all| all.len() == each.ask.count as usize && all.iter().all(fits))
+        };
+        let carries = |(id, own): (&DeviceId, Load)| {
+            account
+                .cards()
+                .iter()
+                .any(|it| it.device.id == *id && own.fits_beside(it.load, &it.device))
+        };
+        account.unaccounted().is_none()
+            && self.assignment.containers.len() == request.asks.len()
+            && request.asks.iter().all(is_met)
+            && self.holder(request).allocation.iter().all(carries)
+    }
+}
+
+/// Which of its namespace's quotas a pod is held to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bounds {
+    /// It takes the place of a pod that is counted already.
+    None,
+    Caps,
+    CapsAndGuarantees,
 }
 
 /// Judges nodes for one pod, on the cluster state as it stands.
@@ -40,10 +82,28 @@ pub struct Placer<'a> {
 impl<'a> Placer<'a> {
     /// `policy` is the cluster's, which the pod's own overrides.
     pub fn new(request: &'a Request, policy: Policy, cluster: &'a ClusterState) -> Self {
+        Self::within(Bounds::Caps, request, policy, cluster)
+    }
+
+    pub(crate) fn within(
+        bounds: Bounds,
+        request: &'a Request,
+        policy: Policy,
+        cluster: &'a ClusterState,
+    ) -> Self {
         let policy = request.constraints.policy.or(policy);
         let is_particular =
             request.constraints.apart || request.constraints.lists.iter().any(List::names_ids);
-        let mut allowances = cluster.allowances(&request.scope);
+        let mut allowances = Vec::new();
+        if bounds != Bounds::None {
+            allowances = cluster.allowances(&request.scope);
+        }
+        if bounds == Bounds::CapsAndGuarantees {
+            let guarantees = cluster.guarantees(&request.scope).into_iter();
+            allowances.extend(
+                guarantees.filter(|it| request.asks.iter().any(|each| it.measures(&each.ask))),
+            );
+        }
         allowances.retain(|it| request.wants(it.meter().vendor));
         let asks = || request.asks.iter().map(|each| each.ask);
         let memory = asks().map(|ask| ask.memory.of(Mib(1))).max().unwrap_or_default();

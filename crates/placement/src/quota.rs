@@ -5,7 +5,7 @@ use std::fmt;
 
 use aliquot_model::account::holder::Charge;
 use aliquot_model::request::quota::{Kind, Scopes};
-use aliquot_model::{Cap, Dimension, Load, Meter, Profile, Quota};
+use aliquot_model::{Ask, Cap, Compute, Dimension, Load, Meter, Profile, Quota};
 
 /// Sums of loads, which are wide enough to be undone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,12 +21,13 @@ impl From<Load> for Sums {
     }
 }
 
-/// What is left of one cap.
+/// What is left of one cap, or of one guarantee.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Allowance {
-    quota: String,
-    cap: Cap,
-    spent: u128,
+    /// The name of its ResourceQuota.
+    pub quota: String,
+    pub cap: Cap,
+    pub spent: u128,
     /// The profiles that have caps of their own, and so are not counted as GPUs too.
     apart: Vec<Profile>,
 }
@@ -39,6 +40,17 @@ impl Allowance {
     /// What `load` on a device of this kind runs up.
     pub(crate) fn read(&self, kind: Kind, load: Load) -> u128 {
         self.read_sums(kind, load.into())
+    }
+
+    /// What a holder runs up.
+    pub(crate) fn read_charge(&self, charge: &Charge) -> u128 {
+        charge.0.iter().map(|(kind, load)| self.read(*kind, *load)).sum()
+    }
+
+    /// Whether `ask` runs up anything, whichever card it gets.
+    pub(crate) fn measures(&self, ask: &Ask) -> bool {
+        let compute = if ask.compute == Compute::NONE { 0 } else { 1 };
+        self.read_sums((ask.vendor, ask.profile), Sums { memory: 1, compute, count: 1 }) > 0
     }
 
     fn read_sums(&self, (vendor, profile): Kind, sums: Sums) -> u128 {
@@ -64,7 +76,7 @@ impl Allowance {
 
     /// Why a pod that is booked already, with `charge`, should not have been.
     pub(crate) fn overdraft(mut self, charge: &Charge) -> Option<OverQuota> {
-        let need = charge.0.iter().map(|(kind, load)| self.read(*kind, *load)).sum();
+        let need = self.read_charge(charge);
         self.spent = self.spent.saturating_sub(need);
         (need > self.left()).then(|| self.refusal(Some(need)))
     }
@@ -97,6 +109,11 @@ impl fmt::Display for OverQuota {
     }
 }
 
+/// Picks a quota's caps or its guarantees.
+pub(crate) type Side = fn(&Quota) -> &[Cap];
+pub(crate) const CAPS: Side = |quota| &quota.caps;
+pub(crate) const GUARANTEES: Side = |quota| &quota.guarantees;
+
 /// One namespace's quotas and what its pods hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct QuotaUsage {
@@ -126,16 +143,18 @@ impl QuotaUsage {
         self.spent.retain(|_, by_kind| !by_kind.is_empty());
     }
 
-    pub fn allowances(&self, scopes: &Scopes) -> Vec<Allowance> {
-        let quotas = || self.quotas.iter().filter(|(_, quota)| quota.covers(scopes));
+    /// Those of the quotas that cover a pod in `scopes`, or with `None` those of them all.
+    pub fn allowances(&self, scopes: Option<&Scopes>, side: Side) -> Vec<Allowance> {
+        let quotas =
+            || self.quotas.iter().filter(|(_, quota)| scopes.is_none_or(|it| quota.covers(it)));
         let profile = |cap: &Cap| match cap.meter.dimension {
             Dimension::CountOf(profile) => Some(profile),
             _ => None,
         };
-        let apart: Vec<_> = quotas().flat_map(|it| &it.1.caps).filter_map(profile).collect();
+        let apart: Vec<_> = quotas().flat_map(|it| side(it.1)).filter_map(profile).collect();
         let mut allowances = Vec::new();
         for (name, quota) in quotas() {
-            for cap in &quota.caps {
+            for cap in side(quota) {
                 let (quota_name, cap, apart) = (name.clone(), cap.clone(), apart.clone());
                 let blank = Allowance { quota: quota_name, cap, spent: 0, apart };
                 let covered = self.spent.iter().filter(|(scopes, _)| quota.covers(scopes));

@@ -6,7 +6,7 @@ use aliquot_model::{
 };
 
 use crate::placer::Placer;
-use crate::preemption::{self, Candidate, Evictions, Occupancy};
+use crate::room::node::{self, Candidate, Evictions, Occupancy, Rank};
 use crate::state::ClusterState;
 
 /// How many nodes are searched for the fewest pods that are in the way.
@@ -147,22 +147,12 @@ fn outlast(
 ) -> Option<Remedy> {
     let (mut placer, mut best) = (Placer::new(request, policy, cluster), None::<Evictions>);
     let open = cluster.nodes().filter(|(name, account)| account.has_inventory() && allowed(name));
-    for (node, account) in open.take(MOST_NODES) {
-        let candidates = account.holders().filter_map(|(uid, holder)| {
-            let allocation = holder.unaccounted.is_none().then_some(&holder.allocation)?;
-            Some(Candidate {
-                uid,
-                allocation,
-                priority: 0,
-                created: 0,
-                budgets: Vec::new(),
-                is_guarded: false,
-            })
-        });
-        let (candidates, (leaving, spoken_for)) = (candidates.collect(), Default::default());
-        let occupancy = Occupancy { node, account, leaving, candidates, spoken_for };
-        best = preemption::make_room(&mut placer, &occupancy, best.as_ref().map(|it| it.cost))
-            .or(best);
+    for (name, account) in open.take(MOST_NODES) {
+        let holders = account.holders().filter(|(_, holder)| holder.unaccounted.is_none());
+        let candidates = holders.map(|(uid, it)| Candidate::new(uid, it, Rank::Priority(0), 0));
+        let occupancy =
+            Occupancy { candidates: candidates.collect(), ..Occupancy::new(name, account) };
+        best = node::make_room(&mut placer, &occupancy, best.as_ref().map(|it| it.cost)).or(best);
     }
     best.map(|it| Remedy { change: Change::Outlast(it.victims), node: it.placement.node })
 }

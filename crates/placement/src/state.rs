@@ -3,7 +3,7 @@
 //! It records facts and refuses none: a card that shrank, or a pod on a node not yet seen,
 //! is booked all the same. Placement then finds no room there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use aliquot_model::{
     Holder, Host, Inventory, NodeAccount, Policy, Quota, QuotaScope, RecordError, Request, Uid,
@@ -12,7 +12,7 @@ use internment::ArcIntern;
 
 use crate::headroom::Arrival;
 use crate::headroom::outlook::Outlook;
-use crate::quota::{Allowance, OverQuota, QuotaUsage};
+use crate::quota::{Allowance, CAPS, GUARANTEES, OverQuota, QuotaUsage, Side};
 
 /// Where a change may have made room.
 #[derive(Debug)]
@@ -27,6 +27,8 @@ pub struct ClusterState {
     nodes: BTreeMap<String, NodeAccount>,
     node_of: HashMap<Uid, ArcIntern<String>>,
     usages: BTreeMap<String, QuotaUsage>,
+    /// The namespaces that have a guarantee.
+    guaranteed: BTreeSet<String>,
     /// The node of each pod that has no GPU, and what it requests there.
     non_gpu_pods: HashMap<Uid, (String, Host)>,
     outlook: Outlook,
@@ -69,6 +71,12 @@ impl ClusterState {
 
     pub fn holds(&self, pod: &Uid) -> bool {
         self.node_of.contains_key(pod)
+    }
+
+    /// The node on which `pod` holds something, and what.
+    pub fn holder(&self, pod: &Uid) -> Option<(&str, &Holder)> {
+        let node = self.node_of.get(pod)?;
+        Some((node, self.node(node)?.holder(pod)?))
     }
 
     /// Returns whether anything changed. A node that is gone has an empty inventory.
@@ -124,13 +132,16 @@ impl ClusterState {
 
     /// Returns whether anything changed. A quota that is gone has no caps.
     pub fn set_quota(&mut self, namespace: &str, name: &str, quota: Quota) -> bool {
-        self.edit_usage(namespace, |usage| {
+        let (changed, has_guarantee) = self.edit_usage(namespace, |usage| {
             let before = usage.quotas.remove(name);
-            let after = Some(quota).filter(|quota| !quota.caps.is_empty());
+            let after = Some(quota).filter(|quota| !quota.is_blank());
             let changed = before != after;
             usage.quotas.extend(after.map(|quota| (name.to_owned(), quota)));
-            changed
-        })
+            (changed, usage.quotas.values().any(|quota| !quota.guarantees.is_empty()))
+        });
+        self.guaranteed.remove(namespace);
+        self.guaranteed.extend(has_guarantee.then(|| namespace.to_owned()));
+        changed
     }
 
     /// By namespace and name.
@@ -145,15 +156,59 @@ impl ClusterState {
         self.usages.contains_key(namespace)
     }
 
+    /// What is left of the caps on a pod.
     pub fn allowances(&self, scope: &QuotaScope) -> Vec<Allowance> {
+        self.covering(scope, CAPS)
+    }
+
+    pub(crate) fn guarantees(&self, scope: &QuotaScope) -> Vec<Allowance> {
+        self.covering(scope, GUARANTEES)
+    }
+
+    fn covering(&self, scope: &QuotaScope, side: Side) -> Vec<Allowance> {
         let usage = self.usages.get(&scope.namespace);
-        usage.map(|usage| usage.allowances(&scope.scopes)).unwrap_or_default()
+        usage.map(|usage| usage.allowances(Some(&scope.scopes), side)).unwrap_or_default()
+    }
+
+    pub fn has_guarantees(&self) -> bool {
+        !self.guaranteed.is_empty()
+    }
+
+    /// Whether guarantees bound all that a pod asks for, so that it may be owed its room.
+    pub fn is_guaranteed(&self, request: &Request) -> bool {
+        self.guaranteed.contains(&request.scope.namespace) && {
+            let guarantees = self.guarantees(&request.scope);
+            request.asks.iter().all(|each| guarantees.iter().any(|it| it.measures(&each.ask)))
+        }
+    }
+
+    /// Whether the pods of `scope` have booked more than a guarantee of theirs.
+    pub fn is_borrowing(&self, scope: &QuotaScope) -> bool {
+        self.guaranteed.contains(&scope.namespace)
+            && self.guarantees(scope).iter().any(|it| it.spent > it.cap.limit)
+    }
+
+    /// A namespace's caps and then its guarantees, as they would stand without the `absent` holders.
+    pub fn standing(&self, namespace: &str, absent: &[Uid]) -> [Vec<Allowance>; 2] {
+        let mut usage = self.usages.get(namespace).cloned().unwrap_or_default();
+        let absent = absent.iter().filter_map(|uid| self.holder(uid));
+        for (_, holder) in absent.filter(|(_, it)| it.scope.namespace == namespace) {
+            usage.post(&holder.scope.scopes, &holder.charge, u128::saturating_sub);
+        }
+        [CAPS, GUARANTEES].map(|side| usage.allowances(None, side))
+    }
+
+    pub(crate) fn guaranteed_namespaces(&self) -> impl Iterator<Item = &str> {
+        self.guaranteed.iter().map(String::as_str)
+    }
+
+    pub(crate) fn quota(&self, namespace: &str, name: &str) -> Option<&Quota> {
+        self.usages.get(namespace)?.quotas.get(name)
     }
 
     /// A quota that is exceeded, and that `pod` counts towards.
     pub fn overdraft(&self, pod: &Uid) -> Option<OverQuota> {
-        let holder = self.node(self.node_of.get(pod)?)?.holder(pod)?;
-        let Holder { scope, charge, .. } = holder;
+        let (_, Holder { scope, charge, .. }) = self.holder(pod)?;
         self.allowances(scope).into_iter().find_map(|it| it.overdraft(charge))
     }
 

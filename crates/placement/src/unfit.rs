@@ -54,11 +54,7 @@ pub enum Unfit {
     Numa { container: String, want: usize, most: usize },
     #[error("{0}")]
     Quota(OverQuota),
-    #[error("container {container:?} needs {need}, but {} {nearest}", if *.fitting == 0 {
-        "the nearest card".to_owned()
-    } else {
-        format!("only {} can give that, and the next card", .fitting)
-    })]
+    #[error("container {container:?} needs {need}, but {} {nearest}", next_card(*.fitting))]
     NoRoom { container: String, need: String, fitting: usize, nearest: CardUnfit },
     #[error(
         "each container fits alone, but the cards lack the memory, compute or slots for all together"
@@ -70,6 +66,13 @@ pub enum Unfit {
     GaveUp,
     #[error("a pod can have at most {MAX_CONTAINERS} containers with GPUs; split it")]
     Crowd,
+}
+
+pub(crate) fn next_card(fitting: usize) -> String {
+    match fitting {
+        0 => "the nearest card".to_owned(),
+        _ => format!("only {fitting} can give that, and the next card"),
+    }
 }
 
 /// The kinds of unfit reason, by the names under which the scheduler counts them.

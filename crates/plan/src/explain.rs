@@ -28,6 +28,9 @@ pub struct Explanation {
     pub waiting: bool,
     pub node: Option<String>,
     pub summary: String,
+    /// The gang that it waits with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gang: Option<String>,
     /// By container.
     pub asks: BTreeMap<String, String>,
     pub containers: BTreeMap<String, Vec<CardPlan>>,
@@ -51,7 +54,7 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
     input.add_cluster(snapshot, Some(pod))?;
     let (mut workloads, stage) = Planner::prepare(input);
     let subject = workloads.pop().ok_or_else(|| anyhow::anyhow!("the pod could not be read"))?;
-    let mut planner = Planner::new(stage, rules.config.placement, &workloads);
+    let mut planner = Planner::new(stage, &rules.config, &workloads);
     let (namespace, name, node) =
         (subject.namespace.clone(), subject.name.clone(), subject.node_name.clone());
     let mut it = Explanation { namespace, name, node, ..Explanation::default() };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::gang::{GroupKind, Membership, Size};
 use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::workload::template_pointer;
 use aliquot_cluster::{pod, quota};
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 use crate::fleet::Fleet;
 use crate::limits::{MAX_NODES, MAX_PODS};
 use crate::node_filters::{PlannedNode, amount};
+use crate::standing::Definitions;
 use crate::workload::{self, Copies, Template, Workload, namespace_or};
 use crate::yaml::{FileError, Flaw, Source, typed};
 
@@ -26,6 +28,7 @@ pub struct Input {
     pub(super) workloads: Vec<Workload>,
     /// By namespace and name.
     pub(super) quotas: BTreeMap<(String, String), Quota>,
+    pub definitions: Definitions,
     pub(super) notes: BTreeSet<String>,
     /// Of a live cluster's quotas. They matter once a pod of that namespace is planned.
     notes_by_namespace: BTreeMap<String, BTreeSet<String>>,
@@ -99,6 +102,22 @@ impl Input {
                 self.add_host(PlannedNode::from_node(typed(object, &mut BTreeSet::new())?)?)?
             }
             ("", "ResourceQuota", _) => self.add_quota(typed(object, &mut BTreeSet::new())?)?,
+            ("scheduling.k8s.io", "PriorityClass", _) => {
+                self.definitions.add_class(typed(object, &mut BTreeSet::new())?)
+            }
+            _ if let Some(kind) = GroupKind::of(group, kind) => {
+                let metadata = typed(&object["metadata"], &mut BTreeSet::new())
+                    .map_err(|it| it.inside("metadata"))?;
+                ["/spec/minMember", "/spec/schedulingPolicy/gang/minCount"]
+                    .iter()
+                    .try_for_each(|it| workload::count_at(object, it).map(drop))?;
+                let namespace = namespace_or(&metadata, &self.namespace);
+                self.definitions.add_group(
+                    kind,
+                    (&namespace, &metadata.name.unwrap_or_default()),
+                    &object["spec"],
+                );
+            }
             ("" | "apps" | "batch", _, Some(pointer)) => {
                 let copies = workload::copies(kind, object)?;
                 self.add_workload(Template {
@@ -107,6 +126,7 @@ impl Input {
                     pointer,
                     copies,
                     suffix: String::new(),
+                    gang: None,
                 })?;
             }
             ("batch.volcano.sh", "Job", _) => self.add_volcano_job(object)?,
@@ -150,7 +170,8 @@ impl Input {
         for (key, written) in spec.hard.iter().flatten() {
             amount(key, written).map_err(|flaw| flaw.inside("spec/hard"))?;
             let is_misspelt = quota::meant_key(&self.dialects, key).is_some();
-            if !is_misspelt && quota.caps.iter().all(|cap| cap.key != *key) {
+            if !is_misspelt && quota.caps.iter().chain(&quota.guarantees).all(|cap| cap.key != *key)
+            {
                 remarks.push(format!("{key} is left to Kubernetes, and is not applied here"));
             }
         }
@@ -163,11 +184,18 @@ impl Input {
         let tasks = object["spec"]["tasks"].as_array();
         let tasks =
             tasks.ok_or_else(|| Flaw::new("spec/tasks", "a Volcano Job needs a list of tasks"))?;
-        for (at, task) in tasks.iter().enumerate() {
-            let count = workload::count_at(object, &format!("/spec/tasks/{at}/replicas"))?;
+        let count = |at| workload::count_at(object, &format!("/spec/tasks/{at}/replicas"));
+        let counts = (0..tasks.len()).map(count).collect::<Result<Vec<_>, _>>()?;
+        let all = counts.iter().flatten().fold(0, |sum: usize, it| sum.saturating_add(*it));
+        let size = Size::Given(workload::count_at(object, "/spec/minAvailable")?.unwrap_or(all));
+        let gang = object["metadata"]["name"]
+            .as_str()
+            .map(|name| Membership { name: name.to_owned(), size });
+        for (at, (task, count)) in tasks.iter().zip(counts).enumerate() {
             self.add_workload(Template {
                 object,
                 kind: "Job",
+                gang: gang.clone(),
                 pointer: &format!("/spec/tasks/{at}/template"),
                 copies: Copies::Numbered(count.unwrap_or(0)),
                 suffix: task["name"]

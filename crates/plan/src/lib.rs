@@ -9,11 +9,13 @@ pub mod output;
 mod planner;
 pub mod pod_affinity;
 mod preferences;
+mod standing;
+mod turns;
 mod workload;
 mod yaml;
 
 pub use explain::{Explanation, Remedy, explain};
 pub use input::Input;
 pub use output::Refusal;
-pub use planner::plan;
+pub use turns::plan;
 pub use yaml::FileError;

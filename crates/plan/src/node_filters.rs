@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::dialect::set::Dialects;
-use aliquot_cluster::node_selection::{NodeSelection, SOFT_TAINT, holds};
+use aliquot_cluster::node_selection::{self, NodeSelection, SOFT_TAINT};
 use aliquot_cluster::{node, pod_spec};
 use aliquot_model::{Blocked, Host, Inventory, Mib, NodeReport, RecordError};
-use k8s_openapi::api::core::v1::{Node, NodeSelectorTerm, PodSpec, PreferredSchedulingTerm, Taint};
+use k8s_openapi::api::core::v1::{Node, PodSpec, PreferredSchedulingTerm, Taint};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use crate::yaml::Flaw;
@@ -71,6 +71,13 @@ fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Resul
 }
 
 impl Needs {
+    /// A pod that requests nothing counts as 100m and 200 MiB, and so such pods are spread too.
+    fn scored(&self) -> Host {
+        let amount = |resource: &str| self.amounts.get(resource).copied().unwrap_or(0);
+        let Host { millicores, memory } = aliquot_cluster::object::host(amount);
+        let or = |amount: u64, default: u64| if amount == 0 { default } else { amount };
+        Host { millicores: or(millicores, 100), memory: Mib(or(memory.0, 200)) }
+    }
     /// A flaw's path starts inside the spec.
     pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
         let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
@@ -105,12 +112,7 @@ impl PlannedNode {
         if allocatable.is_none() {
             free.extend(["cpu", "memory"].map(|name| (name.to_owned(), u128::MAX)));
         }
-        let spec = node.spec.unwrap_or_default();
-        let mut taints = spec.taints.unwrap_or_default();
-        let (key, effect) = ("node.kubernetes.io/unschedulable".to_owned(), "NoSchedule".into());
-        if spec.unschedulable == Some(true) && taints.iter().all(|it| it.key != key) {
-            taints.push(Taint { key, effect, ..Taint::default() });
-        }
+        let taints = node_selection::taints(&node);
         Ok(Self {
             inventory: node::offer(&node.metadata),
             report: node::report(&node.metadata).unwrap_or_default(),
@@ -141,15 +143,14 @@ impl PlannedNode {
     }
 
     pub fn is_selected(&self, needs: &Needs) -> bool {
-        let has_a_term = |terms: &Vec<_>| terms.iter().any(|term| self.satisfies(term));
-        let NodeSelection { selector, affinity, .. } = &needs.selection;
-        selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-            && affinity.as_ref().is_none_or(has_a_term)
+        needs.selection.selects(&self.name, |key| self.label(key))
     }
 
     /// The weights of the pod's preferred terms that the node meets.
     pub fn liking(&self, needs: &Needs) -> i64 {
-        let met = needs.preferred.iter().filter(|term| self.satisfies(&term.preference));
+        let met = needs.preferred.iter().filter(|term| {
+            node_selection::satisfies(&term.preference, &self.name, |key| self.label(key))
+        });
         met.map(|term| i64::from(term.weight)).sum()
     }
 
@@ -176,24 +177,24 @@ impl PlannedNode {
     }
 
     pub fn take(&mut self, needs: &Needs) {
-        // A pod that requests nothing counts as 100m and 200 MiB, and so such pods are spread too.
-        let amount = |resource: &str| needs.amounts.get(resource).copied().unwrap_or(0);
-        let Host { millicores, memory } = aliquot_cluster::object::host(amount);
-        let or = |amount: u64, default: u64| if amount == 0 { default } else { amount };
-        let scored = Host { millicores: or(millicores, 100), memory: Mib(or(memory.0, 200)) };
-        self.scored = self.scored.saturating_add(scored);
+        self.scored = self.scored.saturating_add(needs.scored());
+        self.change_free(needs, u128::saturating_sub);
+    }
+
+    pub fn give_back(&mut self, needs: &Needs) {
+        self.scored = self.scored.saturating_sub(needs.scored());
+        self.change_free(needs, u128::saturating_add);
+    }
+
+    fn change_free(&mut self, needs: &Needs, operation: fn(u128, u128) -> u128) {
         for (name, size) in &needs.amounts {
             if let Some(free) = self.free.get_mut(name) {
-                *free = free.saturating_sub(*size);
+                *free = operation(*free, *size);
             }
         }
     }
 
-    fn satisfies(&self, term: &NodeSelectorTerm) -> bool {
-        let labels =
-            term.match_expressions.iter().flatten().map(|it| holds(it, self.labels.get(&it.key)));
-        let fields = term.match_fields.iter().flatten().map(|it| holds(it, Some(&self.name)));
-        // An empty term matches nothing.
-        labels.chain(fields).reduce(|all, next| all && next).unwrap_or(false)
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
     }
 }

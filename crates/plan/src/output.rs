@@ -23,6 +23,9 @@ pub struct PodPlan {
     pub containers: BTreeMap<String, Vec<CardPlan>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// The pods that are evicted for it, or for its gang.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub evicts: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]

@@ -1,38 +1,88 @@
-//! Takes the pods one by one, as the scheduler would.
+//! The nodes, the pods that are on them so far, and the placing of one more in free room.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use aliquot_cluster::pod_state::UnassignedPod;
-use aliquot_model::{Assignment, Blocked, Policy, Request, Uid};
+use aliquot_model::{Assignment, Blocked, Config, Policy, Request, Uid};
+use aliquot_placement::room::{Resident, Residents};
 use aliquot_placement::{ClusterState, Placer};
 
 use crate::input::Input;
 use crate::node_filters::{FailedFilter, PlannedNode};
-use crate::output::{CardPlan, Plan, PodPlan, Refusal};
+use crate::output::{CardPlan, Refusal};
 use crate::pod_affinity::{AffinityCheck, PlacedPods};
 use crate::preferences::{favourites, spread};
-use crate::workload::{Copies, Phase, Workload};
+use crate::workload::{Phase, Workload};
 
 /// A reason tells of this many kinds of node, the commonest first.
 const CAUSES_SHOWN: usize = 3;
-
-type Outcome = Result<(String, Assignment), String>;
 
 /// The nodes and quotas, before any pod.
 pub struct Stage {
     nodes: BTreeMap<String, PlannedNode>,
     cluster: ClusterState,
-    notes: BTreeSet<String>,
+    pub notes: BTreeSet<String>,
 }
 
 pub struct Planner<'a> {
     pub nodes: BTreeMap<String, PlannedNode>,
     pub cluster: ClusterState,
-    policy: Policy,
+    pub policy: Policy,
     arrivals: i64,
     placed_pods: PlacedPods<'a>,
-    /// Room only shrinks, so a pod like one that was refused is refused too.
-    refused: VecDeque<(&'a Workload, String)>,
+    pub settled: Settled<'a>,
+}
+
+struct SettledPod<'a> {
+    workload: &'a Workload,
+    node: String,
+    /// Among the placed pods, and so also its age.
+    number: usize,
+    is_lent: bool,
+}
+
+/// The pods that have a node.
+#[derive(Default)]
+pub struct Settled<'a> {
+    pods: HashMap<Uid, SettledPod<'a>>,
+    /// By namespace and name.
+    gangs: HashMap<(&'a str, &'a str), BTreeSet<Uid>>,
+    pub lowest_priority: Option<i32>,
+}
+
+impl<'a> Settled<'a> {
+    /// The node of each member of the workload's gang.
+    pub fn gang_nodes(&self, workload: &'a Workload) -> Vec<&str> {
+        let members = workload.gang().and_then(|key| self.gangs.get(&key));
+        members
+            .into_iter()
+            .flatten()
+            .filter_map(|uid| Some(self.pods.get(uid)?.node.as_str()))
+            .collect()
+    }
+}
+
+impl Residents for Settled<'_> {
+    fn resident(&self, uid: &Uid) -> Option<Resident> {
+        let SettledPod { workload, number, .. } = self.pods.get(uid)?;
+        Some(Resident {
+            priority: workload.standing.priority,
+            created: (*number).try_into().ok()?,
+            ..Resident::default()
+        })
+    }
+
+    fn gang(&self, pod: &Uid) -> Option<usize> {
+        Some(std::ptr::from_ref(self.gangs.get(&self.pods.get(pod)?.workload.gang()?)?).addr())
+    }
+
+    fn members(&self, pod: &Uid) -> Option<(Vec<&Uid>, usize)> {
+        let workload = self.pods.get(pod)?.workload;
+        Some((
+            self.gangs.get(&workload.gang()?)?.iter().collect(),
+            workload.standing.gang.as_ref()?.1,
+        ))
+    }
 }
 
 /// One pod's turn.
@@ -54,9 +104,21 @@ impl Attempt<'_> {
         all.take(if self.workload.has_arrived { 0 } else { usize::MAX })
     }
 
+    /// Whether only the room that is left decides where it can go.
+    pub fn is_plain(&self) -> bool {
+        self.only.is_none() && self.affinity.is_indifferent()
+    }
+
     pub fn blocked(&self, host: &PlannedNode) -> Option<Blocked> {
         let resources = if self.workload.has_arrived { &[][..] } else { &self.workload.resources };
         host.blocked.as_ref().filter(|_| !self.request.is_empty())?.against(resources)
+    }
+
+    /// The search for room counts CPU and memory itself, as evictions free them.
+    pub fn may_open(&self, host: &PlannedNode) -> bool {
+        self.failed_filters(host)
+            .all(|it| matches!(it, FailedFilter::Insufficient("cpu" | "memory")))
+            && self.blocked(host).is_none()
     }
 
     pub fn is_open(&self, host: &PlannedNode) -> bool {
@@ -67,22 +129,6 @@ impl Attempt<'_> {
 /// The uid in the cluster state of the running pod at this place among the workloads.
 pub fn resident(at: usize) -> Uid {
     Uid(format!("running-{at}").into())
-}
-
-/// `policy` is for the pods that name none.
-pub fn plan(input: Input, policy: Policy) -> Plan {
-    let residents = input.residents;
-    let (workloads, mut stage) = Planner::prepare(input);
-    let notes = std::mem::take(&mut stage.notes).into_iter().collect();
-    let (mut planner, mut pods) = (Planner::new(stage, policy, &workloads), Vec::new());
-    for workload in &workloads {
-        for (name, node) in planner.copies(workload) {
-            let outcome =
-                planner.outcome(workload, node.as_deref(), Uid(pods.len().to_string().into()));
-            pods.push(planner.report(workload, name, outcome));
-        }
-    }
-    Plan { pods: pods.into_iter().skip(residents).collect(), notes }
 }
 
 /// A manifest has no status to show that it has run, so here a peer's record is enough.
@@ -99,7 +145,7 @@ fn adopt(unassigned: &UnassignedPod, host: Option<&PlannedNode>) -> Phase {
 
 impl<'a> Planner<'a> {
     pub fn prepare(input: Input) -> (Vec<Workload>, Stage) {
-        let Input { nodes, mut workloads, quotas, mut notes, residents, .. } = input;
+        let Input { nodes, mut workloads, quotas, mut notes, residents, definitions, .. } = input;
         // A controller whose pods are in the input must not be counted again.
         let owners: HashSet<_> =
             workloads[residents..].iter().flat_map(|it| it.owners.clone()).collect();
@@ -118,7 +164,9 @@ impl<'a> Planner<'a> {
         for ((namespace, name), quota) in quotas {
             cluster.set_quota(&namespace, &name, quota);
         }
-        for workload in &mut workloads {
+        for (at, workload) in workloads.iter_mut().enumerate() {
+            let notes = if at < residents { &mut BTreeSet::new() } else { &mut notes };
+            workload.standing = definitions.resolve(&workload.namespace, &workload.claimed, notes);
             if let Phase::Unassigned(unassigned) = &workload.phase {
                 workload.phase = adopt(unassigned, nodes.get(&unassigned.node));
             }
@@ -129,22 +177,19 @@ impl<'a> Planner<'a> {
     /// Running pods are facts, so they are booked at once, wherever they stand in the input.
     pub fn new(
         Stage { nodes, cluster, .. }: Stage,
-        policy: Policy,
+        config: &Config,
         workloads: &'a [Workload],
     ) -> Self {
-        let (arrivals, placed_pods, refused) = Default::default();
-        let mut planner = Self { nodes, cluster, policy, arrivals, placed_pods, refused };
+        let (policy, (arrivals, placed_pods, settled)) = (config.placement, Default::default());
+        let mut planner = Self { nodes, cluster, policy, arrivals, placed_pods, settled };
         for (at, workload) in workloads.iter().enumerate() {
             if let (Phase::Running { holder, .. }, Some(node)) =
                 (&workload.phase, &workload.node_name)
             {
                 let uid = resident(at);
                 workload.request.iter().for_each(|request| planner.note(&uid, request));
-                match holder {
-                    Some(holder) => drop(planner.cluster.hold(&uid, node, holder.clone())),
-                    None => planner.add_non_gpu_pod(&uid, workload, node),
-                }
-                planner.settle(workload, node);
+                holder.iter().for_each(|it| drop(planner.cluster.hold(&uid, node, it.clone())));
+                planner.settle(&uid, workload, node);
             }
         }
         planner.cluster.learn();
@@ -165,79 +210,62 @@ impl<'a> Planner<'a> {
         Attempt { workload, request, affinity, only }
     }
 
-    /// Each pod's name, and the node to which it is tied.
-    fn copies(&self, workload: &Workload) -> Vec<(String, Option<String>)> {
-        let Workload { name, node_name, needs, .. } = workload;
-        match workload.copies {
-            Copies::Itself => vec![(name.clone(), node_name.clone())],
-            Copies::Numbered(count) => {
-                (0..count).map(|at| (format!("{name}-{at}"), node_name.clone())).collect()
-            }
-            Copies::OnEachNode => {
-                let matching =
-                    self.nodes.values().filter(|host| host.mismatches(needs).next().is_none());
-                matching
-                    .map(|host| (format!("{name}-{}", host.name), Some(host.name.clone())))
-                    .collect()
-            }
-        }
-    }
-
-    fn outcome(&mut self, workload: &'a Workload, only: Option<&str>, uid: Uid) -> Outcome {
-        match (&workload.phase, only) {
-            (Phase::Ended, _) => return Err("the pod has ended".to_owned()),
-            (Phase::Running { assignment, .. }, Some(node)) => {
-                return Ok((node.to_owned(), assignment.clone()));
-            }
-            _ => {}
-        }
-        let request = workload.request.as_ref().map_err(ToString::to_string)?;
-        self.note(&uid, request);
-        self.cluster.learn();
-        let attempt = self.attempt(workload, request, only);
-        let is_plain = only.is_none() && attempt.affinity.is_indifferent();
-        let is_alike = |other: &Workload| {
-            (&other.request, &other.needs, &other.resources)
-                == (&workload.request, &workload.needs, &workload.resources)
-        };
-        if let Some((_, reason)) =
-            self.refused.iter().find(|(other, _)| is_plain && is_alike(other))
-        {
-            return Err(reason.clone());
-        }
-        let Some((node, assignment)) = self.place(&attempt, &uid) else {
-            let reason = self.reason(&attempt);
-            if is_plain {
-                self.refused.push_front((workload, reason.clone()));
-                self.refused.truncate(256);
-            }
-            return Err(reason);
-        };
-        if request.is_empty() {
-            self.add_non_gpu_pod(&uid, workload, &node);
-        }
-        self.settle(workload, &node);
-        Ok((node, assignment))
-    }
-
-    fn note(&mut self, uid: &Uid, request: &Request) {
+    pub fn note(&mut self, uid: &Uid, request: &Request) {
         self.arrivals += 1;
         self.cluster.note((self.arrivals, uid.clone()), request);
     }
 
-    fn add_non_gpu_pod(&mut self, uid: &Uid, workload: &Workload, node: &str) {
-        let stay = workload.request.as_ref().ok().map(|request| (node.to_owned(), request.host));
-        self.cluster.set_non_gpu_pod(uid, stay);
-    }
-
-    fn settle(&mut self, workload: &'a Workload, node: &str) {
-        if let Some(host) = self.nodes.get_mut(node) {
-            host.take(&workload.needs);
-            self.placed_pods.add(&workload.affinity_terms, host);
+    /// Counts a pod on its node. One with GPUs holds them already.
+    pub fn settle(&mut self, uid: &Uid, workload: &'a Workload, node: &str) {
+        if !self.cluster.holds(uid) {
+            let stay =
+                workload.request.as_ref().ok().map(|request| (node.to_owned(), request.host));
+            self.cluster.set_non_gpu_pod(uid, stay);
         }
+        let Some(host) = self.nodes.get_mut(node) else { return };
+        host.take(&workload.needs);
+        let (number, settled) =
+            (self.placed_pods.add(&workload.affinity_terms, host), &mut self.settled);
+        settled.pods.insert(
+            uid.clone(),
+            SettledPod { workload, node: node.to_owned(), number, is_lent: false },
+        );
+        workload
+            .gang()
+            .into_iter()
+            .for_each(|key| _ = settled.gangs.entry(key).or_default().insert(uid.clone()));
+        settled.lowest_priority =
+            settled.lowest_priority.into_iter().chain([workload.standing.priority]).min();
     }
 
-    fn place(&mut self, attempt: &Attempt, uid: &Uid) -> Option<(String, Assignment)> {
+    /// Has a pod give what it takes of its node back, or take it again. It keeps its cards.
+    pub fn lend(&mut self, uid: &Uid, is_lent: bool) {
+        let Some(pod) = self.settled.pods.get_mut(uid).filter(|it| it.is_lent != is_lent) else {
+            return;
+        };
+        pod.is_lent = is_lent;
+        let change = if is_lent { PlannedNode::give_back } else { PlannedNode::take };
+        self.nodes
+            .get_mut(&pod.node)
+            .into_iter()
+            .for_each(|host| change(host, &pod.workload.needs));
+    }
+
+    pub fn remove(&mut self, uid: &Uid) {
+        self.lend(uid, true);
+        self.cluster.release(uid);
+        self.cluster.set_non_gpu_pod(uid, None);
+        let Some(SettledPod { workload, number, .. }) = self.settled.pods.remove(uid) else {
+            return;
+        };
+        self.placed_pods.remove(number, &self.nodes);
+        workload
+            .gang()
+            .into_iter()
+            .for_each(|key| _ = self.settled.gangs.entry(key).or_default().remove(uid));
+    }
+
+    pub fn place(&mut self, attempt: &Attempt, uid: &Uid) -> Option<(String, Assignment)> {
         let Attempt { workload, request, affinity, only } = attempt;
         let mut placer = Placer::new(request, self.policy, &self.cluster);
         let open = |name: &str| self.nodes.get(name).filter(|host| attempt.is_open(host));
@@ -302,7 +330,7 @@ impl<'a> Planner<'a> {
         Refusal::ranked(nodes_by_cause)
     }
 
-    fn reason(&self, attempt: &Attempt) -> String {
+    pub fn reason(&self, attempt: &Attempt) -> String {
         let refusals = self.refusals(attempt);
         let spell = |Refusal { cause, nodes }: &Refusal| {
             format!("{}: {cause}", aliquot_cluster::object::abridged(nodes, 1))
@@ -317,15 +345,6 @@ impl<'a> Planner<'a> {
             None if refusals.is_empty() => "the input has no nodes".to_owned(),
             _ => parts.join("; "),
         }
-    }
-
-    fn report(&self, workload: &Workload, name: String, outcome: Outcome) -> PodPlan {
-        let namespace = workload.namespace.clone();
-        let (node, containers, reason) = match outcome {
-            Ok((node, assignment)) => (Some(node.clone()), self.cards(&node, assignment), None),
-            Err(reason) => (None, BTreeMap::new(), Some(reason)),
-        };
-        PodPlan { namespace, name, node, containers, reason }
     }
 
     pub fn cards(&self, node: &str, assignment: Assignment) -> BTreeMap<String, Vec<CardPlan>> {

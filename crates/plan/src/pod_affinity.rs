@@ -126,7 +126,8 @@ struct Tally {
 /// The pods placed so far.
 #[derive(Default)]
 pub struct PlacedPods<'a> {
-    placed: Vec<(&'a PodAffinity, String)>,
+    /// One that was taken away again is `None`.
+    placed: Vec<Option<(&'a PodAffinity, String)>>,
     tallies: HashMap<&'a str, Tally>,
     /// Each required anti-affinity of a placed pod, and the domains where it holds.
     wards: BTreeMap<(&'a str, &'a str), (&'a Rule, HashSet<String>)>,
@@ -149,8 +150,25 @@ pub struct AffinityCheck<'a> {
 }
 
 impl<'a> PlacedPods<'a> {
-    pub fn add(&mut self, pod: &'a PodAffinity, host: &PlannedNode) {
-        self.placed.push((pod, host.name.clone()));
+    /// Returns the number by which to remove it.
+    pub fn add(&mut self, pod: &'a PodAffinity, host: &PlannedNode) -> usize {
+        self.placed.push(Some((pod, host.name.clone())));
+        self.ward(pod, host);
+        self.placed.len() - 1
+    }
+
+    pub fn remove(&mut self, number: usize, nodes: &BTreeMap<String, PlannedNode>) {
+        let Some((pod, _)) = self.placed.get_mut(number).and_then(Option::take) else { return };
+        self.tallies.clear();
+        if pod.rules.iter().any(|rule| matches!(rule.demand, Demand::Away)) {
+            self.wards.clear();
+            for (pod, node) in self.placed.clone().into_iter().flatten() {
+                nodes.get(&node).into_iter().for_each(|host| self.ward(pod, host));
+            }
+        }
+    }
+
+    fn ward(&mut self, pod: &'a PodAffinity, host: &PlannedNode) {
         for rule in pod.rules.iter().filter(|rule| matches!(rule.demand, Demand::Away)) {
             let ward = self.wards.entry((&rule.crowd.key, &rule.topology_key));
             ward.or_insert((rule, HashSet::new()))
@@ -181,7 +199,9 @@ impl<'a> PlacedPods<'a> {
     ) -> DomainCounts<'a> {
         let Rule { crowd, topology_key, demand } = rule;
         let tally = self.tallies.entry(&crowd.key).or_default();
-        for (_, node) in self.placed[tally.counted..].iter().filter(|(other, _)| crowd.has(other)) {
+        for (_, node) in
+            self.placed[tally.counted..].iter().flatten().filter(|(other, _)| crowd.has(other))
+        {
             *tally.on_node.entry(node.clone()).or_default() += 1;
         }
         tally.counted = self.placed.len();

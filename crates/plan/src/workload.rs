@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::gang::{self, Membership, Size};
 use aliquot_cluster::object::namespace;
 use aliquot_cluster::pod_spec::{self, GROUP_NAME};
 use aliquot_cluster::pod_state::{PodState, UnassignedPod};
@@ -15,6 +16,7 @@ use serde_json::Value;
 
 use crate::node_filters::Needs;
 use crate::pod_affinity::PodAffinity;
+use crate::standing::{Claimed, Standing};
 use crate::yaml::{Flaw, typed};
 
 pub enum Copies {
@@ -50,6 +52,11 @@ pub struct Workload {
     pub resources: Vec<String>,
     pub affinity_terms: PodAffinity,
     pub has_preferences: bool,
+    /// Whether a node can have only one of its pods.
+    pub is_solitary: bool,
+    pub claimed: Claimed,
+    /// It is known once all the input has been read.
+    pub standing: Standing,
     pub node_name: Option<String>,
     /// Whether a kubelet has it already, so that only its cards are left to find.
     pub has_arrived: bool,
@@ -65,16 +72,22 @@ pub struct Template<'a> {
     pub copies: Copies,
     /// What follows the object's name in its pods' names.
     pub suffix: String,
+    /// That which the object's controller makes of its pods.
+    pub gang: Option<Membership>,
 }
 
 impl Workload {
+    /// The namespace and the name of its gang.
+    pub fn gang(&self) -> Option<(&str, &str)> {
+        Some((&self.namespace, &self.standing.gang.as_ref()?.0))
+    }
     pub fn read(
         template: Template,
         dialects: &Dialects,
         usual_namespace: &str,
         notes: &mut BTreeSet<String>,
     ) -> Result<Self, Flaw> {
-        let Template { object, kind, pointer, copies, suffix } = template;
+        let Template { object, kind, pointer, copies, suffix, gang } = template;
         let part = |pointer: &str| {
             let found = object.pointer(pointer).filter(|part| !part.is_null());
             found.ok_or_else(|| Flaw::new(pointer, format!("a {kind} needs this field")))
@@ -95,12 +108,25 @@ impl Workload {
             ObjectMeta::default()
         };
         metadata.namespace = Some(namespace.clone());
+        let native = gang::native(part(&at_spec)?).map(|it| (gang::NATIVE.to_owned(), it));
+        native
+            .into_iter()
+            .for_each(|(key, it)| _ = metadata.annotations.get_or_insert_default().insert(key, it));
+        let gang = gang.or(gang::read(&metadata).ok().flatten());
         if kind != "Pod" {
             let annotations = metadata.annotations.get_or_insert_default();
             annotations.entry(GROUP_NAME.to_owned()).or_insert_with(|| name.clone());
         }
         let (mut unknown, inside) = (BTreeSet::new(), |flaw: Flaw| flaw.inside(&at_spec));
         let spec: PodSpec = typed(part(&at_spec)?, &mut unknown).map_err(inside)?;
+        unknown.retain(|it| !["schedulingGroup", "workloadRef"].contains(&it.as_str()));
+        // A size alone makes a gang of one controller's pods.
+        let gang = gang.or(gang::read(&metadata)
+            .ok()
+            .flatten()
+            .filter(|it| matches!(it.size, Size::Given(_))));
+        let (claimed, is_solitary) =
+            (Claimed::new(&spec, gang), pod_spec::is_solitary(&metadata, &spec));
         notes.extend(
             unknown.iter().map(|it| format!("ignored the unknown field {it:?} in a pod's spec")),
         );
@@ -153,6 +179,9 @@ impl Workload {
             resources,
             affinity_terms,
             has_preferences,
+            is_solitary,
+            claimed,
+            standing: Standing::default(),
             has_arrived: kind == "Pod" && node_name.is_some() && own.uid.is_some(),
             node_name,
             phase,

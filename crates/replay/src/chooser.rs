@@ -65,6 +65,11 @@ pub trait Chooser {
     /// The pod is then taken to be there.
     fn choose(&mut self, arrival: usize, pod: &Pod, free: &[Free]) -> Option<Seating>;
 
+    /// For a pod that found no room: a seating once other pods have moved, and where each of them goes.
+    fn defrag(&mut self, _arrival: usize, _pod: &Pod) -> Option<(Seating, Vec<(usize, Seating)>)> {
+        None
+    }
+
     /// kube-scheduler has placed a pod with no GPU.
     fn observe(&mut self, _arrival: usize, _pod: &Pod, _node: &Node) {}
 

@@ -1,5 +1,6 @@
 //! A trace's nodes, as pods come and go under one policy.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aliquot_model::{Host, Mib, Packing};
@@ -17,6 +18,8 @@ pub struct Outcome {
     pub seatings: Vec<Option<Seating>>,
     /// After each arrival: how far the run has come, and the percent of the GPUs that is allocated.
     pub curve: Vec<(f64, f64)>,
+    /// For each arrival: its GPUs, and how many pods were moved for it.
+    pub arrivals: Vec<(u32, usize)>,
     /// The time spent in choosing.
     pub elapsed: Duration,
 }
@@ -25,6 +28,8 @@ pub struct Cluster<'a> {
     trace: &'a Trace,
     chooser: Box<dyn Chooser + 'a>,
     gpus_only: bool,
+    /// The pods that are there, by arrival, if pods are moved.
+    movable: Option<HashMap<usize, Pod>>,
     free: Vec<Free<'a>>,
     capacity: f64,
     allocated: u64,
@@ -32,7 +37,7 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(trace: &'a Trace, Contender { policy, gpus_only }: Contender) -> Self {
+    pub fn new(trace: &'a Trace, Contender { policy, gpus_only, defrags }: Contender) -> Self {
         let gpus_only = gpus_only || policy == Policy::HeadroomGpusOnly;
         let own = |packing| {
             let policy = aliquot_model::Policy {
@@ -56,6 +61,7 @@ impl<'a> Cluster<'a> {
             trace,
             chooser,
             gpus_only,
+            movable: defrags.then(HashMap::new),
             free,
             capacity,
             allocated: 0,
@@ -66,11 +72,17 @@ impl<'a> Cluster<'a> {
     /// Returns its number, if it was placed.
     pub fn arrive(&mut self, pod: &Pod, progress: f64) -> Option<usize> {
         let (arrival, began) = (self.outcome.seatings.len(), Instant::now());
-        let seating = match pod.cards == 0 && self.gpus_only {
+        let mut seating = match pod.cards == 0 && self.gpus_only {
             true => self.spread(arrival, pod),
             false => self.chooser.choose(arrival, pod, &self.free),
         };
+        let moves = if seating.is_none() { self.defrag(arrival, pod, &mut seating) } else { 0 };
         self.outcome.elapsed += began.elapsed();
+        self.outcome.arrivals.push((pod.cards, moves));
+        self.movable
+            .iter_mut()
+            .filter(|_| seating.is_some())
+            .for_each(|all| _ = all.insert(arrival, pod.clone()));
         if let Some(Seating { node, cards }) = &seating {
             self.free[*node].take(pod, cards);
             self.allocated += self.trace.demand(pod);
@@ -78,6 +90,24 @@ impl<'a> Cluster<'a> {
         self.outcome.curve.push((progress, 100.0 * self.allocated as f64 / self.capacity));
         self.outcome.seatings.push(seating);
         self.outcome.seatings[arrival].as_ref().map(|_| arrival)
+    }
+
+    /// Returns how many pods were moved.
+    fn defrag(&mut self, arrival: usize, pod: &Pod, seating: &mut Option<Seating>) -> usize {
+        let Some(movable) = self.movable.as_ref().filter(|_| pod.cards > 0) else { return 0 };
+        let Some((own, moves)) = self.chooser.defrag(arrival, pod) else { return 0 };
+        for (moved, to) in &moves {
+            let (Some(pod), Some(Some(from))) =
+                (movable.get(moved), self.outcome.seatings.get_mut(*moved))
+            else {
+                continue;
+            };
+            self.free[to.node].take(pod, &to.cards);
+            self.free[from.node].give_back(pod, &from.cards);
+            from.clone_from(to);
+        }
+        *seating = Some(own);
+        moves.len()
     }
 
     /// As kube-scheduler would.
@@ -98,6 +128,7 @@ impl<'a> Cluster<'a> {
             self.free[*node].give_back(pod, cards);
             self.allocated -= self.trace.demand(pod);
             self.chooser.depart(arrival);
+            self.movable.iter_mut().for_each(|all| _ = all.remove(&arrival));
         }
     }
 

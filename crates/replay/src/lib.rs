@@ -5,6 +5,7 @@
 mod baseline;
 mod chooser;
 mod cluster;
+pub mod jobs;
 mod own;
 pub mod plot;
 mod policy;

@@ -6,6 +6,7 @@ use aliquot_model::{
     Ask, Compute, Constraints, ContainerAsk, Device, DeviceId, Host, Index, Inventory, Memory, Mib,
     Minor, Policy, Request, Role, Uid, Vendor,
 };
+use aliquot_placement::room::{self, Group, Means, Member, Mover, Resident, Residents};
 use aliquot_placement::{ClusterState, Placement, Placer};
 
 use crate::chooser::{Chooser, Free, Seating};
@@ -82,7 +83,36 @@ pub struct Own<'a> {
     policy: Policy,
     cluster: ClusterState,
     /// What the API server would have, by arrival.
-    running: BTreeMap<usize, (Request, Placement)>,
+    running: Running,
+}
+
+#[derive(Default)]
+struct Running {
+    pods: BTreeMap<usize, (Request, Placement)>,
+    /// A number for each shape of pod, and that of each arrival.
+    shapes: HashMap<Pod, usize>,
+    shape_of: HashMap<usize, usize>,
+}
+
+/// Any pod of a trace may be moved to any node.
+impl Residents for Running {
+    fn resident(&self, uid: &Uid) -> Option<Resident> {
+        let arrival = uid.0.parse().ok().filter(|it| self.pods.contains_key(it))?;
+        Some(Resident { created: arrival.try_into().ok()?, ..Resident::default() })
+    }
+
+    fn mover(&self, pod: &Uid) -> Option<Mover<'_>> {
+        let arrival = pod.0.parse().ok()?;
+        Some(Mover {
+            request: &self.pods.get(&arrival)?.0,
+            shape: *self.shape_of.get(&arrival)?,
+            is_tied: false,
+        })
+    }
+
+    fn may_move(&self, _: &Uid, _: &str) -> bool {
+        true
+    }
 }
 
 impl<'a> Own<'a> {
@@ -109,7 +139,16 @@ impl<'a> Own<'a> {
                 drop(self.cluster.hold(&uid(arrival), &placement.node, placement.holder(&request)))
             }
         }
-        self.running.insert(arrival, (request, placement));
+        self.running.pods.insert(arrival, (request, placement));
+    }
+
+    /// The pod is then taken to be there.
+    fn seat(&mut self, arrival: usize, request: Request, placement: Placement) -> Option<Seating> {
+        let grants = placement.assignment.containers.values().flatten();
+        let cards = grants.filter_map(|grant| grant.id.0.parse().ok()).collect();
+        let node = *self.position.get(&*placement.node)?;
+        self.run(arrival, request, placement);
+        Some(Seating { node, cards })
     }
 }
 
@@ -128,15 +167,40 @@ impl Chooser for Own<'_> {
         {
             return Some(Seating { node, cards: Vec::new() });
         }
+        let (shape, next) = (Pod { name: String::new(), ..pod.clone() }, self.running.shapes.len());
+        self.running.shape_of.insert(arrival, *self.running.shapes.entry(shape).or_insert(next));
         self.note(arrival, &request);
         self.cluster.learn();
         let allowed = |name: &str| self.position.get(name).is_some_and(|at| is_feasible(*at));
         let placement = Placer::new(&request, self.policy, &self.cluster).best(allowed)?;
-        let grants = placement.assignment.containers.values().flatten();
-        let cards = grants.filter_map(|grant| grant.id.0.parse().ok()).collect();
-        let node = *self.position.get(&*placement.node)?;
-        self.run(arrival, request, placement);
-        Some(Seating { node, cards })
+        self.seat(arrival, request, placement)
+    }
+
+    fn defrag(&mut self, arrival: usize, pod: &Pod) -> Option<(Seating, Vec<(usize, Seating)>)> {
+        let (uid, request) = (uid(arrival), self.models.request(pod));
+        if !room::moves::is_large([&request].into_iter())
+            && room::moves::is_nearly_full(&self.cluster)
+        {
+            return None;
+        }
+        let group = Group {
+            members: vec![Member { uid: &uid, request: &request, shape: 0, is_solitary: false }],
+            priority: 0,
+            policy: self.policy,
+            is_open: &|_, _, _| true,
+            nodes: None,
+            counts_host: true,
+            anchors: Vec::new(),
+            domains: &|_| Vec::new(),
+        };
+        let mut room = room::find(&mut self.cluster, &group, &self.running, Means::Move).ok()?;
+        let mut moves = Vec::new();
+        for (moved, placement) in room.moves {
+            let moved = moved.0.parse().ok()?;
+            let (request, _) = self.running.pods.remove(&moved)?;
+            moves.push((moved, self.seat(moved, request, placement)?));
+        }
+        Some((self.seat(arrival, request, room.seats.pop()?.placement)?, moves))
     }
 
     fn observe(&mut self, arrival: usize, pod: &Pod, node: &Node) {
@@ -145,7 +209,8 @@ impl Chooser for Own<'_> {
     }
 
     fn depart(&mut self, arrival: usize) {
-        self.running.remove(&arrival);
+        self.running.pods.remove(&arrival);
+        self.running.shape_of.remove(&arrival);
         self.cluster.release(&uid(arrival));
         self.cluster.set_non_gpu_pod(&uid(arrival), None);
     }
@@ -156,7 +221,7 @@ impl Chooser for Own<'_> {
             self.cluster.set_inventory(&node.name, Ok(self.models.inventory(node)));
             self.cluster.set_allocatable(&node.name, Some(allocatable(node)));
         }
-        for (arrival, (request, placement)) in std::mem::take(&mut self.running) {
+        for (arrival, (request, placement)) in std::mem::take(&mut self.running.pods) {
             self.note(arrival, &request);
             self.run(arrival, request, placement);
         }

@@ -8,6 +8,8 @@ pub struct Contender {
     pub policy: Policy,
     /// Whether kube-scheduler spreads the pods that ask for no GPU, as in a default install.
     pub gpus_only: bool,
+    /// Whether pods are moved for one that finds no room.
+    pub defrags: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -24,6 +24,20 @@ impl Outcome {
         self.mean(|demand| demand.round_ties_even() == f64::from(percent))
     }
 
+    /// For [`churn`]: the percent of the GPUs asked for by pods of several that were refused, and the
+    /// moves for each hundred arrivals, after the warm-up.
+    pub fn steady_refusals_and_moves(&self) -> (Option<f64>, Option<f64>) {
+        let (mut asked, mut refused, mut arrivals, mut moves) = (0.0, 0.0, 0.0, 0.0);
+        let all = self.curve.iter().zip(&self.arrivals).zip(&self.seatings);
+        for ((_, (cards, moved)), seating) in all.filter(|(((time, _), _), _)| *time >= WARM_UP) {
+            let cards = if *cards > 1 { f64::from(*cards) } else { 0.0 };
+            (asked, arrivals, moves) = (asked + cards, arrivals + 1.0, moves + *moved as f64);
+            refused += if seating.is_none() { cards } else { 0.0 };
+        }
+        let percent = |part: f64, all: f64| (all > 0.0).then(|| 100.0 * part / all);
+        (percent(refused, asked), percent(moves, arrivals))
+    }
+
     /// For [`churn`]: after the warm-up.
     pub fn steady_allocation(&self) -> Option<f64> {
         self.mean(|time| time >= WARM_UP)
@@ -90,12 +104,13 @@ pub fn churn(
     cluster.outcome
 }
 
+/// A spreadsheet would run a field that starts so.
+pub(crate) fn inert(text: &str) -> String {
+    if text.starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.to_owned() }
+}
+
 /// One row for each pod of [`arrivals`]: `pod,node,gpus`.
 pub fn write_placements(trace: &Trace, outcome: &Outcome, file: impl io::Write) -> io::Result<()> {
-    // A spreadsheet would run a field that starts so.
-    let inert = |name: &str| {
-        if name.starts_with(['=', '+', '-', '@']) { format!("'{name}") } else { name.to_owned() }
-    };
     let mut writer = csv::Writer::from_writer(file);
     writer.write_record(["pod", "node", "gpus"])?;
     for (pod, seating) in trace.pods.iter().zip(&outcome.seatings) {

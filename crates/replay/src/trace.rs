@@ -14,6 +14,9 @@ const MAX_PODS: usize = 1_000_000;
 /// Of millicores or MiB. It keeps every sum far from overflow.
 const MAX_AMOUNT: u64 = 1 << 40;
 
+/// Seconds since the epoch are within it, and milliseconds are not.
+const MAX_SECONDS: u64 = 10_000_000_000;
+const MAX_JOB_CARDS: u64 = 10_000;
 /// With this column in both files, shares have two sides, and `gpu_milli` is their compute.
 const CARD_MEMORY: &str = "gpu_memory_mib";
 const MAX_CARD_MEMORY: u64 = 1 << 24;
@@ -96,6 +99,14 @@ impl Trace {
     pub fn mean_card(&self) -> f64 {
         self.mean_card as f64
     }
+}
+
+/// It waits until it fits. Its times are in seconds.
+pub struct Job {
+    pub id: String,
+    pub submitted: u64,
+    pub duration: u64,
+    pub cards: u32,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -212,6 +223,22 @@ pub fn nodes(bytes: &[u8]) -> Result<Vec<Node>, Flaw> {
         return Err(Flaw { line: 1, cause: "no node has a GPU; add a row with one".to_owned() });
     }
     Ok(nodes)
+}
+
+/// In the columns of Microsoft's ITP traces.
+pub fn jobs(bytes: &[u8]) -> Result<Vec<Job>, Flaw> {
+    rows(bytes, &["job_id", "submission_time", "duration", "num_gpu"], MAX_PODS, |row| {
+        let job = Job {
+            id: row.text("job_id").to_owned(),
+            submitted: row.number("submission_time", MAX_SECONDS)?,
+            duration: row.number("duration", MAX_SECONDS)?,
+            cards: row.number("num_gpu", MAX_JOB_CARDS)?,
+        };
+        if job.cards == 0 {
+            return Err("num_gpu is 0; write 1 or more, or delete the row".to_owned());
+        }
+        Ok(job)
+    })
 }
 
 pub fn pods(bytes: &[u8], nodes: &[Node]) -> Result<Vec<Pod>, Flaw> {

@@ -11,6 +11,7 @@ mod leader;
 mod leadership;
 mod lock;
 mod metrics;
+pub mod pod_groups;
 mod probes;
 pub mod state;
 mod watch;
@@ -30,7 +31,7 @@ pub async fn run(
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> anyhow::Result<()> {
     let (client, lock) =
-        (aliquot_daemon::connect().await?, StateLock::new(options.rules.config.placement));
+        (aliquot_daemon::connect().await?, StateLock::new(options.rules.config.clone()));
     let scheduler = Arc::new(Scheduler { options, client, lock, metrics: Metrics::default() });
     if scheduler.options.webhook_only {
         return admission::serve(scheduler, stop).await;

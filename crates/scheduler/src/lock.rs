@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use aliquot_model::Policy;
+use aliquot_model::Config;
 use anyhow::ensure;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
@@ -24,8 +24,7 @@ pub enum Role {
 
 #[derive(Default)]
 pub struct StateLock {
-    /// For the pods that name none.
-    policy: Policy,
+    config: Config,
     state: Mutex<SchedulerState>,
     pub role: watch::Sender<Role>,
     /// Rung when the state was thrown away, and the cluster must be read again.
@@ -33,8 +32,8 @@ pub struct StateLock {
 }
 
 impl StateLock {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, state: SchedulerState::new(policy).into(), ..Self::default() }
+    pub fn new(config: Config) -> Self {
+        Self { state: SchedulerState::new(&config).into(), config, ..Self::default() }
     }
 
     /// A panic may have left the state half changed, so it is not used again. The process goes
@@ -54,7 +53,7 @@ impl StateLock {
 
     pub fn clear(&self, state: &mut SchedulerState) {
         self.role.send_replace(Role::Reading);
-        *state = SchedulerState::new(self.policy);
+        *state = SchedulerState::new(&self.config);
     }
 
     /// Decides on a complete state, as the leader, or not at all.

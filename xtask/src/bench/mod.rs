@@ -35,7 +35,7 @@ pub enum Bench {
         #[arg(long, value_name = "FILE")]
         hami: Option<PathBuf>,
         /// Run only this part
-        #[arg(long, value_parser = ["pace", "scale", "backlog"])]
+        #[arg(long, value_parser = ["pace", "scale", "backlog", "gang"])]
         part: Option<String>,
     },
 }

@@ -37,7 +37,9 @@ pub async fn run(Arguments { pod, output, access }: Arguments) -> anyhow::Result
         pod.map_err(|error| anyhow!("in the namespace {namespace}: {}", client::plain(&error)))?;
     let mirror = live::Mirror::start(client).await?;
     let snapshot = mirror.snapshot();
-    let mut explanation = aliquot_inspect::explain::explain(&snapshot, &rules(&snapshot)?, &pod)?;
+    let rules = rules(&snapshot)?;
+    let mut explanation = aliquot_inspect::explain::explain(&snapshot, &rules, &pod)?;
+    live::explain_gang(&mirror.client, (&snapshot, &rules), &pod, &mut explanation).await?;
     let is_its_node = |name: &str| {
         explanation.node.as_deref() == Some(name) && !explanation.containers.is_empty()
     };

@@ -2,8 +2,10 @@
 
 pub mod cordon;
 pub mod dashboard;
+pub mod defrag;
 pub mod doctor;
 pub mod explain;
+mod quotas;
 pub mod top;
 
 use std::collections::HashSet;

@@ -11,9 +11,9 @@ use aliquot_inspect::overview::{Overview, Totals};
 use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Mib, Use, Vendor};
 use clap::{Args, ValueEnum};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 
-use super::{Access, look_at_fleet};
+use super::{Access, look_at_fleet, quotas, rules};
 use crate::bar::{FREE, bar};
 use crate::output::{self, Format, counted, or_dash};
 
@@ -29,6 +29,8 @@ enum Subject {
     Cards,
     #[value(aliases = ["pod", "po"])]
     Pods,
+    #[value(alias = "quota")]
+    Quotas,
 }
 
 #[derive(Args)]
@@ -36,12 +38,12 @@ pub struct Arguments {
     /// What each row is
     #[arg(value_enum, default_value_t)]
     subject: Subject,
-    /// Only this node, or for pods this pod
+    /// Only this node, pod or quota
     name: Option<String>,
     /// The pods of every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
-    /// Only the nodes, or the pods, with these labels
+    /// Only the nodes, pods or quotas with these labels
     #[arg(short = 'l', long)]
     selector: Option<String>,
     /// Show it again every two seconds
@@ -60,22 +62,37 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     loop {
         let picked = match (&arguments.selector, arguments.subject) {
             (Some(selector), Subject::Pods) => Some(selected::<Pod>(client, selector).await?),
+            (Some(selector), Subject::Quotas) => {
+                Some(selected::<ResourceQuota>(client, selector).await?)
+            }
             (Some(selector), _) => Some(selected::<Node>(client, selector).await?),
             (None, _) => None,
         };
         let own = client.default_namespace();
-        let fleet =
-            look_at_fleet(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
         let Arguments { subject, watch, output, .. } = arguments;
-        match output {
-            Format::Yaml if watch => output::lines(["---"])?,
+        let begin = || match output {
+            Format::Yaml if watch => output::lines(["---"]),
             Format::Table | Format::Wide if watch && io::stdout().is_terminal() => {
-                write!(io::stdout(), "{CLEAR_SCREEN}")?
+                write!(io::stdout(), "{CLEAR_SCREEN}")
             }
-            _ => {}
+            _ => Ok(()),
+        };
+        if subject == Subject::Quotas {
+            let (snapshot, namespace) = (mirror.snapshot(), arguments.access.namespace.as_ref());
+            let mut all = aliquot_inspect::quotas::of(&snapshot, &rules(&snapshot)?);
+            all.quotas.retain(|it| {
+                namespace.is_none_or(|own| arguments.all_namespaces || *own == it.namespace)
+                    && arguments.picks(picked.as_ref(), &it.namespace, &it.name)
+            });
+            begin()?;
+            output.show(&all, || quotas::print(&all))?;
+        } else {
+            let fleet =
+                look_at_fleet(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
+            begin()?;
+            output.show(&fleet.overview, || print(&fleet.overview, subject, output))?;
+            fleet.warnings.iter().for_each(|warning| output::remark(warning));
         }
-        output.show(&fleet.overview, || print(&fleet.overview, subject, output))?;
-        fleet.warnings.iter().for_each(|warning| output::remark(warning));
         if !watch {
             return Ok(());
         }
@@ -83,17 +100,25 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
 }
 
-/// `picked` has the namespaces and names that the selector picks.
+impl Arguments {
+    /// `picked` has the namespaces and names that the selector picks.
+    fn picks(
+        &self,
+        picked: Option<&HashSet<(String, String)>>,
+        namespace: &str,
+        name: &str,
+    ) -> bool {
+        self.name.as_ref().is_none_or(|it| it == name)
+            && picked.is_none_or(|all| all.contains(&(namespace.into(), name.into())))
+    }
+}
 fn narrow(
     overview: &mut Overview,
     arguments: &Arguments,
     own_namespace: &str,
     picked: Option<&HashSet<(String, String)>>,
 ) {
-    let is_picked = |namespace: &str, name: &str| {
-        arguments.name.as_ref().is_none_or(|it| it == name)
-            && picked.is_none_or(|all| all.contains(&(namespace.into(), name.into())))
-    };
+    let is_picked = |namespace: &str, name: &str| arguments.picks(picked, namespace, name);
     if arguments.subject != Subject::Pods {
         overview.nodes.retain(|node| is_picked("", &node.name));
         overview.stranded.retain(|it| is_picked("", &it.node));
@@ -124,7 +149,7 @@ fn print(
             "NODE,VENDOR,CARDS,IDLE,MEMORY,BOOKED,USED,FREE,LARGEST GAP,STATE",
             nodes.iter().flat_map(node_rows).collect(),
         ),
-        (Subject::Cards, _) => {
+        (Subject::Cards | Subject::Quotas, _) => {
             let header = if format == Format::Wide {
                 "NODE,CARD,MEMORY,BOOKED,USED,FREE,MODE,ID,HELD BY,"
             } else {

@@ -5,6 +5,7 @@ mod input;
 mod mistakes;
 mod preferences;
 mod rules;
+mod teams;
 
 use std::fs;
 use std::process::Command;

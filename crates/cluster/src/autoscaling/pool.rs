@@ -124,7 +124,10 @@ impl Pool {
                 term.match_expressions.iter().flatten().cloned().partition(|it| is_known(&it.key));
             // The only field is the name, and a new node's is one that no pod has named.
             let fields = term.match_fields.iter().flatten().map(|it| holds(it, None));
-            let verdicts = known.iter().map(|it| holds(it, self.labels.get(&it.key))).chain(fields);
+            let verdicts = known
+                .iter()
+                .map(|it| holds(it, self.labels.get(&it.key).map(String::as_str)))
+                .chain(fields);
             // An empty term matches nothing.
             verdicts.reduce(|all, next| all && next).unwrap_or(!open.is_empty()).then_some(open)
         };

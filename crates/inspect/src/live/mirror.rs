@@ -35,8 +35,12 @@ where
 {
     let (store, writer) = reflector::store();
     let events = watcher(Api::<K>::all(client.clone()), config).default_backoff();
-    let mut events =
-        events.modify(|it| it.meta_mut().managed_fields = None).reflect(writer).boxed();
+    let slim = |it: &mut K| {
+        if !aliquot_cluster::mobility::names_its_node(it.meta()) {
+            it.meta_mut().managed_fields = None;
+        }
+    };
+    let mut events = events.modify(slim).reflect(writer).boxed();
     let mut first_list = pin!(
         events.by_ref().take_while(|it| std::future::ready(!matches!(it, Ok(Event::InitDone))))
     );

@@ -175,6 +175,10 @@ impl NodeAccount {
         self.allocatable.map_or(Host::AMPLE, |all| all.saturating_sub(taken))
     }
 
+    pub fn has_host_for(&self, host: Host) -> bool {
+        self.free_host().checked_sub(host).is_some()
+    }
+
     /// Equal for nodes that are alike and have the same CPU and memory. `None` with no cards.
     pub fn class(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();

@@ -5,6 +5,7 @@
 
 pub mod autoscaling;
 pub mod settings;
+pub mod teams;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 use autoscaling::Autoscaling;
 use serde::{Deserialize, Serialize};
+use teams::Teams;
 
 use crate::{Mib, Policy, Record};
 
@@ -36,6 +38,8 @@ pub struct Config {
     pub hami_metrics: bool,
     #[serde(skip_serializing_if = "Autoscaling::is_default")]
     pub autoscaling: Autoscaling,
+    #[serde(skip_serializing_if = "Teams::is_default")]
+    pub teams: Teams,
 }
 
 impl Default for Config {
@@ -51,6 +55,7 @@ impl Default for Config {
             monitor_namespaces: Vec::new(),
             hami_metrics: false,
             autoscaling: Autoscaling::default(),
+            teams: Teams::default(),
         }
     }
 }

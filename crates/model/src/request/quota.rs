@@ -62,11 +62,16 @@ pub struct Cap {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quota {
     pub caps: Vec<Cap>,
+    /// What the namespace can always have. All that it holds beyond these is borrowed.
+    pub guarantees: Vec<Cap>,
     /// It covers the pods that meet them all.
     pub rules: Vec<Requirement>,
 }
 
 impl Quota {
+    pub fn is_blank(&self) -> bool {
+        self.caps.is_empty() && self.guarantees.is_empty()
+    }
     pub fn covers(&self, scopes: &Scopes) -> bool {
         Requirement::all_hold(&self.rules, |key| scopes.get(key).map(String::as_str))
     }

@@ -28,7 +28,7 @@ fn mean(all: Vec<Figures>) -> Figures {
 
 fn run(workload: &Workload, policy: Policy, random: &mut Rng) -> Figures {
     let trace = workload.trace(random);
-    let mut cluster = Cluster::new(&trace, Contender { policy, gpus_only: true });
+    let mut cluster = Cluster::new(&trace, Contender { policy, gpus_only: true, defrags: false });
     // Time is counted in the demand that has arrived.
     let end: u64 = trace.pods.iter().map(|pod| trace.demand(pod)).sum();
     let lifetime = end as f64 / f64::from(LIFETIMES);

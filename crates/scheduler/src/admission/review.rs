@@ -4,7 +4,7 @@ use aliquot_cluster::autoscaling::stand_in::NO_SCALE_UP;
 use aliquot_cluster::names::TASK_PRIORITY;
 use aliquot_cluster::request::{self, PodReading};
 use aliquot_cluster::rules::Rules;
-use aliquot_cluster::{mistakes, pod_spec, quota, workload};
+use aliquot_cluster::{gang, mistakes, pod_spec, quota, workload};
 use aliquot_model::{Assignment, Record, Vendor};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceQuotaSpec};
 use kube::ResourceExt;
@@ -77,12 +77,14 @@ fn route(
 
     let has_share = request.asks.iter().any(|it| !it.ask.is_whole() && it.ask.profile.is_none());
     let (key, value) = NO_SCALE_UP;
-    if has_share && !rules.pools.is_empty() && !pod.annotations().contains_key(key) {
-        match pod.metadata.annotations {
-            Some(_) => verdict.set("/metadata/annotations", key, value),
-            None => verdict.set("/metadata", "annotations", json!({key: value})),
-        }
+    let unscaled = has_share && !rules.pools.is_empty() && !pod.annotations().contains_key(key);
+    let group = gang::native(&pod.data["spec"]).map(|it| (gang::NATIVE, it));
+    let added: Vec<_> =
+        unscaled.then(|| (key, value.to_owned())).into_iter().chain(group).collect();
+    if pod.metadata.annotations.is_none() && !added.is_empty() {
+        verdict.set("/metadata", "annotations", json!({}));
     }
+    added.into_iter().for_each(|(key, value)| verdict.set("/metadata/annotations", key, value));
 
     // HAMi's webhook may have been called before ours.
     let named = spec.scheduler_name.as_deref().unwrap_or(UNNAMED[0]);

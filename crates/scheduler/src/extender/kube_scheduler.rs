@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aliquot_cluster::pod_state::PodRef;
 use aliquot_cluster::request::{self, PodReading, Refused};
-use aliquot_cluster::{pod, pod_spec};
+use aliquot_cluster::{gang, pod, pod_spec};
 use aliquot_model::{Assignment, Record, Uid};
 use aliquot_placement::Cause;
 use anyhow::Context;
@@ -33,6 +33,10 @@ const NO_COUNT: &str =
     "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
 
 const TOP_SCORE: u32 = 10;
+
+/// kube-scheduler gives up on a call after 30 seconds. A member that is let go still counts as arrived.
+const LONGEST_HOLD: Duration = Duration::from_secs(25);
+const HOLD_PERIOD: Duration = Duration::from_millis(50);
 
 pub async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, scheduler.options.extender_port));
@@ -93,7 +97,7 @@ async fn filter(
     match read(&scheduler, &pod) {
         Err(why) => refuse_everywhere(&why.to_string()),
         Ok(reading) if !reading.missing_counts.is_empty() => refuse_everywhere(NO_COUNT),
-        Ok(PodReading { request, .. }) if request.is_empty() => {
+        Ok(PodReading { request, .. }) if request.is_empty() && !is_in_a_gang(&pod) => {
             let is_ours_to_choose = !pod.spec.as_ref().is_some_and(pod_spec::has_preferences);
             let steer = |state: &mut SchedulerState| {
                 state.steer(&pod::uid(&pod), &request, &node_names, Instant::now())
@@ -186,7 +190,7 @@ async fn preempt(
 ) -> Json<Offers> {
     let PreemptCall { pod, offers } = call;
     let request = match read(&scheduler, &pod) {
-        Ok(reading) if reading.request.is_empty() => return Json(offers),
+        Ok(reading) if reading.request.is_empty() && !is_in_a_gang(&pod) => return Json(offers),
         Ok(reading) if reading.missing_counts.is_empty() => reading.request,
         _ => return Json(Offers { victims: BTreeMap::new() }),
     };
@@ -231,8 +235,16 @@ async fn bind(
     State(scheduler): State<Arc<Scheduler>>,
     Json(call): Json<BindCall>,
 ) -> Json<BindReply> {
-    let _timed = Stopwatch::start(&scheduler.metrics.bind);
     let pod = PodRef { uid: call.pod_uid, namespace: call.pod_namespace, name: call.pod_name };
+    let (began, arrive) = (Instant::now(), |state: &mut SchedulerState| {
+        state.arrive(&pod.uid, &call.node, Instant::now())
+    });
+    while matches!(scheduler.lock.as_leader(arrive).await, Ok(Err(Rejection::Held)))
+        && began.elapsed() < LONGEST_HOLD
+    {
+        tokio::time::sleep(HOLD_PERIOD).await;
+    }
+    let _timed = Stopwatch::start(&scheduler.metrics.bind);
     let error = bind_pod(&scheduler, &pod, &call.node)
         .await
         .err()
@@ -248,7 +260,7 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let verdict =
         scheduler.lock.as_leader(|state| state.bind(&pod.uid, node, Instant::now())).await?;
     let record = match verdict {
-        Ok(assignment) => Some(assignment.encode()),
+        Ok(assignment) => (!assignment.containers.is_empty()).then(|| assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.
         Err(Rejection::NotWaiting) if scheduler.state().is_steered(&pod.uid) => None,
         Err(Rejection::NotWaiting) if asks_for_nothing(scheduler, &pods.get(&pod.name).await?) => {
@@ -279,8 +291,12 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     Ok(())
 }
 
+fn is_in_a_gang(pod: &Pod) -> bool {
+    matches!(gang::read(&pod.metadata), Ok(Some(_)))
+}
+
 fn asks_for_nothing(scheduler: &Scheduler, pod: &Pod) -> bool {
-    read(scheduler, pod).is_ok_and(|reading| reading.request.is_empty())
+    !is_in_a_gang(pod) && read(scheduler, pod).is_ok_and(|reading| reading.request.is_empty())
 }
 
 fn read<'a>(scheduler: &Scheduler, pod: &'a Pod) -> Result<PodReading<'a>, Refused> {

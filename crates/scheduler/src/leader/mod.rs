@@ -1,7 +1,9 @@
 //! What the leader does unasked: the state's actions, and offering freed room.
 
 mod autoscaling;
+mod defrag;
 pub mod pods;
+mod quotas;
 mod removal;
 
 use std::time::{Duration, Instant};
@@ -9,12 +11,14 @@ use std::time::{Duration, Instant};
 use aliquot_cluster::pod_state::{PodRef, PodState};
 use aliquot_model::{Assignment, Record};
 use anyhow::Context;
-use pods::{patch_metadata, read_back, tell};
+use futures::{StreamExt, stream};
+use pods::{CALLS_AT_ONCE, patch_metadata, read_back, tell};
 use serde_json::json;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use crate::context::Scheduler;
+use crate::pod_groups;
 use crate::state::Action;
 
 /// Any change to a waiting pod makes kube-scheduler try it again.
@@ -28,10 +32,16 @@ const ACTION_LIFE: Duration = Duration::from_secs(10);
 /// Time for a pod to take the room, so that a thousand others are not woken for it in vain.
 const OFFER_PAUSE: Duration = Duration::from_millis(50);
 
+/// How much longer an action may take for each pod that it evicts.
+const EVICTION_TIME: Duration = Duration::from_millis(50);
+
 pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
     tokio::try_join!(
         do_actions(scheduler),
         offer_room(scheduler),
+        call_pods(scheduler),
+        defrag::answer_orders(scheduler),
+        quotas::publish_use(scheduler),
         removal::clear_discarded(scheduler),
         autoscaling::protect_nodes(scheduler),
         autoscaling::keep_stand_ins(scheduler)
@@ -43,9 +53,7 @@ pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
 pub async fn follow(scheduler: &Scheduler) -> anyhow::Result<()> {
     loop {
         sleep(PERIOD).await;
-        let mut state = scheduler.state();
-        state.sweep(Instant::now());
-        state.retry_round();
+        scheduler.state().follow(Instant::now());
     }
 }
 
@@ -59,7 +67,12 @@ async fn do_actions(scheduler: &Scheduler) -> anyhow::Result<()> {
         let is_current =
             |it: &Action| now.elapsed() < ACTION_LIFE || matches!(it, Action::Explain { .. });
         for action in actions.into_iter().filter(is_current) {
-            let outcome = timeout(ACTION_LIFE, perform(scheduler, &action)).await;
+            let evictions = match &action {
+                Action::Preempt { victims: pods, .. } | Action::Move { pods, .. } => pods.len(),
+                _ => 0,
+            };
+            let life = ACTION_LIFE + EVICTION_TIME * evictions.try_into().unwrap_or(u32::MAX);
+            let outcome = timeout(life, perform(scheduler, &action)).await;
             if let Err(error) = outcome.context("the API server does not answer").flatten() {
                 tracing::warn!(?action, "{error:#}");
             }
@@ -75,8 +88,19 @@ async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
             let note = format!("no GPU is assigned yet, and the containers wait: {reason}");
             tell(scheduler, pod, "GPUUnassigned", &note).await
         }
-        Action::Preempt { pod, node, victims, breaks_budgets } => {
-            removal::preempt(scheduler, pod, node, victims, *breaks_budgets).await
+        Action::Preempt { pod, node, victims, breaks_budgets, reclaims } => {
+            removal::preempt(scheduler, (pod, node), victims, *breaks_budgets, *reclaims).await
+        }
+        Action::Move { record, pods } => defrag::make_moves(scheduler, record, pods).await,
+        Action::ReadGangs(query) => {
+            let facts = pod_groups::read(&scheduler.client, query).await?;
+            scheduler.state().observe_gangs(query, &facts);
+            Ok(())
+        }
+        Action::EvictFromHalfGang(pod) => {
+            removal::evict(scheduler, pod, false).await?;
+            let note = "evicted, as the rest of its gang has found no room for a minute, and half a gang only holds GPUs";
+            tell(scheduler, pod, "GangIncomplete", note).await
         }
         Action::ClearNomination(pod) => pods::nominate(scheduler, pod, None).await,
         Action::UndoOverQuota { pod, reason } => {
@@ -120,14 +144,25 @@ async fn assign(
 async fn offer_room(scheduler: &Scheduler) -> anyhow::Result<()> {
     loop {
         sleep(PERIOD).await;
-        let round = scheduler.state().retry_round();
+        let round = scheduler.state().retry_round(Instant::now());
         for pod in &round.pods {
-            if scheduler.state().would_fit(&pod.uid, &round.room) {
+            if scheduler.state().offer(&pod.uid, &round.room, Instant::now()) {
                 wake(scheduler, pod).await;
                 sleep(OFFER_PAUSE).await;
             }
             yield_now().await;
         }
+    }
+}
+
+/// With no pause: their room is reserved, and a gang's first member is held until its last has come.
+async fn call_pods(scheduler: &Scheduler) -> anyhow::Result<()> {
+    loop {
+        sleep(PERIOD).await;
+        let called = scheduler.state().take_called();
+        stream::iter(called)
+            .for_each_concurrent(CALLS_AT_ONCE, |pod| async move { wake(scheduler, &pod).await })
+            .await;
     }
 }
 

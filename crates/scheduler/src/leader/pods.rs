@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 
 use crate::context::Scheduler;
 
+pub const CALLS_AT_ONCE: usize = 16;
+
 pub fn pods(scheduler: &Scheduler, pod: &PodRef) -> Api<Pod> {
     Api::namespaced(scheduler.client.clone(), &pod.namespace)
 }

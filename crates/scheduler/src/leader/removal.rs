@@ -7,6 +7,7 @@ use aliquot_cluster::pod;
 use aliquot_cluster::pod_state::{PodRef, PodState};
 use anyhow::Context;
 use futures::TryStreamExt;
+use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
@@ -15,32 +16,36 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::pods::{nominate, pods, read_back, tell};
+use super::pods::{CALLS_AT_ONCE, nominate, pods, read_back, tell};
 use crate::context::Scheduler;
 
 const RELIST_PAUSE: Duration = Duration::from_secs(10);
 
 pub async fn preempt(
     scheduler: &Scheduler,
-    pod: &PodRef,
-    node: &str,
+    (pod, node): (&PodRef, &str),
     victims: &[PodRef],
     breaks_budgets: bool,
+    reclaims: bool,
 ) -> anyhow::Result<()> {
     let Some((_, PodState::Unbound(pending))) = read_back(scheduler, pod).await? else {
         return Ok(());
     };
     // One refusal would leave the others dead in vain, so all are tried out first.
-    for victim in victims.iter().filter(|_| !breaks_budgets) {
-        evict(scheduler, victim, true).await?;
+    if !breaks_budgets {
+        for_each(victims, |victim| evict(scheduler, victim, true)).await?;
     }
     nominate(scheduler, pod, Some(node)).await?;
 
     // The name of another tenant's pod is not the victim's to know.
     let (uid, priority) = (&pod.uid, pending.meta.priority);
-    let note =
-        format!("evicted from {node} to make GPU room for pod {uid}, of priority {priority}");
-    for victim in victims {
+    let title = match reclaims {
+        true => "which is within its namespace's guarantee".to_owned(),
+        false => format!("of priority {priority}"),
+    };
+    let whose = if pending.meta.gang.is_some() { "the gang of pod" } else { "pod" };
+    let note = &format!("evicted to make GPU room for {whose} {uid}, {title}");
+    for_each(victims, |victim| async move {
         let note = match ask_to_evict(scheduler, victim, false).await {
             Err(kube::Error::Api(_)) if breaks_budgets => {
                 let outcome = overrule(scheduler, victim).await;
@@ -52,6 +57,18 @@ pub async fn preempt(
             outcome => report(scheduler, victim, outcome).map(|()| note.clone())?,
         };
         let _ = tell(scheduler, victim, "Preempted", &note).await;
+        Ok(())
+    })
+    .await
+}
+
+/// Several at a time, as a gang can have thousands of victims.
+pub async fn for_each<'a, T, Call: Future<Output = anyhow::Result<()>>>(
+    all: &'a [T],
+    call: impl Fn(&'a T) -> Call,
+) -> anyhow::Result<()> {
+    for some in all.chunks(CALLS_AT_ONCE) {
+        try_join_all(some.iter().map(&call)).await?;
     }
     Ok(())
 }
@@ -92,7 +109,7 @@ fn report(scheduler: &Scheduler, pod: &PodRef, eviction: kube::Result<()>) -> an
 async fn overrule(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
     let condition = json!({
         "type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler",
-        "message": "preempted for a GPU pod of higher priority",
+        "message": "preempted to make room for a GPU pod",
         "lastTransitionTime": jiff::Timestamp::now(),
     });
     let mark = Patch::Strategic(

@@ -1,18 +1,16 @@
 //! What the leader must ask of the API server. An action that fails or is lost comes up again.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use aliquot_cluster::defrag::Moves;
 use aliquot_cluster::pod_state::{Nomination, PodRef, UnassignedPod};
 use aliquot_model::{Assignment, Uid};
 
-use super::nominate::REPRIEVE;
-use super::reservation::{Reservation, Stage, Waiter};
-use super::retry::most_deserving_first;
+use super::gangs::GangQuery;
+use super::reservation::{REPRIEVE, REST, Reservation, Stage, Waiter};
+use super::room::most_deserving_first;
 use super::store::SchedulerState;
-
-/// Time for the watch to show what an action did.
-const REST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
@@ -24,7 +22,19 @@ pub enum Action {
     Explain { pod: PodRef, reason: String },
     /// Evict all the victims or none, and report to [`SchedulerState::eviction_refused`]. As the last
     /// resort it `breaks_budgets`: a victim that cannot be evicted is then deleted.
-    Preempt { pod: PodRef, node: String, victims: Vec<PodRef>, breaks_budgets: bool },
+    Preempt {
+        pod: PodRef,
+        node: String,
+        victims: Vec<PodRef>,
+        breaks_budgets: bool,
+        reclaims: bool,
+    },
+    /// Write the record. Then evict all the pods or none, and report as for a preemption.
+    Move { record: Moves, pods: Vec<PodRef> },
+    /// Read, and report to [`SchedulerState::observe_gangs`].
+    ReadGangs(GangQuery),
+    /// Evict a member of a gang whose other members find no room.
+    EvictFromHalfGang(PodRef),
     /// Take a node that keeps no room for the pod out of its status, where it would hold the
     /// node's CPU and memory, and hide the pod from autoscalers.
     ClearNomination(PodRef),
@@ -54,13 +64,21 @@ impl SchedulerState {
             let Some(waiter) = self.waiters.get_mut(&uid) else { continue };
             let Some(Reservation { stage, placement, .. }) = &waiter.reservation else { continue };
             match stage {
+                // Its gang, or the longest wait, has a time of its own.
+                Stage::Kept => {}
+                Stage::Nominated(_) | Stage::Reserved if self.gangs.round_of(&uid).is_some() => {}
                 // The room has been free all this while, so the node is unfit in some other way.
                 Stage::Nominated(awaited) if awaited.is_empty() => {
                     waiter.abandoned = Some(placement.node.clone());
+                    waiter.doubt(true);
                     self.withdraw(&uid);
                 }
                 // A nomination is kept again at once if the pod's status still has it.
-                Stage::Nominated(_) | Stage::Reserved => self.withdraw(&uid),
+                Stage::Nominated(_) => self.withdraw(&uid),
+                Stage::Reserved => {
+                    waiter.doubt(false);
+                    self.withdraw(&uid);
+                }
                 Stage::Sent if waiter.rests_until <= now => {
                     waiter.rests_until = now + REST;
                     unsettled.push(waiter.pending.meta.pod.clone());
@@ -71,9 +89,23 @@ impl SchedulerState {
         unsettled
     }
 
+    /// A follower decides nothing, and only lets go of what is stale.
+    pub fn follow(&mut self, now: Instant) {
+        self.sweep(now);
+        (self.roomier, self.gangs.urgent) = Default::default();
+        if let Some(record) = self.moves.on_record.clone().filter(|it| *it != self.moves.record()) {
+            self.follow_moves(record, now);
+        }
+    }
+
     pub fn actions(&mut self, now: Instant) -> Vec<Action> {
         let mut actions: Vec<_> = self.sweep(now).into_iter().map(Action::ReadBack).collect();
-        self.keep_nominated_room(now);
+        self.tend_rounds(now);
+        self.resume(now);
+        self.choose_again_where_stale(now);
+        self.defrag_unasked(now);
+        actions.extend(self.half_gangs(now).into_iter().map(Action::EvictFromHalfGang));
+        actions.extend(self.gang_queries(now).into_iter().map(Action::ReadGangs));
         let due = self.waiters.iter().filter(|(uid, waiter)| {
             waiter.rests_until <= now
                 && (waiter.is_nominated()
@@ -86,11 +118,19 @@ impl SchedulerState {
                 true => self.assign_late(pod, now),
                 false => self.preempt(pod),
             };
-            if let (Some(_), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {
-                waiter.rests_until = now + REST;
+            if let (Some(action), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {
+                // kube-scheduler clears the field at each try, unless the victims have a lower priority.
+                let only_renames = matches!(action, Action::Preempt { victims, .. } if victims.is_empty())
+                    && waiter.is_on_record()
+                    && waiter
+                        .victims
+                        .iter()
+                        .all(|it| !self.holders.contains_key(it) || self.leaving.contains(it));
+                waiter.rests_until = now + if only_renames { 5 * REST } else { REST };
             }
             actions.extend(action);
         }
+        actions.extend(self.tend_moves(now).map(|(record, pods)| Action::Move { record, pods }));
         for pod in self.overbooked() {
             self.spared.insert(pod.uid.clone(), now + REPRIEVE);
             actions.push(Action::EvictOverbooked(pod));
@@ -123,15 +163,13 @@ impl SchedulerState {
             return waiter.has_stale_nomination().then_some(Action::ClearNomination(pod));
         }
         let node = waiter.reservation.as_ref()?.placement.node.clone();
-        let awaited = self.awaited_by(&pod.uid).into_iter().filter_map(|uid| self.meta(uid));
+        let may_evict = !waiter.victims.is_empty() && self.may_evict_for(&pod.uid);
+        let victims = waiter.victims.iter().filter(|_| may_evict).filter_map(|uid| self.meta(uid));
         let victims: Vec<_> =
-            awaited.filter(|it| !it.is_leaving).map(|it| it.pod.clone()).collect();
-        let is_on_record = waiter.pending.nomination == Nomination::of(&node);
-        // It may have taken over the victims of a lower pod that had no other choice.
-        let breaks_budgets =
-            waiter.breaks_budgets || victims.iter().any(|it| self.guarded.contains_key(&it.uid));
-        let is_due = !victims.is_empty() || !is_on_record;
-        is_due.then_some(Action::Preempt { pod, node, victims, breaks_budgets })
+            victims.filter(|it| !it.is_leaving).map(|it| it.pod.clone()).collect();
+        let is_due = !victims.is_empty() || waiter.pending.nomination != Nomination::of(&node);
+        let Waiter { breaks_budgets, reclaims, .. } = *waiter;
+        is_due.then_some(Action::Preempt { pod, node, victims, breaks_budgets, reclaims })
     }
 
     fn assign_late(&mut self, pod: PodRef, now: Instant) -> Option<Action> {

@@ -12,7 +12,8 @@ use aliquot_model::Policy;
 use aliquot_placement::{ClusterState, Placer};
 use itertools::Itertools;
 
-use super::retry::deserts;
+use super::reservation::Stage;
+use super::room::deserts;
 use super::store::SchedulerState;
 
 /// How long a node still counts as new after its first pod, while the others that wait move in.
@@ -66,9 +67,16 @@ impl SchedulerState {
             used_nodes.extend(pools.map(|pool| (pool.clone(), node.identity.clone())));
         }
         self.in_use = Some(in_use);
+        // A gang needs nodes only for the members that find no room, and none until it is complete.
+        let has_room_of_its_own = |uid: &aliquot_model::Uid| {
+            let gang = self.gang_awaited_by(uid).and_then(|key| self.gangs.all.get(&key));
+            gang.is_some_and(|it| !it.unplaced.contains(uid))
+        };
         let waiting = self.waiters.iter().filter(|(uid, it)| {
             it.pending.parked
-                && it.reservation.is_none()
+                && matches!(it.stage(), None | Some(Stage::Kept))
+                && !it.pending.request.is_empty()
+                && !has_room_of_its_own(uid)
                 && it.pending.meta.priority >= LOWEST_PRIORITY
                 && !self.unassigned_pods.contains_key(uid)
         });
@@ -123,7 +131,7 @@ fn place(
     let (at, placement) = nodes.into_iter().find_map(|at| {
         let name = at.to_string();
         let account = imagined.node(&name)?;
-        account.free_host().checked_sub(request.host).filter(|_| placer.fits(account))?;
+        (account.has_host_for(request.host) && placer.fits(account)).then_some(())?;
         Some((at, placer.on(&name, account)?))
     })?;
     drop(placer);

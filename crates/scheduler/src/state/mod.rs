@@ -5,20 +5,30 @@
 
 pub mod actions;
 pub mod autoscaling;
+mod defrag;
+mod find_room;
+mod gang;
+mod gangs;
+mod longest_wait;
+mod moves;
 mod nominate;
 pub mod non_gpu_pods;
+pub mod objects;
 mod observe;
 pub mod rejection;
 pub mod reservation;
 pub mod reserve;
+mod residents;
 mod retry;
 pub mod room;
+mod rounds;
 mod steady;
 pub mod store;
 #[cfg(test)]
 mod tests;
 
 pub use actions::Action;
+pub use gangs::{GangFacts, GangQuery};
 pub use nominate::Offer;
 pub use retry::RetryRound;
 pub use room::Room;

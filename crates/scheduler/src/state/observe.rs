@@ -3,14 +3,16 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::node_selection::NodeTraits;
 use aliquot_cluster::pod_state::{PendingPod, PodMeta, PodState, UnassignedPod};
 use aliquot_model::{
     Blocked, Holder, Host, Inventory, NodeAccount, NodeReport, Quota, RecordError, Uid,
 };
-use aliquot_placement::preemption::Budget;
+use aliquot_placement::room::Budget;
 use itertools::Itertools;
 use kube::core::Selector;
 
+use super::moves::Movable;
 use super::reservation::{Stage, Waiter};
 use super::store::{ScaledNode, SchedulerState};
 
@@ -53,6 +55,7 @@ impl SchedulerState {
     pub fn retain_nodes(&mut self, listed: &HashSet<String>, now: Instant) {
         let known = self.cluster.nodes().map(|(name, _)| name.to_owned());
         self.scaled_nodes.retain(|name, _| listed.contains(name));
+        self.node_traits.retain(|name, _| listed.contains(name));
         for name in unlisted(known.chain(self.reports.keys().cloned()), listed) {
             self.observe_node(&name, Ok(Inventory::default()), NodeReport::default(), now);
             self.observe_allocatable(&name, None);
@@ -69,8 +72,16 @@ impl SchedulerState {
         self.scaled_nodes.extend(node.map(|node| (name.to_owned(), node)));
     }
 
+    /// `None` for one that is gone.
+    pub fn observe_traits(&mut self, name: &str, traits: Option<NodeTraits>) {
+        self.node_traits.remove(name);
+        self.node_traits.extend(traits.map(|it| (name.to_owned(), it)));
+    }
+
     pub fn observe_quota(&mut self, namespace: &str, name: &str, quota: Quota) {
+        let had_guarantees = self.cluster.has_guarantees();
         if self.cluster.set_quota(namespace, name, quota) {
+            self.roomier.has_more_victims |= had_guarantees || self.cluster.has_guarantees();
             self.roomier.quotas.insert(namespace.to_owned());
         }
     }
@@ -122,12 +133,22 @@ impl SchedulerState {
             PodState::Unbound(_) if is_unassigned || is_assigned => {}
             PodState::Unassigned(_) if is_assigned => {}
             PodState::Unbound(pending) => {
-                let PendingPod { request, nomination, selection, .. } = pending.clone();
+                let PendingPod { request, nomination, selection, meta, is_gated, waited, .. } =
+                    pending.clone();
+                let was_parked = self.waiters.get(uid).is_some_and(|it| it.is_seen_parked);
+                if pending.parked && !was_parked && (self.has_teams() || meta.gang.is_some()) {
+                    self.roomier.newcomers.insert(uid.clone());
+                }
+                let is_parked = pending.parked;
                 self.nominees.extend(nomination.node().map(|_| uid.clone()));
                 let waiter = self.admit(pending, now);
                 waiter.abandoned.take_if(|node| nomination.node() != Some(node));
                 (waiter.pending.nomination, waiter.pending.selection) = (nomination, selection);
-                waiter.seen = now;
+                (waiter.seen, waiter.is_seen_parked) = (now, is_parked);
+                (waiter.pending.meta, waiter.pending.is_gated) = (meta, is_gated);
+                waiter.waits_since = now
+                    .checked_sub(waited)
+                    .map_or(waiter.waits_since, |it| it.min(waiter.waits_since));
                 // Our own scheduler's pods bring their latest annotations to filter.
                 if waiter.pending.is_foreign && waiter.pending.request != request {
                     waiter.pending.request = request;
@@ -142,12 +163,20 @@ impl SchedulerState {
                 self.unassigned_pods.insert(uid.clone(), *unassigned);
                 self.judge_unassigned(uid, now);
             }
-            PodState::NonGpu { node, host } => {
+            PodState::NonGpu { node, host, meta } => {
+                if self.waiters.remove(uid).is_some() {
+                    self.cluster.release(uid);
+                }
+                self.holders.remove(uid);
+                self.holders.extend(meta.map(|meta| (uid.clone(), *meta)));
                 self.steered.remove(uid);
                 self.forget_agent(uid);
                 self.cluster.set_non_gpu_pod(uid, Some((node, host)));
             }
-            PodState::Assigned { node, holder, meta, request } => {
+            PodState::Assigned { node, holder, meta, request, mobility } => {
+                let movable =
+                    mobility.map(|it| Movable { request: request.clone(), mobility: *it });
+                self.moves.note(uid, meta.controller.as_ref(), movable);
                 self.cluster.note((meta.created, uid.clone()), &request);
                 let is_anothers =
                     self.waiters.get(uid).is_some_and(|it| it.stage() != Some(&Stage::Sent));
@@ -171,6 +200,7 @@ impl SchedulerState {
                 self.forget(uid);
             }
         }
+        self.refile(uid);
     }
 
     /// Ends a full list of pods, begun at `began`: whichever it lacked is gone. A pod with a
@@ -199,8 +229,14 @@ impl SchedulerState {
 
     fn hold(&mut self, node: &str, holder: Holder, meta: PodMeta) {
         let uid = meta.pod.uid.clone();
+        let scope = holder.scope.clone();
+        self.latest_start = self.latest_start.max(meta.started.unwrap_or(0));
         self.waiters.remove(&uid);
         self.roomier.add(self.cluster.hold(&uid, node, holder));
+        // Its namespace's older pods may be borrowed from now on.
+        self.roomier.has_more_victims |=
+            !self.holders.contains_key(&uid) && self.cluster.is_borrowing(&scope);
+        self.leaving.extend(meta.is_leaving.then(|| uid.clone()));
         self.lowest_priority = self.lowest_priority.min(meta.priority);
         let is_leaving = meta.is_leaving;
         // No budget protects it any more.
@@ -212,10 +248,13 @@ impl SchedulerState {
     fn forget(&mut self, uid: &Uid) {
         self.waiters.remove(uid);
         self.holders.remove(uid);
+        self.leaving.remove(uid);
+        self.moves.movable.remove(uid);
         self.cluster.set_non_gpu_pod(uid, None);
         self.forget_unassigned(uid);
         self.roomier.add(self.cluster.release(uid));
         self.forget_agent(uid);
+        self.refile(uid);
     }
 
     fn forget_agent(&mut self, uid: &Uid) {
@@ -252,7 +291,7 @@ impl SchedulerState {
         let is_void =
             waiter.reservation.as_ref().is_some_and(|reservation| match reservation.stage {
                 _ if reservation.placement.node != node => true,
-                Stage::Nominated(_) => true,
+                Stage::Nominated(_) | Stage::Kept => true,
                 Stage::Reserved => waiter.pending.request != pending.request,
                 Stage::Sent => false,
             });

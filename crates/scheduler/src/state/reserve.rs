@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use aliquot_cluster::pod_state::{PendingPod, PodState};
 use aliquot_model::{Assignment, Uid};
-use aliquot_placement::Placer;
+use aliquot_placement::{Placement, Placer};
 
 use super::rejection::Rejection;
 use super::reservation::{RESERVATION_LIFE, Reservation, Stage, WRITE_SETTLED, Waiter};
@@ -38,7 +38,9 @@ impl SchedulerState {
         if !self.may_be_unbound(&uid) {
             return Err(candidates.iter().map(|_| Rejection::NotWaiting).collect());
         }
-        self.keep_nominated_room(now);
+        self.resume(now);
+        // kube-scheduler first asks about a pod's nominated node alone.
+        let is_probe = pending.nomination.field.as_deref().is_some_and(|node| candidates == [node]);
         // Its annotations may have been corrected since it was first seen.
         let (request, has_preferences) = (pending.request.clone(), pending.has_preferences);
         let waiter = self.admit(pending, now);
@@ -46,6 +48,22 @@ impl SchedulerState {
             std::mem::replace(&mut waiter.pending.request, request) != waiter.pending.request;
         waiter.nearest.take_if(|_| is_changed);
         let is_open = matches!(waiter.stage(), None | Some(Stage::Reserved));
+        let is_without_gpus = waiter.pending.request.is_empty();
+        self.refile(&uid);
+        if let Some(gang) = self.gang_awaited_by(&uid) {
+            if is_changed && self.is_only_reserved(&uid) {
+                self.withdraw(&uid);
+            }
+            return self
+                .filter_member((&uid, &gang), (candidates, is_probe), now)
+                .map(|node| vec![node]);
+        }
+        if is_without_gpus && is_open {
+            return Ok(candidates.iter().map(ToString::to_string).collect());
+        }
+        if is_open && let Some(node) = self.take_over_place(&uid, candidates, now) {
+            return Ok(vec![node]);
+        }
         if is_open && (has_preferences || is_changed) {
             self.withdraw(&uid);
         }
@@ -57,6 +75,9 @@ impl SchedulerState {
             }
         }
         let mut verdict = self.reserve(&uid, candidates, now).map(|it| it.placement.node.clone());
+        if verdict.is_err() {
+            self.note_offered(&uid, candidates, is_probe);
+        }
         if verdict.is_err()
             && let Some(kept) = self.nominate(&uid, candidates, now)
         {
@@ -68,6 +89,56 @@ impl SchedulerState {
             }
         }
         verdict.map(|node| vec![node])
+    }
+
+    /// Takes up what an earlier leader, or a lapsed reservation, has left half done.
+    pub(super) fn resume(&mut self, now: Instant) {
+        self.resume_gangs(now);
+        self.keep_nominated_room(now);
+        // Or the next small pod would slip in behind the one that took the room.
+        if !self.are_long_waits_intact() {
+            self.keep_room_for_the_longest_waits(now);
+        }
+    }
+
+    /// Reserves just the room that was made for the pod, if that is still good. To pick anew would
+    /// fail where a later pod is booked on top of its neighbours.
+    pub(super) fn confirm(&mut self, uid: &Uid, placement: Placement, now: Instant) -> bool {
+        let Some(Waiter { pending, .. }) = self.waiters.get(uid) else { return false };
+        let open = self.open_nodes([&placement.node], pending).next();
+        let Some(mut account) = open.map(|(_, account)| account.clone()) else { return false };
+        account.set_holder(uid, None);
+        account.recount_without(|it| self.waiters.get(it).is_some_and(Waiter::awaits_others));
+        let (holder, stands) =
+            (placement.holder(&pending.request), placement.stands(&pending.request, &account));
+        let is_within_quota = |state: &mut Self| {
+            state.cluster.hold(uid, &placement.node, holder);
+            let overdraft = state.cluster.overdraft(uid);
+            state.cluster.release(uid);
+            overdraft.is_none()
+        };
+        let is_good =
+            stands && self.without_reservations(std::slice::from_ref(uid), is_within_quota);
+        if is_good {
+            self.book(
+                uid,
+                Reservation { placement, stage: Stage::Reserved, due: now + RESERVATION_LIFE },
+            );
+        }
+        is_good
+    }
+
+    /// On the node `first` if that has room, and else on the best of `candidates`.
+    pub(super) fn reserve_first_on(
+        &mut self,
+        uid: &Uid,
+        first: Option<&str>,
+        candidates: &[&str],
+        now: Instant,
+    ) -> Option<String> {
+        let mut on =
+            |nodes: &[&str]| Some(self.reserve(uid, nodes, now).ok()?.placement.node.clone());
+        first.and_then(|node| on(&[node])).or_else(|| on(candidates))
     }
 
     /// Those of `candidates` that have room for a waiting pod, the best first.
@@ -83,6 +154,7 @@ impl SchedulerState {
         if !self.may_be_unbound(uid) {
             return Err(Rejection::NotWaiting);
         }
+        self.arrive(uid, node, now)?;
         self.send(uid, node, now)
     }
 
@@ -125,7 +197,9 @@ impl SchedulerState {
         };
         match state {
             // The watch may be far behind, so its silence about this pod still proves nothing.
-            PodState::Assigned { .. } => reservation.due = read_at + WRITE_SETTLED,
+            PodState::Assigned { .. } | PodState::NonGpu { .. } => {
+                reservation.due = read_at + WRITE_SETTLED
+            }
             _ if reservation.due <= read_at => self.withdraw(uid),
             _ => {}
         }
@@ -168,6 +242,20 @@ impl SchedulerState {
         candidates: &[&str],
         now: Instant,
     ) -> Result<&mut Reservation, Vec<Rejection>> {
+        let nomination = self
+            .waiters
+            .get(uid)
+            .filter(|it| it.is_nominated())
+            .and_then(|it| it.reservation.as_ref());
+        let ready = nomination.filter(|it| {
+            candidates.contains(&&*it.placement.node) && self.awaited_by(uid).is_empty()
+        });
+        if let Some(placement) =
+            ready.map(|it| it.placement.clone()).filter(|_| self.gangs.round_of(uid).is_none())
+            && self.confirm(uid, placement.clone(), now)
+        {
+            return self.reserve(uid, &[&placement.node], now);
+        }
         let each = |why: &dyn Fn() -> Rejection| candidates.iter().map(|_| why()).collect();
         let Some(mut waiter) = self.waiters.remove(uid) else {
             return Err(each(&|| Rejection::NotWaiting));
@@ -195,33 +283,51 @@ impl SchedulerState {
     }
 
     fn refusal(&self, placer: &mut Placer, node: &str, pending: &PendingPod) -> Rejection {
-        let unfit = || Rejection::Unfit(placer.explain(self.cluster.node(node)));
-        self.why_blocked(node, pending).unwrap_or_else(unfit)
+        let is_kept_for_another = |uid: &Uid| {
+            *uid != pending.meta.pod.uid
+                && self.waiters.get(uid).and_then(Waiter::stage) == Some(&Stage::Kept)
+        };
+        let account = self.cluster.node(node).filter(|_| !self.long_waits.is_empty());
+        let kept = account
+            .filter(|it| it.holders().any(|(uid, _)| is_kept_for_another(uid)))
+            .filter(|account| {
+                let mut account = (*account).clone();
+                account.recount_without(is_kept_for_another);
+                placer.fits(&account)
+            });
+        self.why_blocked(node, pending)
+            .or(kept.map(|_| Rejection::Kept))
+            .unwrap_or_else(|| Rejection::Unfit(placer.explain(self.cluster.node(node))))
     }
 
     /// Whether a reservation is still good. A later nomination is no objection: it has allowed for it.
-    fn stands(&self, pending: &PendingPod, node: &str) -> bool {
-        let is_nominee = |uid: &Uid| self.waiters.get(uid).is_some_and(Waiter::is_nominated);
-        self.open_nodes([node], pending).any(|(_, account)| {
-            account.unaccounted().is_none()
-                && !account.is_overbooked_by(&pending.meta.pod.uid, is_nominee)
-        })
+    pub(super) fn stands(&self, pending: &PendingPod, node: &str) -> bool {
+        let is_nominee = |uid: &Uid| self.waiters.get(uid).is_some_and(Waiter::awaits_others);
+        pending.request.is_empty()
+            || self.open_nodes([node], pending).any(|(_, account)| {
+                account.unaccounted().is_none()
+                    && !account.is_overbooked_by(&pending.meta.pod.uid, is_nominee)
+            })
     }
 
-    /// Replaces the waiter's reservation. One that is refused keeps a nomination, and nothing else.
+    /// Replaces the waiter's reservation. One that is refused keeps the room that it awaits, and nothing else.
     fn pick(
         &mut self,
         waiter: &mut Waiter,
         candidates: &[&str],
         now: Instant,
     ) -> Result<(), Vec<Rejection>> {
-        let (was_nominated, earlier) = (waiter.is_nominated(), waiter.reservation.take());
+        let (was_nominated, earlier) = (waiter.awaits_others(), waiter.reservation.take());
         let pending = &waiter.pending;
         let (uid, request) = (&pending.meta.pod.uid, &pending.request);
         let freed = self.cluster.release(uid);
         self.cluster.learn();
         let mut placer = self.placer(request);
         let placement = match candidates {
+            // A gang's member that needs no GPU, and that kube-scheduler has a node for.
+            [node, ..] if request.is_empty() => {
+                Some(Placement { node: (*node).to_owned(), assignment: Assignment::default() })
+            }
             [_] => self
                 .open_nodes(candidates, pending)
                 .find_map(|(name, account)| placer.on(name, account)),
@@ -239,8 +345,8 @@ impl SchedulerState {
             placement.map(|placement| Reservation { placement, stage: Stage::Reserved, due });
         waiter.reservation = reserved.or(earlier.filter(|_| was_nominated));
         let after = waiter.reservation.as_ref().map(|reservation| &reservation.placement);
-        if let Some(placement) = after {
-            self.cluster.hold(uid, &placement.node, placement.holder(request));
+        if let Some(reservation) = &waiter.reservation {
+            self.cluster.hold(uid, &reservation.placement.node, reservation.holder(request));
         }
         if after != before.as_ref() {
             self.roomier.add(freed);

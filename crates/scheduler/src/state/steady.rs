@@ -3,15 +3,13 @@
 //! kube-scheduler tries every such pod again whenever anything in the cluster changes, and writes a
 //! status and an event for each whose reason reads differently. With a long queue that takes all its time.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use aliquot_model::Uid;
 
 use super::rejection::Rejection;
+use super::reservation::REASON_LIFE;
 use super::store::SchedulerState;
-
-/// How old the numbers in a reason may be.
-pub(super) const REASON_LIFE: Duration = Duration::from_secs(300);
 
 impl SchedulerState {
     /// Gives all the nodes that are too full one reason: that of the nearest, as the pod was last told it.

@@ -5,12 +5,17 @@ use std::time::Instant;
 
 use aliquot_cluster::autoscaling::identity::Identity;
 use aliquot_cluster::autoscaling::protection::Protection;
+use aliquot_cluster::node_selection::{NodeSelection, NodeTraits};
 use aliquot_cluster::pod_state::{PendingPod, PodMeta, UnassignedPod};
-use aliquot_model::{Blocked, NodeAccount, NodeReport, Policy, Request, Uid};
-use aliquot_placement::preemption::Budget;
-use aliquot_placement::{ClusterState, Placer, Unfit};
+use aliquot_model::config::teams::Teams;
+use aliquot_model::{Blocked, Config, NodeAccount, NodeReport, Policy, Request, Uid};
+use aliquot_placement::room::Budget;
+use aliquot_placement::room::moves::place_of;
+use aliquot_placement::{Allowance, ClusterState, Placer, Unfit};
 use kube::core::Selector;
 
+use super::gang::{GangKey, Gangs, Phase};
+use super::moves::Moves;
 use super::rejection::Rejection;
 use super::reservation::{Stage, Waiter};
 use super::room::Room;
@@ -19,15 +24,28 @@ use super::room::Room;
 pub struct SchedulerState {
     pub(super) cluster: ClusterState,
     pub(super) policy: Policy,
+    pub(super) teams: Teams,
     /// The pods that have no cards yet.
     pub(super) waiters: HashMap<Uid, Waiter>,
-    /// The pods that have.
+    /// The pods that have, and the gangs' bound members that need none.
     pub(super) holders: HashMap<Uid, PodMeta>,
+    /// Those of them whose deletion has begun.
+    pub(super) leaving: BTreeSet<Uid>,
+    pub(super) gangs: Gangs,
+    pub(super) moves: Moves,
+    /// In order of deserts, and until when no search is made for any other.
+    pub(super) long_waits: Vec<LongWait>,
+    pub(super) waits_rest_until: Option<Instant>,
+    /// When the latest pod was bound, in seconds since the epoch by the API server's clock.
+    pub(super) latest_start: i64,
+    pub(super) node_traits: HashMap<String, NodeTraits>,
     /// The waiters and holders that have a node and no assignment, and those of each node.
     pub(super) unassigned_pods: HashMap<Uid, UnassignedPod>,
     pub(super) unassigned_pods_on: BTreeMap<String, BTreeSet<Uid>>,
     /// The waiters that have a nomination, here or in their status.
     pub(super) nominees: BTreeSet<Uid>,
+    /// The pods that were about to be evicted, at the last look.
+    pub(super) were_doomed: Vec<Uid>,
     /// No pod so far had a lower priority, so most pods need no search for victims.
     pub(super) lowest_priority: i32,
     /// By namespace and name.
@@ -45,6 +63,8 @@ pub struct SchedulerState {
     pub(super) agents: HashMap<Uid, String>,
     pub(super) blocked_nodes: HashMap<String, Blocked>,
     pub(super) roomier: Room,
+    /// The pods that kube-scheduler must try again, as their room is reserved.
+    pub(super) called: BTreeSet<Uid>,
     /// Pods that ended while waiting. Older news of one must not book its share again.
     pub(super) tombstones: HashMap<Uid, Instant>,
     /// Every Node that exists.
@@ -52,6 +72,16 @@ pub struct SchedulerState {
     /// The pools' nodes that were in use at the last look, if there was one. Those that got their
     /// first GPU pod a moment ago have the time.
     pub(super) in_use: Option<HashMap<String, Option<Instant>>>,
+}
+
+/// A pod or gang for which freed room is kept.
+#[derive(Debug)]
+pub(super) struct LongWait {
+    pub members: Vec<Uid>,
+    /// The fewest pods that have yet been in its way.
+    pub in_the_way: usize,
+    /// When the room is given up, unless it has come nearer.
+    pub due: Instant,
 }
 
 /// A Node as the autoscalers know it.
@@ -64,9 +94,68 @@ pub struct ScaledNode {
 }
 
 impl SchedulerState {
-    /// `policy` is for the pods that name none.
-    pub fn new(policy: Policy) -> Self {
-        Self { policy, cluster: ClusterState::new(policy), ..Self::default() }
+    pub fn new(config: &Config) -> Self {
+        let (policy, teams) = (config.placement, config.teams.clone());
+        Self { policy, teams, cluster: ClusterState::new(policy), ..Self::default() }
+    }
+
+    /// Each namespace's caps and guarantees, with what its bound pods have spent of them.
+    pub fn quota_use(&self) -> BTreeMap<String, [Vec<Allowance>; 2]> {
+        let reserved = self.waiters.keys().filter(|uid| self.is_only_reserved(uid)).cloned();
+        let absent: Vec<_> = reserved.chain(self.moves.under_way.keys().map(place_of)).collect();
+        let namespaces: BTreeSet<_> =
+            self.cluster.quotas().map(|(namespace, _)| namespace).collect();
+        namespaces
+            .into_iter()
+            .map(|it| (it.to_owned(), self.cluster.standing(it, &absent)))
+            .collect()
+    }
+
+    /// Whether there are gangs or guarantees, which kube-scheduler's own preemption would not heed.
+    pub(super) fn has_teams(&self) -> bool {
+        self.cluster.has_guarantees() || !self.gangs.all.is_empty()
+    }
+
+    pub(super) fn meta(&self, uid: &Uid) -> Option<&PodMeta> {
+        self.holders.get(uid).or_else(|| Some(&self.waiters.get(uid)?.pending.meta))
+    }
+
+    /// Whether our kube-scheduler has put the pod aside.
+    pub(super) fn is_parked(&self, uid: &Uid, Waiter { pending, .. }: &Waiter) -> bool {
+        pending.parked && !pending.is_foreign && !self.unassigned_pods.contains_key(uid)
+    }
+
+    /// Whether its room can be taken from it with no eviction.
+    pub(super) fn is_only_reserved(&self, uid: &Uid) -> bool {
+        self.waiters.get(uid).and_then(Waiter::stage).is_some_and(|stage| *stage != Stage::Sent)
+            && !self.is_about_to_be_bound(uid)
+    }
+
+    /// Whether other members of its gang may be bound already, and it is next.
+    pub(super) fn is_about_to_be_bound(&self, uid: &Uid) -> bool {
+        self.gangs.round_of(uid).is_some_and(|round| round.phase == Phase::Binding)
+            && self.waiters.get(uid).and_then(Waiter::stage) == Some(&Stage::Reserved)
+    }
+
+    /// The pods that still hold the room that is being made for `uid`.
+    pub(super) fn awaited_by(&self, uid: &Uid) -> Vec<&Uid> {
+        match self.waiters.get(uid).and_then(Waiter::stage) {
+            Some(Stage::Nominated(pods)) => {
+                pods.iter().filter(|it| self.cluster.holds(it)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The pods for which freed room is kept, as they have waited longest.
+    pub(super) fn kept_for(&self) -> Vec<Uid> {
+        let is_kept =
+            |uid: &&Uid| self.waiters.get(*uid).and_then(Waiter::stage) == Some(&Stage::Kept);
+        self.long_waits.iter().flat_map(|it| &it.members).filter(is_kept).cloned().collect()
+    }
+
+    pub(super) fn is_selected(&self, selection: &NodeSelection, node: &str) -> bool {
+        selection.allows(node, self.node_traits.get(node).unwrap_or(&NodeTraits::default()))
     }
 
     pub fn cluster(&self) -> &ClusterState {
@@ -75,7 +164,7 @@ impl SchedulerState {
 
     /// How many GPU pods have no cards, and no reservation of any.
     pub fn waiting(&self) -> usize {
-        self.waiters.values().filter(|it| it.reservation.is_none() || it.is_nominated()).count()
+        self.waiters.values().filter(|it| it.reservation.is_none() || it.awaits_others()).count()
     }
 
     pub(super) fn placer<'a>(&'a self, request: &'a Request) -> Placer<'a> {
@@ -83,7 +172,9 @@ impl SchedulerState {
     }
 
     pub(super) fn why_blocked(&self, node: &str, pending: &PendingPod) -> Option<Rejection> {
-        let blocked = self.blocked_nodes.get(node)?;
+        let blocked = self.blocked_nodes.get(node).filter(|_| {
+            !pending.request.is_empty() || self.unassigned_pods.contains_key(&pending.meta.pod.uid)
+        })?;
         // A pod that is on the node already has met its kubelet.
         let has_arrived = self.unassigned_pods.contains_key(&pending.meta.pod.uid);
         let blocked = blocked.against(if has_arrived { &[] } else { &pending.resources })?;
@@ -105,22 +196,30 @@ impl SchedulerState {
         let (uid, parked) = (pending.meta.pod.uid.clone(), pending.parked);
         self.lowest_priority = self.lowest_priority.min(pending.meta.priority);
         self.cluster.note((pending.meta.created, uid.clone()), &pending.request);
-        let waiter = Waiter {
-            pending,
-            reservation: None,
-            seen: now,
-            rests_until: now,
-            told: None,
-            nearest: None,
-            breaks_budgets: false,
-            abandoned: None,
-        };
-        let waiter = self.waiters.entry(uid).or_insert(waiter);
+        let waiter = self.waiters.entry(uid).or_insert_with(|| Waiter::new(pending, now));
         waiter.pending.parked |= parked;
         waiter
     }
 
+    /// Gives up a gang's round, and the room of every member that is not on its way to a node.
+    pub(super) fn dissolve(&mut self, key: &GangKey) {
+        let Some(gang) = self.gangs.all.get_mut(key) else { return };
+        let members = gang.round.take().map(|round| round.members).unwrap_or_default();
+        (gang.is_due, gang.searched_at) = (true, None);
+        for uid in members {
+            if self.is_only_reserved(&uid) {
+                self.withdraw(&uid);
+            }
+        }
+    }
+
+    /// A member's gang gives up its room with it.
     pub(super) fn withdraw(&mut self, uid: &Uid) {
+        let is_gathering =
+            self.gangs.round_of(uid).is_some_and(|round| round.phase != Phase::Binding);
+        if let Some(gang) = self.gangs.of.get(uid).filter(|_| is_gathering).cloned() {
+            self.dissolve(&gang);
+        }
         let Some(reservation) = self.waiters.get_mut(uid).and_then(|it| it.reservation.take())
         else {
             return;

@@ -1,4 +1,8 @@
 mod autoscaling;
+mod defrag;
+mod gangs;
+mod lending;
+mod longest_wait;
 mod nominations;
 pub mod reservations;
 mod simulation;
@@ -9,6 +13,8 @@ use std::time::Instant;
 use aliquot_cluster::adoption::peers::GpuContainer;
 use aliquot_cluster::adoption::{Adoption, Annotations};
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::gang::{Membership, Size};
+use aliquot_cluster::mobility::Mobility;
 use aliquot_cluster::pod_state::{PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
 use aliquot_model::fixtures::{app, cards, share, whole};
 use aliquot_model::{Ask, Assignment, Compute, Grant, Mib, NodeReport, Request, Share, Uid};
@@ -24,18 +30,8 @@ fn uid(name: &str) -> Uid {
 
 fn pending(name: &str, request: Request) -> PendingPod {
     let pod = PodRef { uid: uid(name), namespace: "default".into(), name: name.into() };
-    let labels = aliquot_cluster::budget::Labels::new([("app", name)]);
-    PendingPod {
-        meta: PodMeta { pod, priority: 0, created: 0, labels, is_leaving: false, is_daemon: false },
-        request,
-        resources: Vec::new(),
-        is_foreign: false,
-        parked: false,
-        has_preferences: false,
-        may_preempt: true,
-        nomination: Default::default(),
-        selection: Some(Default::default()),
-    }
+    let labels = aliquot_cluster::labels::Labels::new([("app", name)]);
+    PendingPod::new(PodMeta { labels, ..PodMeta::new(pod) }, request)
 }
 
 fn ranked(name: &str, priority: i32, ask: Ask) -> PendingPod {
@@ -68,6 +64,11 @@ fn assigned(pod: &PendingPod, node: &str, assignment: Assignment) -> PodState {
         holder,
         meta: pod.meta.clone(),
         request: pod.request.clone(),
+        mobility: pod
+            .meta
+            .controller
+            .as_ref()
+            .map(|_| Mobility { selection: Default::default(), is_tied: false }.into()),
     }
 }
 
@@ -91,6 +92,63 @@ fn verdict(scheduler: &mut SchedulerState, pod: PendingPod, now: Instant) -> Res
 }
 
 fn is_offered_room(scheduler: &mut SchedulerState, name: &str) -> bool {
-    let RetryRound { room, pods } = scheduler.retry_round();
-    pods.iter().any(|pod| pod.name == name && scheduler.would_fit(&pod.uid, &room))
+    woken(scheduler, Instant::now()).iter().any(|it| it == name)
+}
+
+/// The pods that one round of the leader's has kube-scheduler try again.
+fn woken(scheduler: &mut SchedulerState, now: Instant) -> Vec<String> {
+    let RetryRound { room, mut pods } = scheduler.retry_round(now);
+    pods.retain(|pod| scheduler.offer(&pod.uid, &room, now));
+    pods.into_iter().chain(scheduler.take_called()).map(|it| it.name).collect()
+}
+
+/// Those of one gang, named `GANG-0` and so on.
+fn gang(name: &str, size: usize, ask: Ask) -> Vec<PendingPod> {
+    let member = |at| {
+        let mut pod = pending(&format!("{name}-{at}"), app(ask));
+        pod.meta.gang = Some(Membership { name: name.into(), size: Size::Given(size) }.into());
+        pod
+    };
+    (0..size).map(member).collect()
+}
+
+/// As kube-scheduler and the API server would. Returns the pod as it is then on `ash`.
+fn start(scheduler: &mut SchedulerState, pod: &PendingPod, now: Instant) -> PodState {
+    verdict(scheduler, pod.clone(), now).unwrap();
+    let state = assigned(pod, "ash", scheduler.bind(&pod.meta.pod.uid, "ash", now).unwrap());
+    scheduler.observe_pod(&pod.meta.pod.uid, state.clone(), now);
+    state
+}
+
+/// kube-scheduler has offered them `ash`, and has put them aside.
+fn park(scheduler: &mut SchedulerState, pods: &[PendingPod], now: Instant) {
+    park_unasked(scheduler, pods, now);
+    pods.iter().for_each(|pod| scheduler.note_offered(&pod.meta.pod.uid, &["ash"], false));
+}
+
+/// It has refused them by itself, with no call.
+fn park_unasked(scheduler: &mut SchedulerState, pods: &[PendingPod], now: Instant) {
+    for pod in pods {
+        scheduler.observe_pod(
+            &pod.meta.pod.uid,
+            PodState::Unbound(PendingPod { parked: true, ..pod.clone() }),
+            now,
+        );
+    }
+}
+
+fn leaving(mut state: PodState) -> PodState {
+    if let PodState::Assigned { meta, .. } = &mut state {
+        meta.is_leaving = true;
+    }
+    state
+}
+
+fn evicted(scheduler: &mut SchedulerState, now: Instant) -> Vec<String> {
+    let victims = scheduler.actions(now).into_iter().flat_map(|action| match action {
+        Action::Preempt { victims, .. } | Action::Move { pods: victims, .. } => victims,
+        Action::EvictFromHalfGang(pod) => vec![pod],
+        _ => Vec::new(),
+    });
+    victims.map(|victim| victim.name).collect()
 }

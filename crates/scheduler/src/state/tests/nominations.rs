@@ -3,13 +3,13 @@ use std::time::Instant;
 use aliquot_cluster::pod_state::{Nomination, PendingPod, PodState};
 use aliquot_model::fixtures::quota;
 use aliquot_model::{Dimension, NodeReport};
-use aliquot_placement::preemption::Budget;
+use aliquot_placement::room::Budget;
 use kube::core::Selector;
 
 use super::*;
-use crate::state::nominate::REPRIEVE;
+
 use crate::state::rejection::Rejection;
-use crate::state::reservation::RESERVATION_LIFE;
+use crate::state::reservation::{REPRIEVE, RESERVATION_LIFE};
 use crate::state::store::SchedulerState;
 
 /// `moth`, of priority 1, holds 20000 of the one card's 24000.
@@ -27,13 +27,6 @@ fn nominated(node: &str) -> PodState {
     PodState::Unbound(PendingPod { nomination: Nomination::of(node), ..hawk() })
 }
 
-fn leaving(mut state: PodState) -> PodState {
-    if let PodState::Assigned { meta, .. } = &mut state {
-        meta.is_leaving = true;
-    }
-    state
-}
-
 fn moved(mut state: PodState, to: &str) -> PodState {
     if let PodState::Assigned { node, .. } = &mut state {
         *node = to.into();
@@ -45,14 +38,6 @@ fn moved(mut state: PodState, to: &str) -> PodState {
 fn on_birch(scheduler: &mut SchedulerState, name: &str, now: Instant) {
     scheduler.observe_node("birch", Ok(cards(&[24000])), NodeReport::default(), now);
     scheduler.observe_pod(&uid(name), moved(running(name, 0, 0, 20000), "birch"), now);
-}
-
-fn evicted(scheduler: &mut SchedulerState, now: Instant) -> Vec<String> {
-    let victims = scheduler.actions(now).into_iter().flat_map(|action| match action {
-        Action::Preempt { victims, .. } => victims,
-        _ => Vec::new(),
-    });
-    victims.map(|victim| victim.name).collect()
 }
 
 #[test]

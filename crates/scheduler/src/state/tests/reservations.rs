@@ -16,7 +16,7 @@ fn with_oak_reserved(now: Instant) -> SchedulerState {
     let mut scheduler = SchedulerState::default();
     scheduler.observe_node("ash", Ok(cards(&[24000])), NodeReport::default(), now);
     assert!(filters(&mut scheduler, "oak", now));
-    scheduler.retry_round();
+    scheduler.retry_round(now);
     scheduler
 }
 
@@ -69,12 +69,12 @@ fn freed_room_is_offered_to_refused_pods_by_priority() {
         scheduler.filter(pod, &["ash"], now).unwrap_err();
     }
     scheduler.observe_pod(&uid("new"), PodState::Unbound(pending("new", app(share(1, 0)))), now);
-    assert!(scheduler.retry_round().pods.is_empty(), "nothing has changed yet");
+    assert!(scheduler.retry_round(now).pods.is_empty(), "nothing has changed yet");
 
     scheduler.observe_pod(&uid("oak"), PodState::Absent, now);
-    let round = scheduler.retry_round();
+    let round = scheduler.retry_round(now);
     let fits =
-        round.pods.iter().map(|pod| (&*pod.name, scheduler.would_fit(&pod.uid, &round.room)));
+        round.pods.iter().map(|pod| (&*pod.name, scheduler.offer(&pod.uid, &round.room, now)));
     assert_eq!(fits.collect::<Vec<_>>(), [("hawk", true), ("yew", false), ("elm", true)]);
 }
 
@@ -145,7 +145,7 @@ fn a_node_is_open_only_while_the_agent_that_it_names_is_up() {
     );
     scheduler.observe_pod(&uid("agent"), agent(), now);
     assert!(is_offered_room(&mut scheduler, "oak") && filters(&mut scheduler, "oak", now));
-    let not_ready = PodState::NonGpu { node: "ash".into(), host: Default::default() };
+    let not_ready = PodState::NonGpu { node: "ash".into(), host: Default::default(), meta: None };
     scheduler.observe_pod(&uid("agent"), not_ready, now);
     assert_eq!(
         scheduler.bind(&uid("oak"), "ash", now),
@@ -164,7 +164,7 @@ fn a_retiring_resource_keeps_away_only_the_pods_that_name_it() {
         Err(Rejection::Unfit(Unfit::Blocked(Blocked::Retiring(["memory".into()].into()))))
     );
     assert!(filters(&mut scheduler, "oak", now));
-    scheduler.retry_round();
+    scheduler.retry_round(now);
     scheduler.observe_node("ash", Ok(cards(&[24000])), NodeReport::default(), now);
     assert!(is_offered_room(&mut scheduler, "fir"));
 }
@@ -232,7 +232,7 @@ fn a_waiting_pods_reason_is_the_nearest_nodes_and_stays_while_other_pods_come_an
 
     scheduler.observe_pod(&uid("elm"), PodState::Absent, now);
     assert_eq!(reasons(&mut scheduler, 60, now), first);
-    let later = now + crate::state::steady::REASON_LIFE;
+    let later = now + crate::state::reservation::REASON_LIFE;
     assert!(reasons(&mut scheduler, 60, later)[1].contains("has 50 MiB"));
     assert!(reasons(&mut scheduler, 70, later)[1].contains("needs 70 MiB"));
 }

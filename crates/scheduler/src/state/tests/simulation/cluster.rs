@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use aliquot_cluster::defrag::Moves;
 use aliquot_cluster::pod_state::{PendingPod, PodState};
-use aliquot_model::fixtures::quota;
+use aliquot_model::Config;
+use aliquot_model::fixtures::{guarantee, quota};
 use aliquot_model::{ContainerAsk, DeviceId, Dimension, Inventory, NodeReport, Record, Role, Uid};
-use aliquot_placement::preemption::Budget;
+use aliquot_placement::room::Budget;
 use kube::core::Selector;
 use serde_json::json;
 
 use super::super::*;
 use super::node::{Faults, Node};
+use super::teams::{Audit, GUARANTEES};
 use crate::state::store::SchedulerState;
 
 pub const NODES: [(&str, &[u64]); 3] =
@@ -66,7 +69,7 @@ impl Pod {
     }
 
     /// Those of its app containers, which all run at once.
-    fn grants(&self) -> impl Iterator<Item = &Grant> {
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
         let apps = self.pending.request.containers().filter(|(_, role)| *role == Role::App);
         apps.filter_map(|(name, _)| self.assignment.as_ref()?.containers.get(name)).flatten()
     }
@@ -79,9 +82,10 @@ pub fn guarded() -> Selector {
 /// Each kind has a watch of its own, so no order holds between them.
 #[derive(Clone, Debug)]
 pub enum Event {
-    Pod(Uid, PodState),
+    Pod(Uid, Box<PodState>),
     Node(&'static str, Inventory, NodeReport),
     Budget(Budget),
+    Moves(Moves),
 }
 
 pub struct Cluster {
@@ -89,8 +93,13 @@ pub struct Cluster {
     pub nodes: BTreeMap<&'static str, Node>,
     /// It covers the pods labelled `guarded`.
     budget: Budget,
-    /// The events of pods, of nodes and of the budget.
+    moves: Moves,
+    /// The events of pods, of nodes, and of the budget and the moves.
     pub logs: [Vec<Event>; 3],
+    pub has_teams: bool,
+    /// The pods that controllers have made, and that kube-scheduler is yet to be told of.
+    pub remade: Vec<Uid>,
+    pub audit: Option<Audit>,
 }
 
 fn agent(node: &str) -> Uid {
@@ -98,11 +107,20 @@ fn agent(node: &str) -> Uid {
 }
 
 impl Cluster {
-    pub fn new() -> Self {
+    pub fn new(has_teams: bool) -> Self {
         let node = |(name, sizes)| (name, Node::new(cards(sizes), agent(name)));
         let budget = Budget { allowed: 1 };
-        let (pods, logs) = Default::default();
-        let mut cluster = Self { pods, nodes: NODES.map(node).into(), budget, logs };
+        let (pods, logs, moves, remade, audit) = Default::default();
+        let mut cluster = Self {
+            pods,
+            nodes: NODES.map(node).into(),
+            budget,
+            moves,
+            logs,
+            has_teams,
+            remade,
+            audit,
+        };
 
         // A predecessor has left a pod that is still pulling its image.
         let (old, ash) = (ranked("old", 5, whole(1)), cluster.nodes.get_mut("ash").unwrap());
@@ -141,12 +159,25 @@ impl Cluster {
             1 => self.nodes.iter().for_each(|(name, node)| {
                 scheduler.observe_node(name, Ok(node.inventory.clone()), node.report.clone(), now);
             }),
-            _ => scheduler.observe_budget("free", "guard", Some((guarded(), self.budget.clone()))),
+            _ => {
+                scheduler.observe_budget("free", "guard", Some((guarded(), self.budget.clone())));
+                scheduler.observe_moves(self.moves.clone(), now);
+            }
         }
     }
 
     pub fn rebuilt(&self, now: Instant) -> SchedulerState {
-        let mut scheduler = SchedulerState::default();
+        let mut config = Config::default();
+        (config.teams.keep_room_after_seconds, config.teams.moves_per_hour) =
+            if self.has_teams { (20, 1000) } else { (0, 0) };
+        let mut scheduler = SchedulerState::new(&config);
+        for (namespace, amount) in GUARANTEES.iter().filter(|_| self.has_teams) {
+            scheduler.observe_quota(
+                namespace,
+                "owed",
+                guarantee(Dimension::Memory, (*amount).into()),
+            );
+        }
         scheduler.observe_quota("capped", "cap", quota(Dimension::Memory, QUOTA.into()));
         (0..self.logs.len()).for_each(|kind| self.list(kind, &mut scheduler, now));
         scheduler
@@ -162,14 +193,14 @@ impl Cluster {
         if let Some(pod) = self.pods.get_mut(uid) {
             change(pod);
             (pod.version, pod.object) = (pod.version + 1, None);
-            let event = Event::Pod(uid.clone(), self.state(uid));
+            let event = Event::Pod(uid.clone(), self.state(uid).into());
             self.logs[0].push(event);
         }
     }
 
     pub fn remove(&mut self, uid: &Uid) {
         if self.pods.remove(uid).is_some() {
-            self.logs[0].push(Event::Pod(uid.clone(), PodState::Absent));
+            self.logs[0].push(Event::Pod(uid.clone(), PodState::Absent.into()));
         }
     }
 
@@ -206,11 +237,19 @@ impl Cluster {
         !self.is_guarded(uid) || self.budget.allowed > 0
     }
 
-    pub fn evict(&mut self, uid: &Uid) {
+    pub fn record_moves(&mut self, moves: Moves) {
+        self.moves = moves.clone();
+        self.logs[2].push(Event::Moves(moves));
+    }
+
+    /// Returns its replacement.
+    pub fn evict(&mut self, uid: &Uid) -> Option<Uid> {
+        let replacement = self.remake(uid);
         if self.is_guarded(uid) {
             self.set_budget(self.budget.allowed.saturating_sub(1));
         }
         self.delete(uid);
+        replacement
     }
 
     pub fn set_budget(&mut self, allowed: usize) {
@@ -227,7 +266,7 @@ impl Cluster {
         }
         if before.2 != node.has_agent() {
             let up = node.has_agent().then(|| PodState::Agent { node: name.into() });
-            self.logs[0].push(Event::Pod(agent(name), up.unwrap_or(PodState::Absent)));
+            self.logs[0].push(Event::Pod(agent(name), up.unwrap_or(PodState::Absent).into()));
         }
     }
 

@@ -5,9 +5,11 @@
 mod cluster;
 mod node;
 mod replica;
+mod teams;
 
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::defrag::Goal;
 use aliquot_model::fixtures::pod;
 use aliquot_model::{Health, Problem, Role};
 use cluster::{Cluster, NODES, Pod, QUOTA};
@@ -32,6 +34,7 @@ enum Omitted {
     TheNodesCheck,
     ReadingBack,
     Waking,
+    EvictingHalfGangs,
 }
 
 /// What a run has been through.
@@ -45,6 +48,9 @@ struct Tally {
     leaders: usize,
     kubelet_restarts: usize,
     failed_on_nodes: usize,
+    reclaimed: usize,
+    moved: usize,
+    of_half_gangs: usize,
 }
 
 struct World {
@@ -81,7 +87,7 @@ impl World {
         let meta = &mut pending.meta;
         (meta.priority, meta.pod.namespace) = (random.i32(0..4), namespace.into());
         if namespace == "free" && random.bool() {
-            meta.labels = aliquot_cluster::budget::Labels::new([("guarded", "")]);
+            meta.labels = aliquot_cluster::labels::Labels::new([("guarded", "")]);
         }
         let node = random.choice(NODES).filter(|_| random.u8(..6) == 0);
         Pod::new(pending, node.map(|(name, _)| name.into()))
@@ -97,16 +103,32 @@ impl World {
         let (cluster, random) = (&mut self.cluster, &mut self.random);
         match random.u16(..1000) {
             0..90 if cluster.pods.len() < MOST_PODS => {
-                let pod = self.any_pod();
-                let uid = &pod.pending.meta.pod.uid;
-                self.leader.active.insert(uid.clone());
-                if let Some((deposed, _)) = &mut self.deposed {
-                    deposed.active.insert(uid.clone());
+                let is_of_a_team = cluster.has_teams && random.u8(..4) > 0;
+                let number = cluster.logs[0].len();
+                let pods = if is_of_a_team {
+                    teams::any_pods(random, number)
+                } else {
+                    vec![self.any_pod()]
+                };
+                for pod in pods {
+                    self.cluster.remade.push(pod.pending.meta.pod.uid.clone());
+                    self.cluster.create(pod);
                 }
-                self.cluster.create(pod);
             }
             0..140 => {
                 let doomed = random.choice(cluster.pods.keys()).cloned();
+                // A gang is deleted whole, or has one member fail and be made again.
+                let gang =
+                    doomed.as_ref().and_then(|uid| cluster.pods[uid].pending.meta.gang.clone());
+                if gang.is_some() && random.bool() {
+                    let members =
+                        cluster.pods.iter().filter(|(_, it)| it.pending.meta.gang == gang);
+                    Vec::from_iter(members.map(|it| it.0.clone()))
+                        .iter()
+                        .for_each(|uid| cluster.delete(uid));
+                } else if gang.is_some() {
+                    doomed.iter().for_each(|uid| drop(cluster.remake(uid)));
+                }
                 let delete =
                     if random.u8(..4) == 0 { Cluster::delete_by_force } else { Cluster::delete };
                 doomed.iter().for_each(|uid| delete(cluster, uid));
@@ -130,6 +152,15 @@ impl World {
                     self.leader.read_back(&uid, &self.cluster, now);
                 }
             }
+            750 if cluster.has_teams => {
+                let empty = Goal::Empty {
+                    node: node.into(),
+                    cards: vec![aliquot_model::DeviceId("0".into())],
+                };
+                replica
+                    .scheduler
+                    .defrag(if random.bool() { &empty } else { &Goal::StartWaitingPods }, now);
+            }
             750..850 => self.upkeep(is_deposed, true),
             850..935 => self.sync(node, true),
             935..940 => {
@@ -151,7 +182,7 @@ impl World {
             986..993 => self.now += Duration::from_secs(random.u64(..100)),
             993.. if self.has_failover => {
                 let old = std::mem::replace(&mut self.leader, Replica::take_over(cluster, now));
-                self.deposed = random.bool().then_some((old, now + DEPOSED_LIFE));
+                self.deposed = (random.u8(..4) > 0).then_some((old, now + DEPOSED_LIFE));
                 self.tally.leaders += 1;
             }
             _ => {}
@@ -173,6 +204,10 @@ impl World {
 
     fn pass(&mut self, time: Duration) {
         self.now += time;
+        for uid in std::mem::take(&mut self.cluster.remade) {
+            self.deposed.iter_mut().for_each(|(it, _)| _ = it.active.insert(uid.clone()));
+            self.leader.active.insert(uid);
+        }
         self.in_flight.retain(|(_, until)| *until > self.now);
         self.deposed.take_if(|(_, until)| *until <= self.now);
     }
@@ -194,14 +229,26 @@ impl World {
         let deposed = self.deposed.as_mut().filter(|_| is_deposed);
         let replica = deposed.map_or(&mut self.leader, |(replica, _)| replica);
         let mut writes = Vec::new();
+        self.cluster.audit_namespaces();
         for action in replica.scheduler.actions(self.now) {
             match &action {
                 _ if is_faulty && self.random.u8(..8) == 0 => continue,
                 Action::ReadBack(_) if self.omitted == Some(Omitted::ReadingBack) => continue,
                 Action::Assign { .. } => self.tally.assigned_late += 1,
+                Action::EvictFromHalfGang(_)
+                    if self.omitted == Some(Omitted::EvictingHalfGangs) =>
+                {
+                    continue;
+                }
+                Action::Preempt { victims, reclaims: true, .. } => {
+                    self.tally.reclaimed += victims.len()
+                }
                 Action::Preempt { victims, .. } => self.tally.preempted += victims.len(),
+                Action::Move { pods, .. } => self.tally.moved += pods.len(),
+                Action::EvictFromHalfGang(_) => self.tally.of_half_gangs += 1,
                 Action::EvictOverbooked(_) => self.tally.overbooked += 1,
                 Action::ReadBack(_)
+                | Action::ReadGangs(_)
                 | Action::Explain { .. }
                 | Action::ClearNomination(_)
                 | Action::UndoOverQuota { .. } => {}
@@ -225,9 +272,23 @@ impl World {
         self.pass(WRITE_LIFE);
         NODES.iter().for_each(|(name, _)| self.cluster.edit_node(name, |it| it.set_agent(true)));
         let (began, mut changed) = (self.now, self.now);
+        // A card that has failed is known only once its agent has said so.
+        for _ in 0..3 {
+            NODES.iter().for_each(|(name, _)| self.sync(name, false));
+            self.pass(Duration::from_secs(3));
+        }
+        let patience = self.leader.scheduler.teams.keep_room_after_seconds;
+        self.cluster.audit = self.cluster.has_teams.then(Default::default);
         while self.now < changed + 2 * WRITE_SETTLED {
             if self.now > began + 40 * WRITE_SETTLED {
                 return Err(format!("it never settles: {:?}", self.check_rest()));
+            }
+            // Room that is kept for a long wait would look like a leak.
+            if self.now > began + WRITE_SETTLED
+                && self.leader.scheduler.teams.keep_room_after_seconds > 0
+            {
+                self.leader.scheduler.teams.keep_room_after_seconds = 0;
+                self.leader.scheduler.keep_no_room();
             }
             let (now, events) = (self.now, self.cluster.logs.each_ref().map(Vec::len));
             (0..3).for_each(|kind| while self.leader.deliver(kind, &self.cluster, now) {});
@@ -244,7 +305,8 @@ impl World {
             changed = if is_quiet { changed } else { now };
             self.pass(Duration::from_secs(if is_quiet { 11 } else { 1 }));
         }
-        self.check_rest()
+        self.leader.scheduler.teams.keep_room_after_seconds = patience;
+        self.cluster.flaw_of_teams().map_or_else(|| self.check_rest(), Err)
     }
 
     fn check_cards(&self) -> Result<(), String> {
@@ -263,7 +325,8 @@ impl World {
         let mut fresh = self.cluster.rebuilt(self.now);
         let leak = (self.leader.scheduler.cluster() != fresh.cluster())
             .then(|| "a share has leaked".to_owned());
-        let is_work = |action: &Action| !matches!(action, Action::Explain { .. });
+        let is_work =
+            |action: &Action| !matches!(action, Action::Explain { .. } | Action::ReadGangs(_));
         let mut undone =
             fresh.actions(self.now).into_iter().find(is_work).map(|it| format!("{it:?}"));
         for (uid, pod) in self.cluster.pods.iter().filter(|(_, pod)| !pod.has_started) {
@@ -299,7 +362,16 @@ impl World {
 }
 
 fn run(seed: u64, has_failover: bool, omitted: Option<Omitted>) -> Result<Tally, String> {
-    let (now, cluster) = (Instant::now(), Cluster::new());
+    run_in(Cluster::new(false), seed, has_failover, omitted)
+}
+
+fn run_in(
+    cluster: Cluster,
+    seed: u64,
+    has_failover: bool,
+    omitted: Option<Omitted>,
+) -> Result<Tally, String> {
+    let now = Instant::now();
     let leader = Replica::take_over(&cluster, now);
     let (random, (deposed, in_flight, tally)) = (Rng::with_seed(seed), Default::default());
     let mut world =
@@ -342,6 +414,15 @@ fn one_leader_never_overbooks_a_card_or_a_quota_at_all() {
 }
 
 #[test]
+fn no_half_gang_outlasts_recovery_nobody_is_evicted_in_vain_and_no_two_teams_evict_each_other_for_ever()
+ {
+    let tally = run_in(Cluster::new(true), 3, true, None).unwrap();
+    let counts =
+        [tally.reclaimed, tally.preempted, tally.moved, tally.of_half_gangs, tally.leaders];
+    assert!(counts.iter().all(|count| *count >= 10), "the run shows too little: {tally:?}");
+}
+
+#[test]
 fn each_check_can_fail() {
     let cases = [
         (Omitted::TheNodesCheck, "is overbooked"),
@@ -352,6 +433,12 @@ fn each_check_can_fail() {
         let found = run(1, true, Some(omitted)).unwrap_err();
         assert!(found.contains(flaw), "{flaw}: {found}");
     }
+    for (omitted, flaw) in
+        [(Omitted::EvictingHalfGangs, "half a gang"), (Omitted::Waking, "in vain")]
+    {
+        let found = run_in(Cluster::new(true), 3, true, Some(omitted)).unwrap_err();
+        assert!(found.contains(flaw), "{flaw}: {found}");
+    }
 }
 
 #[test]
@@ -359,5 +446,13 @@ fn each_check_can_fail() {
 fn many_seeds() {
     for seed in 0..300 {
         run(seed, seed % 2 == 0, None).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn many_seeds_with_teams() {
+    for seed in 0..40 {
+        run_in(Cluster::new(true), seed, seed % 2 == 1, None).unwrap();
     }
 }

@@ -8,6 +8,7 @@ use aliquot_model::Uid;
 
 use super::super::*;
 use super::cluster::{Cluster, Event, NODES};
+use super::teams::GUARANTEES;
 use crate::state::rejection::Rejection;
 use crate::state::store::SchedulerState;
 
@@ -29,6 +30,7 @@ impl Write {
                 assert!(!pod.is_inherited, "a predecessor's pod was assigned anew");
                 (pod.node, pod.assignment) = (Some(self.node), Some(self.assignment));
             });
+            cluster.audit_binding(&self.uid);
         }
         lands
     }
@@ -56,10 +58,11 @@ impl Replica {
         let Some(event) = cluster.logs[kind].get(self.cursors[kind]).cloned() else { return false };
         self.cursors[kind] += 1;
         match event {
-            Event::Pod(uid, state) => self.scheduler.observe_pod(&uid, state, now),
+            Event::Pod(uid, state) => self.scheduler.observe_pod(&uid, *state, now),
             Event::Node(name, cards, report) => {
                 self.scheduler.observe_node(name, Ok(cards), report, now)
             }
+            Event::Moves(moves) => self.scheduler.observe_moves(moves, now),
             Event::Budget(budget) => self.scheduler.observe_budget(
                 "free",
                 "guard",
@@ -71,12 +74,19 @@ impl Replica {
 
     pub fn filter(&mut self, uid: &Uid, cluster: &mut Cluster, now: Instant) {
         self.active.remove(uid);
-        let Some(pod) = cluster.pods.get(uid).filter(|pod| pod.node.is_none()) else { return };
+        let is_free = |pod: &&super::cluster::Pod| {
+            pod.node.is_none()
+                && (pod.pending.meta.gang.is_none() || !self.chosen.contains_key(uid))
+        };
+        let Some(pod) = cluster.pods.get(uid).filter(is_free) else { return };
         let pending = pod.pending.clone();
         let mut ask = |nodes: &[&str]| self.scheduler.filter(pending.clone(), nodes, now);
         let on_nominated = pending.nomination.field.clone().and_then(|node| ask(&[&node]).ok());
         match on_nominated.map_or_else(|| ask(&NODES.map(|(name, _)| name)), Ok) {
-            Ok(mut nodes) => drop(self.chosen.insert(uid.clone(), nodes.pop().unwrap())),
+            Ok(mut nodes) => {
+                cluster.audit_acceptance(uid);
+                self.chosen.insert(uid.clone(), nodes.pop().unwrap());
+            }
             Err(refusals) => cluster.edit(uid, |pod| {
                 pod.pending.parked = true;
                 // Whether kube-scheduler clears the field depends on its version.
@@ -89,6 +99,9 @@ impl Replica {
 
     /// The pod is tried again, unless it is bound by then.
     pub fn bind(&mut self, uid: &Uid, now: Instant) -> Option<Write> {
+        if self.scheduler.arrive(uid, self.chosen.get(uid)?, now) == Err(Rejection::Held) {
+            return None;
+        }
         let node = self.chosen.remove(uid)?;
         self.active.insert(uid.clone());
         let assignment = self.scheduler.bind(uid, &node, now).ok()?;
@@ -122,7 +135,22 @@ impl Replica {
                     version,
                 });
             }
-            Action::Preempt { pod, node, victims, breaks_budgets } => {
+            Action::ReadGangs(query) => self.scheduler.observe_gangs(&query, &GangFacts::default()),
+            Action::Move { record, pods } => {
+                for entry in record.moves.iter().filter(|it| pods.contains(&it.pod)) {
+                    let moved = std::slice::from_ref(&entry.pod);
+                    entry
+                        .beneficiary
+                        .iter()
+                        .for_each(|it| cluster.audit_evictions(moved, it, None));
+                }
+                cluster.record_moves(record);
+                for pod in pods {
+                    let replacement = cluster.evict(&pod.uid);
+                    cluster.audit.iter_mut().for_each(|it| it.homeless.extend(replacement.clone()));
+                }
+            }
+            Action::Preempt { pod, node, victims, breaks_budgets, reclaims } => {
                 let PodState::Unbound(own) = self.read_back(&pod.uid, cluster, now) else {
                     return None;
                 };
@@ -132,10 +160,23 @@ impl Replica {
                 };
                 victims.iter().try_for_each(|victim| may_go(victim, cluster))?;
                 cluster.edit(&pod.uid, |pod| pod.pending.nomination = Nomination::of(&node));
+                let name = own.meta.gang.as_ref().map_or(&pod.name, |it| &it.name);
+                cluster
+                    .audit
+                    .iter_mut()
+                    .for_each(|it| _ = it.nominated.insert((name.clone(), node.clone())));
+                cluster.audit_evictions(&victims, &pod.uid, Some(&pod.namespace));
                 for victim in &victims {
                     may_go(victim, cluster)?;
                     let meta = cluster.pods.get(&victim.uid).map(|it| &it.pending.meta);
-                    let is_fair = |it: &PodMeta| it.is_leaving || it.priority < own.meta.priority;
+                    let is_borrower = |namespace: &str| {
+                        namespace != pod.namespace && GUARANTEES.iter().any(|it| it.0 == namespace)
+                    };
+                    let is_fair = |it: &PodMeta| {
+                        it.is_leaving
+                            || it.priority < own.meta.priority
+                            || reclaims && is_borrower(&it.pod.namespace)
+                    };
                     assert!(own.may_preempt && meta.is_none_or(is_fair), "{pod:?} evicts {meta:?}");
                     cluster.evict(&victim.uid);
                 }
@@ -143,8 +184,8 @@ impl Replica {
             Action::ClearNomination(pod) => {
                 cluster.edit(&pod.uid, |pod| pod.pending.nomination = Nomination::default())
             }
-            Action::UndoOverQuota { pod, .. } => cluster.evict(&pod.uid),
-            Action::EvictOverbooked(pod) => {
+            Action::UndoOverQuota { pod, .. } => drop(cluster.evict(&pod.uid)),
+            Action::EvictOverbooked(pod) | Action::EvictFromHalfGang(pod) => {
                 self.may_evict(&pod, cluster, now)?;
                 cluster.evict(&pod.uid);
             }
@@ -161,11 +202,8 @@ impl Replica {
     }
 
     pub fn offer_room(&mut self, cluster: &Cluster, now: Instant) {
-        let RetryRound { room, pods } = self.scheduler.retry_round();
-        for PodRef { uid, .. } in pods {
-            if self.scheduler.would_fit(&uid, &room)
-                && self.read_back(&uid, cluster, now) != PodState::Absent
-            {
+        for uid in woken(&mut self.scheduler, now).iter().map(|it| uid(it)) {
+            if self.read_back(&uid, cluster, now) != PodState::Absent {
                 self.active.insert(uid);
             }
         }

@@ -37,17 +37,11 @@ impl Node {
         let account = self.cluster.node("ash")?;
         let candidates =
             account.holders().zip(&self.holders).zip(0..).map(|(((uid, holder), it), created)| {
-                let (allocation, budgets) =
-                    (&holder.allocation, Vec::from_iter(it.3.then_some(&self.budget)));
-                Candidate { uid, allocation, priority: it.2, created, budgets, is_guarded: false }
+                let budgets = Vec::from_iter(it.3.then_some((&self.budget, 1)));
+                Candidate { budgets, ..Candidate::new(uid, holder, Rank::Priority(it.2), created) }
             });
-        let occupancy = Occupancy {
-            node: "ash",
-            account,
-            leaving: Vec::new(),
-            spoken_for: Vec::new(),
-            candidates: candidates.collect(),
-        };
+        let occupancy =
+            Occupancy { candidates: candidates.collect(), ..Occupancy::new("ash", account) };
         let evictions = make_room(
             &mut Placer::new(request, Policy::default(), &self.cluster),
             &occupancy,

@@ -1,7 +1,7 @@
 //! Which pods of one node must go, so that another fits on real cards.
 //!
 //! As in kube-scheduler, a disruption budget is broken only as the last resort. After that the
-//! lowest priority comes first, then the fewest pods, and then the youngest. For a pod that asks
+//! lowest rank comes first, then the fewest pods, and then the youngest. For a pod that asks
 //! for one card the choice is the best there is. For more cards, no victim is ever spare.
 
 #[cfg(test)]
@@ -9,8 +9,9 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use aliquot_model::{Allocation, NodeAccount, Uid};
+use aliquot_model::{DeviceId, Holder, Host, NodeAccount, Uid};
 use itertools::Itertools;
 
 use crate::placer::{Placement, Placer};
@@ -25,16 +26,71 @@ pub struct Budget {
     pub allowed: usize,
 }
 
-/// A pod that may be evicted.
+/// The lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// `over` is how far its namespace is past its guarantee, in thousandths of a card.
+    Borrower {
+        over: Reverse<u128>,
+        priority: i32,
+        created: Reverse<i64>,
+    },
+    Priority(i32),
+}
+
+/// What a victim takes off one guarantee, and the most that may be taken off it.
+#[derive(Clone, Copy, Debug)]
+pub struct Repayment {
+    pub loan: usize,
+    pub amount: u128,
+    pub borrowed: u128,
+}
+
+/// A pod that may be evicted, or a gang that may be evicted as one.
 #[derive(Clone, Debug)]
 pub struct Candidate<'a> {
-    pub uid: &'a Uid,
-    pub allocation: &'a Allocation,
-    pub priority: i32,
+    /// Those on this node.
+    pub pods: Vec<&'a Uid>,
+    /// For a gang: those on all nodes.
+    pub gang: Option<Rc<[Uid]>>,
+    pub cards: Vec<&'a DeviceId>,
+    pub rank: Rank,
+    /// How much it counts for, before the number of pods does.
+    pub bulk: u64,
     pub created: i64,
-    pub budgets: Vec<&'a Budget>,
+    /// Each with the number of its pods that this is.
+    pub budgets: Vec<(&'a Budget, usize)>,
     /// Whether its eviction counts as a breach, whatever its budgets allow.
     pub is_guarded: bool,
+    /// One of these must be within what is borrowed, if there are any.
+    pub repayments: Vec<Repayment>,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(uid: &'a Uid, holder: &'a Holder, rank: Rank, created: i64) -> Self {
+        let cards = holder.allocation.iter().map(|(id, _)| id).collect();
+        Self { pods: vec![uid], cards, rank, created, ..Self::nowhere() }
+    }
+
+    pub(super) fn nowhere() -> Self {
+        let (pods, gang, cards, bulk, created, budgets, is_guarded, repayments) =
+            Default::default();
+        Self {
+            pods,
+            gang,
+            cards,
+            rank: Rank::Priority(0),
+            bulk,
+            created,
+            budgets,
+            is_guarded,
+            repayments,
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.gang.as_ref().map_or(self.pods.len(), |all| all.len())
+    }
 }
 
 /// What a set of evictions costs. Lower is better.
@@ -42,24 +98,29 @@ pub struct Candidate<'a> {
 pub struct EvictionCost {
     /// How many victims go against a disruption budget.
     pub breaches: usize,
-    highest: Option<i32>,
+    highest: Option<Rank>,
+    bulk: u64,
     count: usize,
     priorities: i64,
     age: Reverse<i64>,
 }
 
 impl EvictionCost {
-    /// Whether victims of `priority` would be cheaper, however many they are.
-    pub fn is_above(self, priority: i32) -> bool {
-        self.highest > Some(priority)
+    /// Whether victims of `rank` would be cheaper, however many they are.
+    pub fn is_above(self, rank: Rank) -> bool {
+        self.highest > Some(rank)
     }
 
     fn of(victims: &[&Candidate], occupancy: &Occupancy) -> Self {
+        let priority = |it: &&Candidate| match it.rank {
+            Rank::Borrower { priority, .. } | Rank::Priority(priority) => i64::from(priority),
+        };
         Self {
             breaches: occupancy.breaches(victims),
-            highest: victims.iter().map(|it| it.priority).max(),
-            count: victims.len(),
-            priorities: victims.iter().map(|it| i64::from(it.priority)).sum(),
+            highest: victims.iter().map(|it| it.rank).max(),
+            bulk: victims.iter().map(|it| it.bulk).sum(),
+            count: victims.iter().map(|it| it.count()).sum(),
+            priorities: victims.iter().map(priority).sum(),
             age: Reverse(victims.iter().map(|it| it.created).min().unwrap_or(0)),
         }
     }
@@ -72,30 +133,48 @@ pub struct Evictions {
     pub placement: Placement,
 }
 
-/// One node, as a pod that may preempt sees it.
+/// One node, as a pod that may have room made for it sees it.
 #[derive(Clone)]
 pub struct Occupancy<'a> {
     pub node: &'a str,
     pub account: &'a NodeAccount,
+    /// The CPU and memory that must be free too. It is none where kube-scheduler has seen to that.
+    pub host: Host,
     /// Those whose room costs nothing, as they are leaving anyway.
     pub leaving: Vec<&'a Uid>,
     pub candidates: Vec<Candidate<'a>>,
     /// A budget for each eviction under it that is decided, and not yet made.
-    pub spoken_for: Vec<&'a Budget>,
+    pub spoken_for: &'a [&'a Budget],
 }
 
-impl Occupancy<'_> {
-    fn breaches(&self, victims: &[&Candidate]) -> usize {
+impl<'a> Occupancy<'a> {
+    /// With nobody who may leave.
+    pub fn new(node: &'a str, account: &'a NodeAccount) -> Self {
+        let (host, leaving, candidates, spoken_for) = Default::default();
+        Self { node, account, host, leaving, candidates, spoken_for }
+    }
+
+    pub(super) fn breaches(&self, victims: &[&Candidate]) -> usize {
         let is_breach = |(at, victim): &(usize, &&Candidate)| {
-            let earlier =
-                || victims[..*at].iter().flat_map(|it| &it.budgets).chain(&self.spoken_for);
-            let is_spent = |one: &&Budget| {
-                earlier().filter(|it| std::ptr::eq(*one, **it)).count() >= one.allowed
+            let is_spent = |(one, _): &(&Budget, usize)| {
+                let so_far = victims[..=*at].iter().flat_map(|it| it.budgets.iter().copied());
+                let taken = so_far.chain(self.spoken_for.iter().map(|it| (*it, 1)));
+                let taken = taken.filter(|(it, _)| std::ptr::eq(*one, *it));
+                taken.map(|(_, count)| count).sum::<usize>() > one.allowed
             };
             victim.is_guarded || victim.budgets.iter().any(is_spent)
         };
         victims.iter().enumerate().filter(is_breach).count()
     }
+}
+
+/// Whether no namespace falls below its guarantee.
+pub(super) fn keeps_guarantees(victims: &[&Candidate]) -> bool {
+    let is_borrowed = |one: &Repayment| {
+        let all = victims.iter().flat_map(|it| &it.repayments).filter(|it| it.loan == one.loan);
+        all.map(|it| it.amount).sum::<u128>() <= one.borrowed
+    };
+    victims.iter().all(|it| it.repayments.is_empty() || it.repayments.iter().any(is_borrowed))
 }
 
 type Victims<'a> = Vec<&'a Candidate<'a>>;
@@ -120,11 +199,11 @@ pub fn make_room(
     trial.consider(&[]);
     let evictable: Victims =
         all.iter().copied().filter(|it| occupancy.breaches(&[it]) == 0).collect();
-    for (ceiling, _) in &evictable.iter().chunk_by(|it| it.priority) {
+    for (ceiling, _) in &evictable.iter().chunk_by(|it| it.rank) {
         if trial.best.is_some() || unbroken.is_some_and(|it| it.highest < Some(ceiling)) {
             break;
         }
-        trial.search(evictable.iter().copied().filter(|it| it.priority <= ceiling).collect());
+        trial.search(evictable.iter().copied().filter(|it| it.rank <= ceiling).collect());
     }
     if trial.best.is_none() && unbroken.is_none() {
         (trial.to_beat, trial.may_breach) = (to_beat, true);
@@ -135,7 +214,12 @@ pub fn make_room(
     Some(Evictions {
         placement: trial.placer.on(occupancy.node, &trial.account)?,
         cost: EvictionCost::of(&victims, occupancy),
-        victims: victims.iter().map(|it| it.uid.clone()).collect(),
+        victims: victims
+            .iter()
+            .flat_map(|it| it.pods.iter().copied().chain(it.gang.as_deref().unwrap_or_default()))
+            .unique()
+            .cloned()
+            .collect(),
     })
 }
 
@@ -152,19 +236,20 @@ impl<'a> Trial<'a, '_, '_> {
     fn vacate(&mut self, victims: &[&Candidate]) {
         let leaving = &self.occupancy.leaving;
         self.account.recount_without(|uid| {
-            leaving.contains(&uid) || victims.iter().any(|it| it.uid == uid)
+            leaving.contains(&uid) || victims.iter().any(|it| it.pods.contains(&uid))
         });
     }
 
     fn fits(&mut self, victims: &[&Candidate]) -> bool {
         self.vacate(victims);
-        self.placer.fits(&self.account)
+        self.account.has_host_for(self.occupancy.host) && self.placer.fits(&self.account)
     }
 
     fn consider(&mut self, victims: &[&'a Candidate<'a>]) {
         let cost = EvictionCost::of(victims, self.occupancy);
         if self.to_beat.is_none_or(|it| cost < it)
             && (self.may_breach || cost.breaches == 0)
+            && keeps_guarantees(victims)
             && self.fits(victims)
         {
             (self.to_beat, self.best) = (Some(cost), Some(victims.to_vec()));
@@ -173,15 +258,23 @@ impl<'a> Trial<'a, '_, '_> {
 
     /// `all` are in rising order of their own tolls.
     fn search(&mut self, all: Victims<'a>) {
+        // The greedy choice below could take too many of one namespace, and miss those of another.
+        if !keeps_guarantees(&all) {
+            let mut borrowed = Victims::new();
+            for victim in &all {
+                borrowed.push(victim);
+                if !keeps_guarantees(&borrowed) {
+                    borrowed.pop();
+                }
+            }
+            self.search(borrowed);
+        }
         if !self.fits(&all) {
             return;
         }
         let mut by_card = BTreeMap::<_, Victims>::new();
         for victim in &all {
-            victim
-                .allocation
-                .iter()
-                .for_each(|(id, _)| by_card.entry(id).or_default().push(victim));
+            victim.cards.iter().for_each(|id| by_card.entry(id).or_default().push(victim));
         }
         by_card.values().for_each(|of_one_card| self.narrow(of_one_card));
 
@@ -199,8 +292,12 @@ impl<'a> Trial<'a, '_, '_> {
         }
         let enough = self.spare(all.clone(), all.chunks(1).rev());
         self.consider(&enough);
+        // If none can be spared, no smaller set will do.
+        if enough.len() == all.len() {
+            return;
+        }
         let is_no_lower = |best: &EvictionCost| {
-            best.breaches == 0 && all.iter().all(|it| !best.is_above(it.priority))
+            best.breaches == 0 && all.iter().all(|it| !best.is_above(it.rank))
         };
         let most = self.to_beat.filter(is_no_lower).map_or(all.len(), |best| best.count);
         let subsets =
@@ -218,7 +315,8 @@ impl<'a> Trial<'a, '_, '_> {
         'a: 'g,
     {
         groups.fold(victims, |victims, group| {
-            let is_outside = |it: &&Candidate| group.iter().all(|spared| spared.uid != it.uid);
+            let is_outside =
+                |it: &&Candidate| group.iter().all(|spared| !std::ptr::eq(*spared, *it));
             let rest: Victims = victims.iter().copied().filter(is_outside).collect();
             if self.fits(&rest) { rest } else { victims }
         })
