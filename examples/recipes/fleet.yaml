@@ -11,3 +11,7 @@ nodes:
     gpus:
       - {product: NVIDIA A100-SXM4-80GB, memory: 80Gi, numa: 0}
       - {product: NVIDIA A100-SXM4-80GB, memory: 80Gi, numa: 1, count: 3}
+  - name: cedar
+    labels: {topology.kubernetes.io/zone: west}
+    gpus:
+      - {product: NVIDIA H100 80GB HBM3, mode: mig, count: 2}

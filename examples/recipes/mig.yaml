@@ -1,5 +1,4 @@
-# The smallest existing MIG instance with at least 8000 MiB. A Fleet has no instances, so
-# `aliquot plan` cannot place this pod on fleet.yaml.
+# The smallest MIG instance with at least 8000 MiB. On a card in `mig` mode it is cut for the pod.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -28,6 +28,7 @@ mod limiter;
 mod long;
 mod manual;
 mod metrics;
+mod mig;
 mod packing;
 mod page;
 mod platforms;

@@ -110,6 +110,9 @@ isolate_node() {
   done
   replace_sys
   mount -t tmpfs -o mode=755 tmpfs /proc/driver
+  # With the major number that a simulated machine's MIG instances have.
+  { grep -v nvidia /proc/devices | sed '1a 511 nvidia-caps'; } >/run/devices
+  mount --bind /run/devices /proc/devices
   overlay /usr
   overlay /dev pts shm
   # A developer's own GPUs and driver stay out of it.

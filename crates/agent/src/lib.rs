@@ -6,6 +6,7 @@
 
 pub mod container;
 mod context;
+pub mod cutting;
 pub mod discovery;
 mod enforcement;
 #[cfg(test)]

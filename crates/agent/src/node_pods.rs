@@ -8,7 +8,8 @@ use aliquot_cluster::view::NodeView;
 use aliquot_cluster::{claim, pod};
 use aliquot_devices::scan::Gpu;
 use aliquot_model::{
-    CheckpointCards, Claim, Device, DeviceId, Holder, LiveUsage, Mode, NodeAccount, Uid, Vendor,
+    CheckpointCards, Claim, Device, DeviceId, Holder, LiveUsage, Mode, NodeAccount, Place, Uid,
+    Vendor,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 
@@ -64,6 +65,16 @@ impl NodePods {
             );
         }
         pods
+    }
+
+    /// The MIG instances that the pods' assignments name.
+    pub fn places(&self) -> Vec<(DeviceId, Place)> {
+        let assignments = self.pods.values().filter_map(|it| pod::assignment(it)?.ok());
+        assignments
+            .flat_map(|it| {
+                Vec::from_iter(it.cuts().map(|(grant, place)| (grant.id.clone(), place)))
+            })
+            .collect()
     }
 
     /// `deleted` are the containers that have outlived their pods.

@@ -129,7 +129,13 @@ fn rows(pod: &PodPlan) -> Vec<Vec<String>> {
             format!("{}/{}", pod.namespace, pod.name),
             or_dash(entry.map(|(container, _)| container)),
             or_dash(pod.node.as_ref()),
-            or_dash(card.and_then(|card| card.index).map(|index| index.0)),
+            or_dash(card.and_then(|card| {
+                let instance = card
+                    .profile
+                    .zip(card.start)
+                    .map(|(it, start)| format!(" {it} at slice {start}"));
+                Some(format!("{}{}", card.index?.0, instance.unwrap_or_default()))
+            })),
             or_dash(card.map(|card| card.memory)),
             or_dash(card.map(|card| card.compute).filter(|compute| *compute != Compute::NONE)),
             or_dash(card.map(|card| &card.uuid)),

@@ -1,11 +1,11 @@
 //! Who holds what of a node's cards, what is really used, and what is left. `top`, the fleet page
 //! and the metrics all show this, and its JSON is a contract with users' programs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_model::{
     Allocation, Assignment, Card, CardUse, Claim, Compute, DeviceId, Enforcer, Grant, Health,
-    Index, LiveUsage, Load, Mib, Mode, Profile, Uid, Use, Vendor,
+    Index, LiveUsage, Load, Mib, Mode, Place, Profile, Uid, Use, Vendor,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::Serialize;
@@ -56,6 +56,39 @@ pub struct CardView {
     /// `None` where no agent has said.
     pub used: Option<Use>,
     pub pods: Vec<PodView>,
+    /// For a card that Aliquot cuts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<SlicesView>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SlicesView {
+    pub slices: u32,
+    pub free_slices: u32,
+    /// How many of each profile could be cut now, if no other were.
+    pub room: BTreeMap<Profile, usize>,
+    /// The instances that are no pod's.
+    pub taken: Vec<Place>,
+}
+
+impl SlicesView {
+    fn of(card: &Card) -> Option<Self> {
+        let slicing = card.slicing()?;
+        let mut room: BTreeMap<_, _> = slicing.profiles.iter().map(|it| (it.name, 0)).collect();
+        room.extend(card.room_for_instances().map(|(it, count)| (it.name, count)));
+        let free_slices =
+            if card.load.has_shares() { 0 } else { slicing.free_slices(&card.places) };
+        Some(Self { slices: slicing.slices(), free_slices, room, taken: slicing.taken.clone() })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct InstanceView {
+    #[serde(flatten)]
+    pub place: Place,
+    /// `None` until its agent says that it is cut.
+    pub uuid: Option<DeviceId>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -80,9 +113,16 @@ pub struct ContainerView {
     pub unenforced: Option<String>,
     #[serde(rename = "heldBy")]
     pub held_by: Vec<Enforcer>,
+    /// Those that are cut for it from the card.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<InstanceView>,
 }
 
 impl PodView {
+    /// One that its containers have in turn comes once.
+    pub fn places(&self) -> BTreeSet<Place> {
+        self.containers.iter().flat_map(|it| &it.instances).map(|it| it.place).collect()
+    }
     pub fn unenforced(&self) -> Option<&str> {
         self.containers.iter().find_map(|it| it.unenforced.as_deref())
     }
@@ -100,14 +140,24 @@ impl CardView {
     }
 
     pub fn badge(&self) -> Option<String> {
-        (self.mode == Mode::Dra).then(|| "DRA".to_owned())
+        let slices = self.mig.as_ref().filter(|_| self.is_cut());
+        let slices =
+            slices.map(|it| format!("MIG, {} of {} slices free", it.free_slices, it.slices));
+        (self.mode == Mode::Dra).then(|| "DRA".to_owned()).or(slices)
+    }
+
+    /// Whether Aliquot cuts it, and it takes nothing but instances now.
+    pub fn is_cut(&self) -> bool {
+        self.mig.is_some()
+            && (self.mode == Mode::Mig || self.pods.iter().any(|it| !it.places().is_empty()))
     }
 
     /// Why it takes no new pods, whatever room it has.
     pub fn hindrance(&self) -> Option<String> {
         let fault = self.fault.as_ref().map(|fault| format!("unhealthy: {fault}"));
         fault.or(self.cordoned.then(|| "cordoned".to_owned())).or(match self.mode {
-            Mode::Shared | Mode::Whole | Mode::Dra => None,
+            Mode::Shared | Mode::Whole | Mode::Auto | Mode::Dra => None,
+            Mode::Mig if self.mig.is_some() => None,
             Mode::Draining => Some("changing mode, once it is empty".to_owned()),
             Mode::Host => Some(match &self.unoffered {
                 Some(why) => format!("not offered, as {why}"),
@@ -154,10 +204,16 @@ impl NodeView {
             (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
         });
         // Its instances stand for a card that is cut, or its memory would count twice.
-        let is_cut = |id| inventory.devices.iter().any(|it| it.parent() == Some(id));
+        let is_stood_for = |Card { device, load, .. }: &Card| {
+            let has_instances = inventory.devices.iter().any(|it| it.parent() == Some(&device.id));
+            has_instances && device.slicing.is_none() && load.cuts == 0
+        };
         let view = |card @ Card { device, load, .. }: &Card| {
             let used = status.and_then(|status| status.cards.get(&device.id));
-            let (memory, compute) = card.room().unwrap_or_default();
+            let largest =
+                || card.room_for_instances().last().map(|(it, _)| (it.memory, it.compute));
+            let (memory, compute) = card.room().or_else(largest).unwrap_or_default();
+            let instances = account.devices().filter(|it| it.parent() == Some(&device.id));
             CardView {
                 uuid: device.id.clone(),
                 index: device.index,
@@ -172,7 +228,8 @@ impl NodeView {
                     _ => None,
                 },
                 cordoned: cordon::holds(metadata, device),
-                memory: device.memory,
+                memory: instances.fold(device.memory, |left, it| left.saturating_sub(it.memory)),
+                mig: SlicesView::of(card),
                 foreign: device.taken_by_others(),
                 booked: Amount { memory: load.memory, compute: load.compute },
                 free: Amount { memory, compute },
@@ -180,8 +237,7 @@ impl NodeView {
                 pods: residents.iter().filter_map(|it| holder(it, &device.id, status)).collect(),
             }
         };
-        let cards =
-            account.cards().iter().filter(|card| !is_cut(&card.device.id)).map(view).collect();
+        let cards = account.cards().iter().filter(|card| !is_stood_for(card)).map(view).collect();
         let mut view = Self { name: name.clone(), closed: None, cards };
         account.why_blocked().into_iter().for_each(|why_blocked| view.close(why_blocked));
         if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {
@@ -193,7 +249,10 @@ impl NodeView {
     /// Nothing is free on a node that takes no pods.
     pub fn close(&mut self, reason: impl ToString) {
         self.closed.get_or_insert_with(|| reason.to_string());
-        self.cards.iter_mut().for_each(|card| card.free = Amount::default());
+        for card in &mut self.cards {
+            card.free = Amount::default();
+            card.mig.iter_mut().flat_map(|it| it.room.values_mut()).for_each(|count| *count = 0);
+        }
     }
 }
 
@@ -225,14 +284,33 @@ fn holder(
     let used = status.and_then(|it| it.cards.get(card));
     let load = Some(allocation.on(card)).filter(|load| !load.is_idle())?;
     let occupant = |(name, grants): (&String, &Vec<Grant>)| {
-        let (position, Grant { share, .. }) =
-            grants.iter().enumerate().find(|it| it.1.id == *card)?;
-        let booked = Amount { memory: share.memory, compute: share.compute };
+        let position = grants.iter().position(|it| it.id == *card)?;
+        let shares = grants.iter().filter(|it| it.id == *card).map(|it| it.share);
+        let Load { memory, compute, .. } = match load.cuts {
+            0 => grants[position].share.into(),
+            _ => shares.clone().map(Load::from).fold(Load::default(), Load::plus),
+        };
+        let instance = |place: Place| {
+            let uuid = used.and_then(|it| it.instances.iter().find(|it| it.0 == place.start));
+            InstanceView { place, uuid: uuid.map(|it| it.1.clone()) }
+        };
+        let (booked, instances) = (
+            Amount { memory, compute },
+            shares.filter_map(|it| it.place()).map(instance).collect(),
+        );
         let used = used.map(|used| of_container(used, &pod.uid, name));
         let unenforced = status.and_then(|it| it.unenforced.get(&pod.uid)?.get(name)).cloned();
         let held_by =
             status.and_then(|it| it.held_by.get(&pod.uid)?.get(name).cloned()).unwrap_or_default();
-        Some(ContainerView { name: name.clone(), position, booked, used, unenforced, held_by })
+        Some(ContainerView {
+            name: name.clone(),
+            position,
+            booked,
+            used,
+            unenforced,
+            held_by,
+            instances,
+        })
     };
     let containers: Vec<_> = assignment.containers.iter().filter_map(occupant).collect();
     Some(PodView {

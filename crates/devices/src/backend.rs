@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use aliquot_model::{Device, DeviceId, Inventory, Problem, Settings, Vendor};
+use aliquot_model::config::settings::ComputePartition;
+use aliquot_model::{Device, DeviceId, Inventory, Place, Problem, Settings, Vendor};
 
 use crate::cdi::Edits;
 use crate::host::HostRoot;
@@ -16,6 +17,26 @@ pub struct Conditions<'a> {
     pub pause: Option<&'a str>,
     /// The devices that the last discovery did not find.
     pub were_missing: &'a BTreeSet<DeviceId>,
+    /// The cards that have instances of Aliquot's, whatever the settings now say.
+    pub cut_cards: &'a BTreeSet<DeviceId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MigChange {
+    Mode(bool),
+    /// Makes the GPU instance.
+    Cut(Place),
+    /// Gives it the compute instance without which no program can use it.
+    Complete(Place),
+    /// It can fail with only the compute instance gone.
+    Destroy(Place),
+}
+
+/// A change to how a card is divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Mig(MigChange),
+    Partitions(ComputePartition),
 }
 
 /// What a vendor's labels are made from.
@@ -43,4 +64,7 @@ pub trait Backend: Send {
 
     /// Has the kernel hold a cgroup, which is given by its directory, to `bytes` of a device.
     fn cap(&self, cgroup: &Path, device: &Device, bytes: u64) -> anyhow::Result<()>;
+
+    /// The next discovery shows what has come of it.
+    fn change(&mut self, host: &HostRoot, card: &Device, change: Change) -> Result<(), Problem>;
 }

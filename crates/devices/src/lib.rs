@@ -11,7 +11,7 @@ pub mod scan;
 
 use std::path::PathBuf;
 
-pub use backend::{Backend, Conditions, Discovery, Facts};
+pub use backend::{Backend, Change, Conditions, Discovery, Facts, MigChange};
 pub use host::HostRoot;
 
 /// One for each vendor. `nvidia_driver_root` is for a driver that is in no usual place.

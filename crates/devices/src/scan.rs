@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use aliquot_model::hardware::compute_units::Layout;
 use aliquot_model::hardware::faults::{InstanceIds, RESET};
+use aliquot_model::hardware::mig::MigState;
 use aliquot_model::{Device, DeviceId, Mib, Problem, Settings};
 
 pub fn lost() -> Problem {
@@ -30,6 +31,10 @@ pub struct Gpu {
     pub nodes: Vec<DeviceNode>,
     /// For a MIG instance.
     pub instance: Option<InstanceIds>,
+    /// For an NVIDIA card that Aliquot cuts, or has cut.
+    pub mig: Option<Result<MigState, Problem>>,
+    /// For an AMD card, the compute partition modes that it has, as sysfs spells them.
+    pub compute_partitions: Vec<String>,
     /// For an AMD card.
     pub compute_units: Option<Layout>,
     /// For an AMD card, its `gpu_id`.
@@ -38,7 +43,8 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn new(device: Device, nodes: Vec<DeviceNode>) -> Self {
-        Self { device, nodes, instance: None, compute_units: None, kfd_id: None }
+        let (instance, mig, compute_partitions, compute_units, kfd_id) = Default::default();
+        Self { device, nodes, instance, mig, compute_partitions, compute_units, kfd_id }
     }
 }
 

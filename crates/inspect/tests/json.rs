@@ -28,6 +28,7 @@ fn top_has_the_documented_fields() {
     let containers = vec![ContainerView {
         name: "main".into(),
         position: 0,
+        instances: Vec::new(),
         booked,
         used,
         unenforced: None,
@@ -42,6 +43,7 @@ fn top_has_the_documented_fields() {
         profile: None,
         mode: Mode::Shared,
         slots: 10,
+        mig: None,
         unoffered: None,
         fault: None,
         cordoned: false,
@@ -63,6 +65,8 @@ fn top_has_the_documented_fields() {
 #[test]
 fn explain_has_the_documented_fields() {
     let card = CardPlan {
+        profile: None,
+        start: None,
         uuid: DeviceId(CARD.into()),
         index: Some(Index(0)),
         memory: Mib(8000),

@@ -4,9 +4,10 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::hardware::mig_products::Product;
 use crate::{
     Ask, Cap, Compute, ContainerAsk, Device, DeviceId, Dimension, Index, Inventory, Memory, Meter,
-    Mib, Minor, Mode, Part, Profile, Quota, Request, Role, Vendor,
+    Mib, Minor, Mode, Part, Profile, Quota, Request, Role, Slicing, Vendor,
 };
 
 pub fn seeded(cases: u32) -> ProptestConfig {
@@ -40,6 +41,21 @@ pub fn cut(inventory: &mut Inventory, card: usize, instances: &[(&str, u64)]) {
         slots: 1,
         ..parent.clone()
     }));
+}
+
+pub fn a100_slicing() -> Slicing {
+    Product::named("NVIDIA A100-SXM4-40GB").unwrap().slicing()
+}
+
+/// A100s of 40 GB that Aliquot cuts, with the ids `0`, `1` and so on.
+pub fn a100s(count: usize, mode: Mode) -> Inventory {
+    let mut inventory = cards(&vec![40960; count]);
+    inventory.devices.iter_mut().for_each(|it| it.cut_on_demand(mode, a100_slicing()));
+    inventory
+}
+
+pub fn instances(name: &str, count: u32) -> Ask {
+    Ask::whole(Vendor::Nvidia, Some(mig(name)), count)
 }
 
 /// One cap on NVIDIA cards, in MiB or thousandths.

@@ -26,6 +26,7 @@ pub use config::settings::Settings;
 pub use hardware::identity::{DeviceId, Index, Minor};
 pub use hardware::inventory::{Device, Health, Inventory, Mode};
 pub use hardware::links::{Link, LinkKind};
+pub use hardware::mig::{MigProfile, Place, Slicing};
 pub use hardware::part::Part;
 pub use hardware::profile::{MigStrategy, Profile};
 pub use hardware::vendor::Vendor;

@@ -1,5 +1,6 @@
 //! What a release stored must open whole in every later one. Never edit a sample: add one.
 
+use aliquot_model::hardware::cuts::Cuts;
 use aliquot_model::hardware::faults::FaultLog;
 use aliquot_model::{
     Assignment, Claim, Config, Inventory, LiveUsage, Mode, NodeReport, Record, RecordError,
@@ -22,6 +23,18 @@ fn version_1_records_open_whole() {
     assert_eq!(NodeReport::decode(REPORT_V1).unwrap().encode(), REPORT_V1.trim());
     assert_eq!(FaultLog::decode(FAULTS_V1).unwrap().encode(), FAULTS_V1.trim());
     assert_eq!(LiveUsage::decode(STATUS_V1).unwrap().encode(), STATUS_V1.trim());
+}
+
+#[test]
+fn the_records_of_instances_that_are_cut_on_demand_open_whole() {
+    fn check<R: Record>(text: &str) {
+        assert_eq!(R::decode(text).unwrap().encode(), text.trim());
+    }
+    let assignment = include_str!("samples/assignment-mig-v1.json");
+    check::<Cuts>(include_str!("samples/mig-v1.json"));
+    check::<Inventory>(include_str!("samples/inventory-mig-v1.json"));
+    check::<Assignment>(assignment);
+    assert!(Assignment::decode(&assignment.replace(r#","slices":4"#, "")).is_err());
 }
 
 #[test]

@@ -3,11 +3,13 @@
 use std::cmp::Reverse;
 
 use aliquot_model::{
-    Ask, Card, Compute, ContainerAsk, Health, Instances, Load, Mode, NodeAccount, Request, Vendor,
+    Ask, Card, Compute, ContainerAsk, Health, Instances, MigProfile, Mode, NodeAccount, Request,
+    Slicing, Vendor,
 };
 
 use crate::search::cards::{MAX_CONTAINERS, Search};
-use crate::search::fit::{Obstacle, fit, need};
+use crate::search::fit::{Obstacle, need};
+use crate::search::instances::{self, Size, offer};
 use crate::unfit::{CardUnfit, Unfit};
 
 pub fn unfit(search: &mut Search, account: &NodeAccount) -> Unfit {
@@ -26,9 +28,16 @@ pub fn unfit(search: &mut Search, account: &NodeAccount) -> Unfit {
 /// What keeps a container off the node even if it is tried alone.
 fn unfit_alone(request: &Request, each: &ContainerAsk, account: &NodeAccount) -> Option<Unfit> {
     let (ask, container) = (&each.ask, each.container.clone());
-    let verdicts =
-        account.cards().iter().map(|it| (fit(request, ask, account, it, Load::default()), it));
-    let verdicts: Vec<_> = verdicts.map(|(verdict, card)| (verdict.err(), card)).collect();
+    // A card that is cut stands for as many devices as it could have of the profile.
+    let devices = |card| {
+        let (verdict, profile) = (offer(request, ask, account, card), profile(request, ask, card));
+        let fitting = verdict.map_or(0, |(_, times)| times);
+        let is_cut = verdict.is_err() || verdict.is_ok_and(|(share, _)| share.start.is_some());
+        let all = profile.filter(|_| is_cut).map_or(1, |(_, it)| it.room(&[]).max(1));
+        let obstacle = verdict.err().unwrap_or(Obstacle::Slices);
+        (0..all).map(move |rank| ((rank >= fitting).then_some(obstacle), card))
+    };
+    let verdicts: Vec<_> = account.cards().iter().flat_map(devices).collect();
     let past = |obstacle| verdicts.iter().filter(move |(it, _)| it.is_none_or(|it| it > obstacle));
     let (want, have) = (ask.count as usize, past(Obstacle::Kind).count());
     if have == 0 {
@@ -68,8 +77,28 @@ fn unfit_alone(request: &Request, each: &ContainerAsk, account: &NodeAccount) ->
         let compute_in_the_way = (*obstacle == Obstacle::Compute).then_some(load.compute);
         (*obstacle, Reverse(compute_in_the_way), card.free_memory(*load))
     })?;
-    let (need, nearest) = (spell_need(ask, card), describe(obstacle, card));
+    let (need, nearest) = match profile(request, ask, card) {
+        Some((slicing, profile)) if matches!(obstacle, Obstacle::Slices | Obstacle::Uncut) => {
+            let (free, all) = (slicing.free_slices(&card.places), slicing.slices());
+            let is_further = profile.room(&card.places) > 0;
+            let slices = CardUnfit::Slices { free, all, profile: profile.name, is_further };
+            let nearest =
+                if obstacle == Obstacle::Slices { slices } else { describe(obstacle, card) };
+            (format!("{} × {}", ask.count, profile.name), nearest)
+        }
+        _ => (spell_need(ask, card), describe(obstacle, card)),
+    };
     Some(Unfit::NoRoom { container, need, fitting: fitting().count(), nearest })
+}
+
+/// The one that `ask` would have cut from the card.
+fn profile<'a>(
+    request: &Request,
+    ask: &Ask,
+    card: &'a Card,
+) -> Option<(&'a Slicing, &'a MigProfile)> {
+    let slicing = instances::slicing(request, ask, card)?;
+    Some((slicing, Size::of(ask).profile(slicing)?))
 }
 
 fn kind(request: &Request, ask: &Ask) -> String {
@@ -83,6 +112,9 @@ fn kind(request: &Request, ask: &Ask) -> String {
 }
 
 fn spell_need(ask: &Ask, card: &Card) -> String {
+    if let Some(profile) = ask.profile.filter(|_| card.slicing().is_some()) {
+        return format!("{} × {profile}", ask.count);
+    }
     let memory = need(ask, card);
     let amounts = match ask.compute {
         _ if ask.is_whole() => "the whole".to_owned(),
@@ -105,6 +137,9 @@ fn describe(obstacle: Obstacle, card @ Card { device, load, .. }: &Card) -> Card
         (Obstacle::Kind | Obstacle::Unselected | Obstacle::Mode | Obstacle::Health, _) => {
             CardUnfit::Mode { mode: device.mode }
         }
+        (Obstacle::Profile, _) => CardUnfit::Profile,
+        (Obstacle::Uncut, _) => CardUnfit::Uncut,
+        (Obstacle::Cut | Obstacle::Slices, _) => CardUnfit::CutForNow,
         (Obstacle::Size | Obstacle::Memory | Obstacle::InUse, _) if !foreign.is_zero() => {
             CardUnfit::Foreign { free: card.free_memory(*load), size: device.memory, foreign }
         }

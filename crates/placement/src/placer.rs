@@ -12,6 +12,7 @@ use crate::headroom::outlook::Outlook;
 use crate::search::cards::{Effort, Search};
 use crate::search::cost::Cost;
 use crate::search::fit::fit;
+use crate::search::instances::{self, Size};
 use crate::state::ClusterState;
 use crate::unfit::Unfit;
 
@@ -36,23 +37,32 @@ impl Placement {
                     load: Load { compute: Compute::NONE, ..it.load },
                     ..it.clone()
                 });
-                card.is_some_and(|card| {
-                    fit(request, &each.ask, account, &card, Load::default()) == Ok(grant.share)
+                card.is_some_and(|card| match grant.share.place() {
+                    Some(place) => {
+                        instances::profile(request, &each.ask, account, &card, Load::default())
+                            .is_ok()
+                            && Size::of(&each.ask).is_held_at(place, &card)
+                    }
+                    None => {
+                        fit(request, &each.ask, account, &card, Load::default()) == Ok(grant.share)
+                    }
                 })
             };
             let grants = self.assignment.containers.get(&each.container);
             grants.is_some_and(|all| all.len() == each.ask.count as usize && all.iter().all(fits))
         };
+        let allocation = self.holder(request).allocation;
         let carries = |(id, own): (&DeviceId, Load)| {
-            account
-                .cards()
-                .iter()
-                .any(|it| it.device.id == *id && own.fits_beside(it.load, &it.device))
+            account.cards().iter().any(|Card { device, load, places, .. }| {
+                device.id == *id
+                    && own.fits_beside(*load, device)
+                    && allocation.has_places_beside(device, places.iter().copied())
+            })
         };
         account.unaccounted().is_none()
             && self.assignment.containers.len() == request.asks.len()
             && request.asks.iter().all(is_met)
-            && self.holder(request).allocation.iter().all(carries)
+            && allocation.iter().all(carries)
     }
 }
 
@@ -112,7 +122,7 @@ impl<'a> Placer<'a> {
             cluster,
             bid: cluster.outlook().bid(request),
             bids_for_nodes: policy.node.is_none() && !policy.links_first,
-            search: Search::new(request, policy, allowances),
+            search: Search::new(request, policy, allowances, cluster.outlook().recent_instances()),
             recent: if is_particular { Vec::new() } else { vec![None; 256] },
         }
     }

@@ -1,7 +1,7 @@
 //! Why a request does not fit. Users read these in pod events, so each gives its numbers.
 
 use aliquot_model::request::constraints::{GROUP_POLICY, MODE, NUMA_BIND};
-use aliquot_model::{Blocked, Compute, Mib, Mode};
+use aliquot_model::{Blocked, Compute, Mib, Mode, Profile};
 
 use crate::quota::OverQuota;
 use crate::search::cards::MAX_CONTAINERS;
@@ -17,6 +17,14 @@ pub enum CardUnfit {
         "is cut into MIG instances, which a pod gets by their resource names or with the annotation {MODE}: mig"
     )]
     Cut,
+    #[error("is cut into MIG instances until their pods end")]
+    CutForNow,
+    #[error("is in use with MIG off, and can be cut only once it is idle")]
+    Uncut,
+    #[error("has no MIG profile that large")]
+    Profile,
+    #[error("has {free} of its {all} memory slices free, and no place for {} {profile}", if *.is_further { "a further" } else { "a" })]
+    Slices { free: u32, all: u32, profile: Profile, is_further: bool },
     #[error("has {free} of memory free, of {size}")]
     Memory { free: Mib, size: Mib },
     #[error(
@@ -101,6 +109,8 @@ impl Unfit {
                 CardUnfit::Memory { free, .. } | CardUnfit::Foreign { free, .. } => {
                     Some((*fitting, 0, free.0))
                 }
+                CardUnfit::CutForNow | CardUnfit::Uncut => Some((*fitting, 0, 0)),
+                CardUnfit::Slices { free, .. } => Some((*fitting, 0, (*free).into())),
                 CardUnfit::Compute { free } => Some((*fitting, 1, free.0.into())),
                 CardUnfit::InUse | CardUnfit::Kept | CardUnfit::Slots { .. } => {
                     Some((*fitting, 2, 0))
@@ -123,7 +133,11 @@ impl Unfit {
             Self::NoRoom { nearest, .. } => match nearest {
                 CardUnfit::Unhealthy { .. } => Cause::Health,
                 CardUnfit::Mode { .. } | CardUnfit::Cut | CardUnfit::Sibling => Cause::Selection,
-                CardUnfit::Memory { .. } | CardUnfit::Foreign { .. } => Cause::Memory,
+                CardUnfit::CutForNow | CardUnfit::Uncut => Cause::Cards,
+                CardUnfit::Memory { .. }
+                | CardUnfit::Foreign { .. }
+                | CardUnfit::Profile
+                | CardUnfit::Slices { .. } => Cause::Memory,
                 CardUnfit::Compute { .. } | CardUnfit::InUse | CardUnfit::Kept => Cause::Compute,
                 CardUnfit::Slots { .. } => Cause::Slots,
             },

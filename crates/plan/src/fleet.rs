@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use aliquot_model::config::settings::Overcommit;
 use aliquot_model::hardware::foreign::DEFAULT_RESERVE;
-use aliquot_model::{Device, DeviceId, Index, Inventory, Mib, Minor, Record, Vendor};
+use aliquot_model::hardware::mig_products::{EXAMPLES, Product};
+use aliquot_model::{Device, DeviceId, Index, Inventory, Mib, Minor, Mode, Record, Vendor};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
 
@@ -32,7 +33,9 @@ struct NodeEntry {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct GpuEntry {
     product: String,
-    memory: Quantity,
+    memory: Option<Quantity>,
+    #[serde(default)]
+    mode: Use,
     count: Option<u32>,
     vendor: Option<Vendor>,
     uuid: Option<String>,
@@ -42,6 +45,15 @@ struct GpuEntry {
     slots: Option<std::num::NonZeroU8>,
     memory_overcommit: Option<Overcommit>,
     foreign_memory: Option<Quantity>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Use {
+    #[default]
+    Shared,
+    Mig,
+    Auto,
 }
 
 impl Fleet {
@@ -130,7 +142,12 @@ impl GpuEntry {
                 "it names one card; leave it out, or give each card an entry",
             ));
         }
-        let memory = mebibytes("memory", &self.memory)?;
+        let product = self.product_to_cut(vendor)?;
+        let memory = match (&self.memory, product) {
+            (Some(memory), _) => mebibytes("memory", memory)?,
+            (None, Some(product)) => product.memory,
+            (None, None) => return Err(Flaw::new("", "missing field `memory`")),
+        };
         let foreign =
             self.foreign_memory.as_ref().map(|it| mebibytes("foreignMemory", it)).transpose()?;
         let next = inventory.of(vendor).map(|device| device.index.0.saturating_add(1)).max();
@@ -143,16 +160,44 @@ impl GpuEntry {
             let id = DeviceId(self.uuid.clone().unwrap_or_else(made_up));
             let minor = Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset)));
             let card = Device::new(id, vendor, index, minor, self.product.clone(), memory);
-            inventory.devices.push(Device {
+            let mut card = Device {
                 overcommitted: self.memory_overcommit.and_then(|factor| factor.of(memory)),
                 foreign: foreign.unwrap_or_default(),
                 reserve: DEFAULT_RESERVE,
                 numa: self.numa,
                 slots: self.slots.map_or(card.slots, |it| it.get().into()),
                 ..card
-            });
+            };
+            if let Some(product) = product {
+                let mode = if self.mode == Use::Auto { Mode::Auto } else { Mode::Mig };
+                card.cut_on_demand(mode, product.slicing());
+            }
+            inventory.devices.push(card);
         }
         Ok(())
+    }
+
+    fn product_to_cut(&self, vendor: Vendor) -> Result<Option<&'static Product>, Flaw> {
+        let known = Product::named(&self.product).filter(|_| vendor == Vendor::Nvidia);
+        match (self.mode, known) {
+            (Use::Shared, _) => Ok(None),
+            (Use::Auto, Some(Product { needs_reset: true, .. })) => Err(Flaw::new(
+                "mode",
+                format!(
+                    "{} changes its MIG mode only with a reset; write mig or shared",
+                    self.product
+                ),
+            )),
+            (_, Some(product)) => Ok(Some(product)),
+            (_, None) => Err(Flaw::new(
+                "product",
+                format!(
+                    "the MIG profiles of {:?} are not known; name it as nvidia-smi does, as in {}",
+                    self.product,
+                    EXAMPLES.join(", ")
+                ),
+            )),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_model::{Compute, Device, DeviceId, Grant, Index, Mib};
+use aliquot_model::{Compute, Device, DeviceId, Grant, Index, Mib, Profile};
 use serde::Serialize;
 
 /// Its JSON is a contract with users' programs.
@@ -37,6 +37,12 @@ pub struct CardPlan {
     pub memory: Mib,
     #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
     pub compute: Compute,
+    /// That of a MIG instance or a partition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Profile>,
+    /// The first memory slice of an instance that is cut for the pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<u8>,
 }
 
 impl CardPlan {
@@ -45,7 +51,14 @@ impl CardPlan {
         devices: impl IntoIterator<Item = &'a Device>,
     ) -> Self {
         let index = devices.into_iter().find(|device| device.id == id).map(|device| device.index);
-        Self { uuid: id, index, memory: share.memory, compute: share.compute }
+        Self {
+            uuid: id,
+            index,
+            memory: share.memory,
+            compute: share.compute,
+            profile: share.profile,
+            start: share.start,
+        }
     }
 }
 

@@ -38,9 +38,10 @@ pub fn write(cards: &[AmdGpu], tree: &Tree) -> anyhow::Result<()> {
             ("product_name", &card.name),
             ("ras/umc_err_count", &errors),
         ];
-        if partitions > 1 {
+        if partitions > 1 || card.has_partition_modes {
             attributes.extend([
-                ("current_compute_partition", "CPX"),
+                ("available_compute_partition", "SPX, DPX, QPX, CPX"),
+                ("current_compute_partition", if partitions > 1 { "CPX" } else { "SPX" }),
                 ("current_memory_partition", "NPS4"),
             ]);
         }

@@ -4,6 +4,7 @@
 
 mod amd;
 mod machine;
+mod mig;
 mod nvidia;
 mod tree;
 

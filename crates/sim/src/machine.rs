@@ -39,6 +39,26 @@ impl Machine {
         machine
     }
 
+    /// A100s of 40 GB that can be cut, with MIG on and no instance.
+    pub fn a100s(minors: &[u32]) -> Self {
+        let mut machine = Self::default().with_nvidia("NVIDIA A100-SXM4-40GB", 40960, minors);
+        for card in &mut machine.gpus {
+            card.cut(&[]);
+            card.set("mig_product", "A100-40GB");
+        }
+        machine
+    }
+
+    /// Adds H100s that can be cut, with MIG off.
+    pub fn with_h100s(self, minors: &[u32]) -> Self {
+        let mut machine = self.with_nvidia("NVIDIA H100 PCIe", 81559, minors);
+        for card in machine.gpus.iter_mut().filter(|it| minors.contains(&it.minor)) {
+            card.set("compute_capability", json!([9, 0]));
+            card.set("mig_product", "H100-80GB PCIe");
+        }
+        machine
+    }
+
     /// Joins two NVIDIA cards, by their indexes, with four NVLinks.
     pub fn bridge(&mut self, one: usize, other: usize) {
         for (here, there) in [(one, other), (other, one)] {
@@ -129,16 +149,18 @@ impl NvidiaGpu {
 
     /// Turns MIG on, with an instance of each of these sizes, from 1g to 3g, as on an A100 of 40 GB.
     pub fn cut(&mut self, sizes: &[u32]) {
+        let mut end = 0u32;
         let instance = |(id, slices): (u32, &u32)| {
-            let (profile_id, memory) = match slices {
-                1 => (19, 4864),
-                2 => (14, 9984),
-                _ => (9, 20096),
+            let (profile_id, memory, size) = match slices {
+                1 => (19, 4864, 1),
+                2 => (14, 9984, 2),
+                _ => (9, 20096, 4),
             };
+            end = end.next_multiple_of(size) + size;
             json!({
                 "uuid": format!("{}-{id}", self.uuid.replace("GPU", "MIG")), "gi_id": id, "ci_id": 0,
                 "gi_profile": slices - 1, "gi_profile_id": profile_id, "ci_profile": slices - 1,
-                "gi_slices": slices, "ci_slices": slices, "memory_mib": memory,
+                "gi_slices": slices, "ci_slices": slices, "memory_mib": memory, "start": end - size, "slices": size,
                 "multiprocessors": 14 * slices, "copy": slices, "decoder": slices - 1,
             })
         };
@@ -157,6 +179,8 @@ pub struct AmdGpu {
     pub memory_total_bytes: u64,
     /// From 2 up, the card is in `CPX` and `NPS4` mode, and its memory is split evenly.
     pub partitions: u32,
+    /// Whether it has partition modes, also while it is in `SPX`.
+    pub has_partition_modes: bool,
     pub uncorrected_ecc_errors: u32,
     pub lost: bool,
     /// On its first partition.

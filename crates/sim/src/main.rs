@@ -2,6 +2,7 @@
 
 pub mod amd;
 pub mod machine;
+pub mod mig;
 pub mod nvidia;
 pub mod tree;
 

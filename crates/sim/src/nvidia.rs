@@ -7,7 +7,7 @@ use crate::tree::Tree;
 
 pub fn write(machine: &Machine, tree: &Tree) -> anyhow::Result<()> {
     let Some(version) = &machine.driver_version else { return Ok(()) };
-    let layout = machine.driver_layout;
+    let (layout, machine) = (machine.driver_layout, &crate::mig::with_profiles(machine)?);
     let (libraries, dev) = (layout.library_directory(), format!("{}/dev", layout.dev_root()));
 
     let library = format!("libnvidia-ml.so.{version}");
@@ -64,8 +64,13 @@ fn write_card(
         config_space(fact("vgpu"), length.min(4096).try_into()?),
     )?;
 
-    for instance in fact("mig_devices").as_array().into_iter().flatten() {
-        let [gpu, compute] = ["gi_id", "ci_id"].map(|name| instance[name].as_u64().unwrap_or(0));
+    let ids = |it: &Value| ["gi_id", "ci_id"].map(|name| it[name].as_u64().unwrap_or(0));
+    let existing: Vec<_> = fact("mig_devices").as_array().into_iter().flatten().map(ids).collect();
+    // The driver lists all that there could be, and makes no node for a new instance.
+    let possible = (0..15)
+        .map(|gpu| [gpu, 0])
+        .filter(|it| fact("mig_profiles").is_array() && !existing.contains(it));
+    for [gpu, compute] in existing.iter().copied().chain(possible) {
         // The driver's own numbering: 15 GPU instances a card, and 8 compute instances in each.
         let (parent, first) =
             (format!("gpu{}/gi{gpu}", card.minor), 3 + u64::from(card.minor) * 135 + gpu * 9);
@@ -73,7 +78,13 @@ fn write_card(
             [(format!("{parent}/ci{compute}"), first + 1 + compute), (parent, first)]
         {
             mig_minors.push_str(&format!("{name}/access {minor}\n"));
-            tree.device(&format!("{dev}/nvidia-caps/nvidia-cap{minor}"), 511, minor.try_into()?)?;
+            if existing.contains(&[gpu, compute]) {
+                tree.device(
+                    &format!("{dev}/nvidia-caps/nvidia-cap{minor}"),
+                    511,
+                    minor.try_into()?,
+                )?;
+            }
         }
     }
     Ok(())

@@ -27,6 +27,8 @@ pub enum Bench {
         #[arg(long, value_name = "DIR")]
         traces: PathBuf,
     },
+    /// Measure how busy cards stay that are cut on demand, beside a model of HAMi's rule
+    Mig,
     /// Time placement, and `plan`, at two sizes of fleet
     Speed,
     /// Time the scheduler on a real control plane, beside kube-scheduler alone and HAMi
@@ -45,6 +47,7 @@ impl Bench {
         match self {
             Self::Labels { gfd, machine } => labels::run(binary, &gfd, machine.as_deref()),
             Self::Packing { traces } => packing::run(binary, &traces),
+            Self::Mig => crate::cargo().args(["bench", "--workspace", "--bench=mig"]).show(),
             Self::Speed => speed::run(binary),
             Self::Scheduler { hami, part } => {
                 let mut cargo = crate::cargo();

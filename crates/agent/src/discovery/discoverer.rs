@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aliquot_devices::cdi::Edits;
-use aliquot_devices::scan::{Gpu, lost};
-use aliquot_devices::{Backend, Conditions, Discovery, HostRoot};
-use aliquot_labeller::labels::{self, neutral};
+use aliquot_devices::scan::{Gpu, Usage, lost};
+use aliquot_devices::{Backend, Change, Conditions, Discovery, HostRoot};
+use aliquot_labeller::labels::{self, mig, neutral};
 use aliquot_model::{
     Check, Device, DeviceId, Finding, Inventory, LiveUsage, Mode, Problem, Settings, Vendor,
 };
@@ -18,6 +18,9 @@ use super::runtime::{ProbeError, Runtime};
 use super::{foreign, usage};
 use crate::container::limiter::executable_directory;
 use crate::container::running::Cgroups;
+use crate::cutting::cutter::Cutter;
+use crate::cutting::demand::Demand;
+use crate::cutting::partitions;
 use crate::node_pods::NodePods;
 
 /// What a discovery is told from outside the host.
@@ -25,11 +28,14 @@ pub struct Circumstances {
     pub pause: Option<String>,
     pub settings: Result<Settings, Problem>,
     pub node_pods: Arc<NodePods>,
+    /// With none it only looks, and changes no card.
+    pub demand: Option<Demand>,
 }
 
 pub struct Discoverer {
     host: HostRoot,
     backends: Vec<Box<dyn Backend>>,
+    cutter: Cutter,
     census: foreign::Census,
     runtime: Option<Runtime>,
     /// The last that could be read.
@@ -44,7 +50,18 @@ impl Discoverer {
         let (census, runtime, known, missing, logged) = Default::default();
         let (backends, settings) =
             (aliquot_devices::backends(host, nvidia_driver_root), Settings::closed());
-        Self { host: host.clone(), backends, census, runtime, settings, known, missing, logged }
+        let cutter = Cutter::new(host);
+        Self {
+            host: host.clone(),
+            backends,
+            cutter,
+            census,
+            runtime,
+            settings,
+            known,
+            missing,
+            logged,
+        }
     }
 
     /// Takes up what an earlier agent published, in case the driver is down now.
@@ -63,7 +80,7 @@ impl Discoverer {
         runtime: Result<Runtime, ProbeError>,
         circumstances: Circumstances,
     ) -> (Hardware, LiveUsage) {
-        let Circumstances { pause, settings, node_pods } = circumstances;
+        let Circumstances { pause, settings, node_pods, demand } = circumstances;
         let runtime = match (runtime, self.runtime.take()) {
             // No container starts while the runtime restarts, so its last answer can stand.
             (Ok(runtime), _) | (Err(ProbeError::Silent(_)), Some(runtime)) => Ok(runtime),
@@ -79,14 +96,9 @@ impl Discoverer {
             labelled: self.settings.vendor_labels.then(BTreeSet::new),
             ..Hardware::default()
         };
-        let were_missing = &std::mem::take(&mut self.missing);
-        let conditions =
-            Conditions { settings: &self.settings, pause: pause.as_deref(), were_missing };
-        let answers =
-            self.backends.iter_mut().map(|it| (it.vendor(), it.discover(&self.host, &conditions)));
         let (mut usage, mut findings, mut silent, mut remarks) =
             (BTreeMap::new(), Vec::new(), Vec::new(), Vec::new());
-        for (vendor, answer) in answers.collect::<Vec<_>>() {
+        for (vendor, answer) in self.ask_backends(pause.as_deref(), demand.as_ref()) {
             match answer {
                 Ok(mut found) => {
                     usage.append(&mut found.scan.usage);
@@ -95,6 +107,9 @@ impl Discoverer {
                         silent.extend(self.unseen(vendor, &found.scan.gpus, &lost()));
                     }
                     findings.extend(self.record(&mut hardware, vendor, found, &runtime));
+                    if vendor == Vendor::Nvidia {
+                        self.offer_slices(&mut hardware, &node_pods, &mut usage);
+                    }
                 }
                 // The cards stay listed and labelled, so that nothing blinks while a driver loads.
                 Err(why) if self.host.has_card_of(vendor) => {
@@ -114,6 +129,11 @@ impl Discoverer {
         let account = node_pods.account(&hardware, Vec::new());
         let devices = hardware.gpus.iter_mut().map(|gpu| &mut gpu.device);
         self.census.take(&self.host, devices, &usage, (&node_pods, &account), &self.known);
+        hardware.cut.fold_usage(&mut usage);
+        for problem in hardware.cut.failures.iter().map(|it| &it.problem) {
+            remarks.push(problem.to_string());
+            findings.push(Check::Card.found(problem, "").only_warning_if(true));
+        }
         hardware.gpus.extend(silent);
         hardware.gpus.sort_by_key(|gpu| (gpu.device.vendor, gpu.device.index));
 
@@ -126,8 +146,73 @@ impl Discoverer {
         );
         let cgroups = |pid| Cgroups::of(&self.host, pid);
         let attribute = |(id, usage)| (id, usage::attribute(&usage, &node_pods.pods, cgroups));
-        let cards = usage.into_iter().map(attribute).collect();
+        let mut cards: BTreeMap<_, _> = usage.into_iter().map(attribute).collect();
+        for (cut, gpu) in hardware.cut.devices() {
+            cards
+                .entry(cut.card.clone())
+                .or_default()
+                .instances
+                .push((cut.place.start, gpu.device.id.clone()));
+        }
         (hardware, LiveUsage { cards, findings, ..LiveUsage::default() })
+    }
+
+    /// Each looks, has its cards changed as is due, and then looks again.
+    fn ask_backends(
+        &mut self,
+        pause: Option<&str>,
+        demand: Option<&Demand>,
+    ) -> Vec<(Vendor, Result<Discovery, Problem>)> {
+        let were_missing = &std::mem::take(&mut self.missing);
+        let Self { host, backends, cutter, settings, .. } = self;
+        let conditions =
+            Conditions { settings, pause, were_missing, cut_cards: &cutter.cut_cards() };
+        let ask = |backend: &mut Box<dyn Backend>| {
+            let (found, mut refusal) = (backend.discover(host, &conditions)?, None);
+            let has_acted = demand.is_some_and(|demand| match backend.vendor() {
+                Vendor::Nvidia => {
+                    cutter.act(&found.scan.gpus, (settings, demand), |card, change| {
+                        backend.change(host, card, Change::Mig(change))
+                    })
+                }
+                Vendor::Amd => {
+                    let due = partitions::due(&found.scan, settings, demand);
+                    for (card, mode) in &due {
+                        refusal = backend
+                            .change(host, card, Change::Partitions(*mode))
+                            .err()
+                            .or(refusal.take());
+                    }
+                    !due.is_empty()
+                }
+            });
+            let mut found = if has_acted { backend.discover(host, &conditions)? } else { found };
+            let complaint = partitions::drain(&mut found.scan.gpus, settings);
+            found.scan.unoffered = found.scan.unoffered.or(refusal).or(complaint);
+            Ok(found)
+        };
+        let vendors: Vec<_> = backends.iter().map(|it| it.vendor()).collect();
+        vendors.into_iter().zip(backends.iter_mut().map(ask)).collect()
+    }
+
+    fn offer_slices(
+        &self,
+        hardware: &mut Hardware,
+        node_pods: &NodePods,
+        usage: &mut BTreeMap<DeviceId, Usage>,
+    ) {
+        let (cut, complaint) =
+            self.cutter.offer(&mut hardware.gpus, &self.settings, &node_pods.places());
+        (hardware.cut, hardware.complaint) = (cut, hardware.complaint.take().or(complaint));
+        // The driver has no figure for a card with MIG on, and its last one must not stand.
+        for card in hardware.gpus.iter().filter(|it| it.mig.is_some()) {
+            usage.entry(card.device.id.clone()).or_default();
+        }
+        if hardware.labelled.is_some() {
+            let existing = std::mem::replace(&mut hardware.labels, mig::profiles(&hardware.gpus));
+            hardware.labels.merge(existing);
+        }
+        hardware.labels.merge(mig::slices(&hardware.gpus));
     }
 
     /// The devices that were known and are not among `seen`, marked with `problem`.

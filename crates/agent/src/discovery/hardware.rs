@@ -9,11 +9,14 @@ use aliquot_labeller::labels::set::Labels;
 use aliquot_model::{Device, DeviceId, Grant, Health, Inventory, Problem, Vendor};
 
 use super::runtime::Runtime;
+use crate::cutting::outcome::Outcome;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hardware {
     /// A card that could not be handed over is unhealthy, with the reason.
     pub gpus: Vec<Gpu>,
+    /// The MIG instances that are cut for pods, which are not among `gpus`.
+    pub cut: Outcome,
     /// What every container of a vendor gets: control nodes and the driver's files.
     pub common: BTreeMap<Vendor, Edits>,
     pub runtime: Option<Runtime>,
@@ -39,7 +42,14 @@ impl Hardware {
     }
 
     pub fn device(&self, id: &DeviceId) -> Option<&Device> {
-        self.gpus.iter().map(|gpu| &gpu.device).find(|it| it.id == *id)
+        self.gpu(id).map(|gpu| &gpu.device)
+    }
+
+    pub fn gpu(&self, id: &DeviceId) -> Option<&Gpu> {
+        self.gpus
+            .iter()
+            .chain(self.cut.devices().map(|(_, gpu)| gpu))
+            .find(|it| it.device.id == *id)
     }
 
     /// Whether any of them is a share that only the limiter can hold.

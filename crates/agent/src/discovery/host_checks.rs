@@ -19,7 +19,8 @@ pub async fn check_host(
     let (runtime, node_pods) =
         (runtime::probe(host, runtime_socket).await, Arc::<NodePods>::default());
     let others = other_plugins::find(host, &node_pods.dialects, &node_pods.pods).await;
-    let circumstances = Circumstances { pause: None, settings: Ok(Settings::default()), node_pods };
+    let circumstances =
+        Circumstances { pause: None, settings: Ok(Settings::default()), node_pods, demand: None };
     let (hardware, status) =
         Discoverer::new(host, nvidia_driver_root).discover(runtime, circumstances);
     let is_bare = hardware.gpus.is_empty() && status.findings.is_empty();

@@ -47,9 +47,12 @@ struct Service(Inbox);
 #[tonic::async_trait]
 impl PodResourcesLister for Service {
     async fn list(&self, _: Request<Empty>) -> Reply<Listing> {
-        let latest = self.0.ask(|it| (it.observed.node.clone(), it.observed.node_pods.clone()));
-        let (node, node_pods) = latest.await.ok_or(Status::unavailable("the agent is stopping"))?;
-        Ok(Response::new(listing(&node_pods.view(&node, None), &node_pods)))
+        let latest = self
+            .0
+            .ask(|it| (it.observed.node.clone(), it.observed.node_pods.clone(), it.live_usage()));
+        let (node, node_pods, usage) =
+            latest.await.ok_or(Status::unavailable("the agent is stopping"))?;
+        Ok(Response::new(listing(&node_pods.view(&node, Some(&usage)), &node_pods)))
     }
 }
 
@@ -61,7 +64,11 @@ fn listing(view: &NodeView, node_pods: &NodePods) -> Listing {
         for (at, (pod, container)) in users.enumerate() {
             let is_whole = container.booked.memory >= card.memory;
             let id = if is_whole { card.uuid.0.clone() } else { format!("{}::{at}", card.uuid) };
-            held.entry((&*pod.namespace, &*pod.name, &*container.name)).or_default().push(id);
+            let own = held.entry((&*pod.namespace, &*pod.name, &*container.name)).or_default();
+            own.extend(container.instances.is_empty().then_some(id));
+            own.extend(
+                container.instances.iter().filter_map(|it| Some(it.uuid.as_ref()?.0.clone())),
+            );
         }
     }
     let pods = node_pods.pods.values().filter_map(|own| {

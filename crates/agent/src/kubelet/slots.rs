@@ -94,8 +94,8 @@ pub fn offer<'a>(
         let listed = device.slots.max(booked);
         // The pods of a card that was withdrawn must not use up the slots of the others.
         let healthy = if device.health == Health::Healthy { listed } else { booked };
-        for Counted { resource, units } in dialects.counted(device) {
-            let in_units = |slots: u32| units.map_or(slots, |units| units * slots.min(1));
+        for Counted { resource, units, most } in dialects.counted(device) {
+            let in_units = |slots: u32| units.map_or(slots.min(most), |units| units * slots.min(1));
             let pool = pools.entry(resource).or_default();
             pool.listed += in_units(listed);
             pool.healthy += in_units(healthy);

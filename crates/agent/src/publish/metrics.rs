@@ -27,7 +27,7 @@ fn percent(used: Option<Use>) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-const CARD: [Metric<CardView>; 11] = [
+const CARD: [Metric<CardView>; 13] = [
     ("aliquot_card_memory_bytes", "All the card's memory", |it| bytes(it.memory)),
     ("aliquot_card_booked_memory_bytes", "The memory that its pods have booked", |it| bytes(it.booked.memory)),
     ("aliquot_card_used_memory_bytes", "The memory that is in use", |it| bytes(it.used?.memory)),
@@ -39,6 +39,15 @@ const CARD: [Metric<CardView>; 11] = [
     ("aliquot_card_pods", "The pods that hold a share", |it| Some(it.pods.len() as f64)),
     ("aliquot_card_healthy", "1 unless the card has a fault", |it| Some(it.fault.is_none().into())),
     ("aliquot_card_cordoned", "1 while it is cordoned", |it| Some(it.cordoned.into())),
+    ("aliquot_card_mig_slices", "The memory slices of a card that is cut on demand", |it| Some(it.mig.as_ref()?.slices.into())),
+    ("aliquot_card_mig_free_slices", "Those of them that no instance has", |it| Some(it.mig.as_ref()?.free_slices.into())),
+];
+
+/// A card's instances of one profile, and its room for more.
+#[rustfmt::skip]
+const PROFILE: [Metric<(usize, usize)>; 2] = [
+    ("aliquot_card_mig_instances", "How many instances of the `profile` its pods have", |it| Some(it.0 as f64)),
+    ("aliquot_card_mig_free_instances", "How many more of the `profile` could be cut from it", |it| Some(it.1 as f64)),
 ];
 
 #[rustfmt::skip]
@@ -75,7 +84,11 @@ pub fn catalogue() -> impl Iterator<Item = (&'static str, &'static str)> {
     fn of<T>(all: &'static [Metric<T>]) -> impl Iterator<Item = (&'static str, &'static str)> {
         all.iter().map(|(name, help, _)| (*name, *help))
     }
-    of(&CARD).chain(of(&CONTAINER)).chain(of(&HAMIS_CARD)).chain(of(&HAMIS_CONTAINER))
+    of(&CARD)
+        .chain(of(&PROFILE))
+        .chain(of(&CONTAINER))
+        .chain(of(&HAMIS_CARD))
+        .chain(of(&HAMIS_CONTAINER))
 }
 
 fn register<Of>(registry: &mut Registry, metrics: &[Metric<Of>], owners: &[(Labels, &Of)]) {
@@ -91,6 +104,21 @@ fn register<Of>(registry: &mut Registry, metrics: &[Metric<Of>], owners: &[(Labe
 fn cards(node: &NodeView, labels: impl Fn(&CardView) -> Labels) -> Vec<(Labels, &CardView)> {
     let of_node = || vec![("node", node.name.clone())];
     node.cards.iter().map(|card| ([of_node(), labels(card)].concat(), card)).collect()
+}
+
+fn profiles(cards: Vec<(Labels, &CardView)>) -> Vec<(Labels, (usize, usize))> {
+    let mut all = Vec::new();
+    for (labels, card) in cards {
+        for (profile, room) in card.mig.iter().flat_map(|it| &it.room) {
+            let own =
+                card.pods.iter().flat_map(PodView::places).filter(|it| it.profile == *profile);
+            all.push((
+                [labels.clone(), vec![("profile", profile.to_string())]].concat(),
+                (own.count(), *room),
+            ));
+        }
+    }
+    all
 }
 
 fn containers(
@@ -122,6 +150,12 @@ pub(crate) fn text(node: &NodeView, with_hamis: bool) -> String {
     };
     let ours = |it: &CardView| card(it, ["uuid", "index", "product"]);
     register(&mut registry, &CARD, &cards(node, ours));
+    let counts = profiles(cards(node, ours));
+    register(
+        &mut registry,
+        &PROFILE,
+        &Vec::from_iter(counts.iter().map(|(labels, it)| (labels.clone(), it))),
+    );
     register(&mut registry, &CONTAINER, &containers(node, |card, _| ours(card)));
     if with_hamis {
         let zone = || ("zone", "vGPU".to_owned());

@@ -1,6 +1,6 @@
 //! Who has been let onto the node's cards. Whoever came first keeps the room.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::pod;
 use aliquot_model::{Compute, DeviceId, Holder, HolderKind, Load, Mib, NodeAccount, Share, Uid};
@@ -22,6 +22,8 @@ pub struct Admission<'a> {
     pub given: BTreeMap<Token, Limits>,
     /// Those of the containers that have outlived their pods.
     pub terminating: Vec<Limits>,
+    /// The pods whose instances are being cut, or have been.
+    pub cutting: BTreeSet<Uid>,
 }
 
 impl Admission<'_> {
@@ -34,6 +36,7 @@ impl Admission<'_> {
     pub fn is_admitted(&self, uid: &Uid) -> bool {
         let mut entries = self.node_pods.checkpoint.own.iter();
         entries.any(|it| it.pod == *uid && self.given.contains_key(&it.token))
+            || self.cutting.contains(uid)
             || self.node_pods.pods.get(uid).is_some_and(|pod| {
                 let assignment = pod::assignment(pod).and_then(Result::ok).unwrap_or_default();
                 pod::has_used_gpus(pod, |name| assignment.containers.contains_key(name))

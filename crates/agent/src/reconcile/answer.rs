@@ -127,7 +127,9 @@ impl<'b> Attempt<'_, 'b> {
             let spec = containers::spec(entry, self.admission).map_err(|why| match why {
                 // A pod that came by another way than our scheduler gets it a moment later.
                 CannotStart::Unassigned { .. } => self.wait(ASSIGNMENT_PATIENCE, why),
-                CannotStart::Terminating(_) => self.wait(TERMINATION_PATIENCE, why),
+                CannotStart::Terminating(_) | CannotStart::NotYetCut { .. } => {
+                    self.wait(TERMINATION_PATIENCE, why)
+                }
                 _ => why.into(),
             })?;
             self.files.push(self.admission.give(&entry.token, spec));

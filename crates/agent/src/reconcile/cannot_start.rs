@@ -34,6 +34,12 @@ pub enum CannotStart {
         "card {0} is still in use by the containers of a deleted pod; this one starts once they have ended"
     )]
     Terminating(DeviceId),
+    #[error("the container waits for {need} on card {card}, as {why}")]
+    NotYetCut { card: DeviceId, need: String, why: String },
+    #[error(
+        "card {0} is no longer cut on demand, and the pod's instance is gone; delete the pod, so that it is placed anew"
+    )]
+    NoLongerCut(DeviceId),
     #[error(
         "the limiter cannot be loaded with hostUsers: false, as the node has both /run and /var/lib mounted noexec; drop hostUsers, or mount /var/lib/aliquot without noexec"
     )]

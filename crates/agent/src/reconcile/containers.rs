@@ -22,6 +22,14 @@ pub fn spec(entry: &Entry, admission: &Admission) -> Result<ContainerSpec, Canno
     let pod = node_pods.pods.get(&entry.pod).ok_or_else(unassigned)?;
     let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
     let grants = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
+    if !admission.is_admitted(&entry.pod) {
+        has_room(
+            &admission.account.holder(&entry.pod).ok_or_else(unassigned)?.allocation,
+            admission,
+        )?;
+    }
+    let grants = grants.iter().map(|it| as_cut(it, &entry.pod, hardware));
+    let grants = &grants.collect::<Result<Vec<_>, _>>()?;
     let units = |gpu: &Gpu, share: Share| {
         compute_units::units(entry, gpu, share.compute, node_pods, given, terminating)
     };
@@ -39,16 +47,37 @@ pub fn spec(entry: &Entry, admission: &Admission) -> Result<ContainerSpec, Canno
     for grant in grants {
         spec.edits.device_nodes.extend(usable(hardware, &grant.id)?.nodes.iter().map(Into::into));
     }
-    if !admission.is_admitted(&entry.pod) {
-        has_room(
-            &admission.account.holder(&entry.pod).ok_or_else(unassigned)?.allocation,
-            admission,
-        )?;
-    }
     Ok(spec)
 }
 
-fn has_room(own: &Allocation, admission: &Admission) -> Result<(), CannotStart> {
+/// The device that a grant stands for, once its card is as the grant needs it.
+fn as_cut(grant: &Grant, pod: &Uid, hardware: &Hardware) -> Result<Grant, CannotStart> {
+    let (id, place) = (&grant.id, grant.share.place());
+    if let Some(Gpu { device, .. }) = place.and_then(|it| hardware.cut.instance(pod, id, it)) {
+        return Ok(Grant { id: device.id.clone(), share: Share::whole(device) });
+    }
+    let Gpu { device, mig, .. } = usable(hardware, id)?;
+    let is_on = mig.as_ref().is_some_and(|it| it.as_ref().is_ok_and(|it| it.is_on));
+    let mut taken = device.slicing.iter().flat_map(|it| &it.taken);
+    let why = match (hardware.cut.obstacle(id, place), place) {
+        (_, None) if !is_on => return Ok(grant.clone()),
+        (Some(problem), _) => problem.to_string(),
+        (None, Some(_)) if device.slicing.is_none() => {
+            return Err(CannotStart::NoLongerCut(id.clone()));
+        }
+        (None, _) if taken.any(|it| place.is_none_or(|own| own.overlaps(*it))) => {
+            "an instance that Aliquot did not cut is in the way; destroy that, or delete the pod"
+                .to_owned()
+        }
+        (None, _) => {
+            "the instances of earlier pods are yet to go, or the driver is still at work".to_owned()
+        }
+    };
+    let need = place.map_or("MIG off".to_owned(), |it| format!("its {it}"));
+    Err(CannotStart::NotYetCut { card: id.clone(), need, why })
+}
+
+pub fn has_room(own: &Allocation, admission: &Admission) -> Result<(), CannotStart> {
     let Admission { hardware, account, .. } = admission;
     own.iter().try_for_each(|(id, _)| usable(hardware, id).map(drop))?;
     let claims = account.holders().filter(|(_, it)| it.kind == HolderKind::Claim);
@@ -119,8 +148,7 @@ pub fn can_load_limiter(pod: &Pod, hardware: &Hardware) -> Result<(), CannotStar
 }
 
 pub fn usable<'a>(hardware: &'a Hardware, id: &DeviceId) -> Result<&'a Gpu, CannotStart> {
-    let gpu = hardware.gpus.iter().find(|gpu| gpu.device.id == *id);
-    let gpu = gpu.ok_or_else(|| CannotStart::Missing(id.clone()))?;
+    let gpu = hardware.gpu(id).ok_or_else(|| CannotStart::Missing(id.clone()))?;
     match &gpu.device.health {
         Health::Healthy => Ok(gpu),
         Health::Unhealthy { reason, .. } => {

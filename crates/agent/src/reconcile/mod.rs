@@ -12,6 +12,7 @@ pub mod cannot_start;
 pub mod claims;
 mod compute_units;
 mod containers;
+mod cutting;
 pub mod inbox;
 pub mod node;
 pub mod pace;
@@ -56,7 +57,9 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
         account: &account,
         given,
         terminating,
+        cutting: cutting::let_in(state),
     };
+    state.demand = Some(cutting::demand(state, &mut admission, clock));
     let facts = match state.observed.checkpoint_error.clone() {
         Some(cause) => KubeletFacts::stuck(state.pod.clone(), &state.observed.node, cause),
         None => {
@@ -170,14 +173,14 @@ fn keep_files(
     overbooked
 }
 
-/// A change to the Node or the settings, and the passing of time, call for the same look.
+/// A change to the Node, the settings or the demand, and the passing of time, call for the same look.
 fn discover(state: &mut State, is_awaited: bool, clock: &mut Clock) -> Option<Job> {
     let Observed { node, settings, .. } = &state.observed;
-    let inputs = (node.metadata.resource_version.clone(), settings.clone());
+    let inputs = (node.metadata.resource_version.clone(), settings.clone(), state.demand.clone());
     let pause = if is_awaited || inputs != state.discovered_for { Duration::ZERO } else { PERIOD };
     state.discovery.start(pause, clock).then(|| {
         state.discovered_for = inputs;
-        Job::Discover(state.observed.circumstances())
+        Job::Discover(state.circumstances())
     })
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use aliquot_model::{Allocation, Claim, Finding, LiveUsage, Problem, Settings, Uid};
+use aliquot_model::{Allocation, Claim, DeviceId, Finding, LiveUsage, Problem, Settings, Uid};
 use aliquot_usage::Limits;
 use k8s_openapi::api::core::v1::Node;
 
@@ -15,6 +15,7 @@ use super::retirement::Retirement;
 use super::slices::Slices;
 use crate::container::running::Cgroups;
 use crate::container::token::Token;
+use crate::cutting::demand::Demand;
 use crate::discovery::discoverer::Circumstances;
 use crate::discovery::hardware::Hardware;
 use crate::node_pods::NodePods;
@@ -39,16 +40,6 @@ pub struct Observed {
     pub is_hardware_stale: bool,
 }
 
-impl Observed {
-    pub fn circumstances(&self) -> Circumstances {
-        Circumstances {
-            pause: aliquot_cluster::node::operator_pause(&self.node.metadata),
-            settings: self.settings.clone().unwrap_or(Ok(Settings::closed())),
-            node_pods: self.node_pods.clone(),
-        }
-    }
-}
-
 #[derive(Default)]
 pub struct State {
     /// The agent's own.
@@ -68,8 +59,12 @@ pub struct State {
     pub(super) discovery: Pace,
     /// When the last discovery to end was begun.
     pub(super) discovered_at: Option<Instant>,
-    /// The Node's version and the settings that the last one was begun with.
-    pub(super) discovered_for: (Option<String>, Option<Result<Settings, Problem>>),
+    /// The Node's version, the settings and the demand that the last one was begun with.
+    pub(super) discovered_for: (Option<String>, Option<Result<Settings, Problem>>, Option<Demand>),
+    /// `None` before the first pass.
+    pub(super) demand: Option<Demand>,
+    /// For the devices that drain for other partitions.
+    pub(super) empty_since: BTreeMap<DeviceId, Instant>,
     pub(super) inspection: Pace,
     /// When every spec was last written again, in case its files were damaged.
     pub(super) mended: Option<Instant>,
@@ -86,6 +81,16 @@ pub struct State {
 impl State {
     pub fn new(pod: Option<Uid>) -> Self {
         Self { pod, ..Self::default() }
+    }
+
+    pub fn circumstances(&self) -> Circumstances {
+        let Observed { node, settings, node_pods, .. } = &self.observed;
+        Circumstances {
+            pause: aliquot_cluster::node::operator_pause(&node.metadata),
+            settings: settings.clone().unwrap_or(Ok(Settings::closed())),
+            node_pods: node_pods.clone(),
+            demand: self.demand.clone(),
+        }
     }
 
     pub fn discovered(
@@ -126,6 +131,8 @@ impl State {
     /// Whether a pod has gone whose containers may still run.
     pub fn has_departures(&self) -> bool {
         let pods = &self.observed.node_pods.pods;
-        self.orphans().next().is_some() || self.adopted.keys().any(|uid| !pods.contains_key(uid))
+        let with_instances = self.hardware.cut.instances.iter().map(|(cut, _)| &cut.pod);
+        self.orphans().next().is_some()
+            || self.adopted.keys().chain(with_instances).any(|uid| !pods.contains_key(uid))
     }
 }

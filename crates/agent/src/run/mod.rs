@@ -72,7 +72,7 @@ async fn serve(
     let (mut state, performer) =
         (State::new(agent.options.pod.clone()), Performer::new(agent, inbox));
     stores.observe(&agent.options, &mut state).await;
-    performer.discover(state.observed.circumstances()).await?(&mut state);
+    performer.discover(state.circumstances()).await?(&mut state);
     let passes = async {
         let mut jobs = FuturesUnordered::new();
         loop {

@@ -9,7 +9,7 @@ use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::live::client::selected;
 use aliquot_inspect::overview::{Overview, Totals};
 use aliquot_inspect::stranded::Stranded;
-use aliquot_model::{Mib, Use, Vendor};
+use aliquot_model::{Mib, Place, Use, Vendor};
 use clap::{Args, ValueEnum};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 
@@ -259,12 +259,16 @@ fn card_name(card: &CardView) -> String {
     format!("{} {}", card.index.0, card.kind())
 }
 
+fn places(all: impl IntoIterator<Item = Place>) -> Option<String> {
+    all.into_iter().map(|it| it.to_string()).reduce(|all, next| format!("{all}, {next}"))
+}
+
 /// The card, and under it each of its pods on the card's own scale.
 fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<String>> {
     let foreign =
         (!card.foreign.is_zero()).then(|| format!("{} in use outside Aliquot", card.foreign));
-    let dra = card.badge().filter(|_| format != Format::Wide);
-    let remarks: Vec<_> = [dra, card.hindrance(), foreign].into_iter().flatten().collect();
+    let badge = card.badge().filter(|_| format != Format::Wide || card.is_cut());
+    let remarks: Vec<_> = [badge, card.hindrance(), foreign].into_iter().flatten().collect();
     let of = |booked: Amount, used: Option<Use>| {
         bar(used.map(|it| it.memory), booked.memory, card.memory)
     };
@@ -285,10 +289,18 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
             format!("  {}/{}", pod.namespace, pod.name),
             of(pod.booked, pod.used).replace(FREE, ""),
         );
-        let mut row = vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used)];
+        let mut row =
+            vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used), String::new()];
         if format == Format::Wide {
-            row.extend([String::new(), String::new(), String::new(), held_by(&pod.containers)]);
+            let ids = pod
+                .containers
+                .iter()
+                .flat_map(|it| &it.instances)
+                .filter_map(|it| it.uuid.as_ref());
+            let ids = Vec::from_iter(BTreeSet::from_iter(ids.map(|it| it.0.as_str()))).join(",");
+            row.extend([String::new(), ids, held_by(&pod.containers)]);
         }
+        row.extend(places(pod.places()));
         row
     });
     [own].into_iter().chain(pods).collect()
@@ -299,19 +311,22 @@ fn pod_rows(
     pod: &PodView,
     format: Format,
 ) -> Vec<Vec<String>> {
-    let row = |container: Option<&String>, booked: Amount, used: Option<Use>| {
+    let row = |container: Option<&ContainerView>, booked: Amount, used: Option<Use>| {
+        let own =
+            container.map_or(pod.places(), |it| it.instances.iter().map(|it| it.place).collect());
+        let card = places(own).map_or(card_name(card), |it| format!("{} {it}", card_name(card)));
         let bar = bar(used.map(|it| it.memory), booked.memory, booked.memory);
-        let rest = [node.name.clone(), card_name(card), bar, amount(booked), in_use(used)];
+        let rest = [node.name.clone(), card, bar, amount(booked), in_use(used)];
         [format!("{}/{}", pod.namespace, pod.name)]
             .into_iter()
-            .chain(container.cloned())
+            .chain(container.map(|it| it.name.clone()))
             .chain(rest)
             .collect()
     };
     match format {
         Format::Wide => {
             let wide = |it: &ContainerView| {
-                let own: Vec<_> = row(Some(&it.name), it.booked, it.used);
+                let own: Vec<_> = row(Some(it), it.booked, it.used);
                 [own, vec![held_by(std::slice::from_ref(it))]].concat()
             };
             pod.containers.iter().map(wide).collect()

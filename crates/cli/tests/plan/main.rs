@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod input;
+mod mig;
 mod mistakes;
 mod preferences;
 mod rules;

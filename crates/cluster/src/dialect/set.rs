@@ -128,14 +128,22 @@ impl Dialects {
     /// Every resource by which a pod can come to hold `device`.
     pub fn counted(&self, device: &Device) -> Vec<Counted> {
         let profile = device.offered_profile();
+        let of_profile = |name: Profile, most| Counted {
+            resource: name.resource(device.vendor),
+            units: None,
+            most,
+        };
+        let to_cut = device.slicing.iter().flat_map(|it| &it.profiles);
+        let by_profile = profile.map(|it| of_profile(it, u32::MAX));
         let by_profile =
-            profile.map(|it| Counted { resource: it.resource(device.vendor), units: None });
+            by_profile.into_iter().chain(to_cut.map(|it| of_profile(it.name, it.limit.into())));
         let rows = self.0.iter().filter(|row| device.is_counted_as(row.vendor, None));
         let by_dialect = rows.map(|row| Counted {
             resource: row.count.clone(),
             units: row.counts_hundredths.then_some(100),
+            most: u32::MAX,
         });
-        by_profile.into_iter().chain(by_dialect).collect()
+        by_profile.chain(by_dialect).collect()
     }
 
     /// What a quota on `resource` caps, and how much of that one unit is.
@@ -168,6 +176,8 @@ pub struct Counted {
     pub resource: String,
     /// `None` for one unit for each container that the device can take.
     pub units: Option<u32>,
+    /// The most containers that can have the device by this resource, however many slots it has.
+    pub most: u32,
 }
 
 /// NVIDIA's plugin can rename the cards that it time-slices.

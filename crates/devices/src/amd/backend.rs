@@ -9,7 +9,7 @@ use super::description::{Card, Facts, Firmware};
 use super::product::product;
 use super::scan::{MODULE, addresses, device_id, profile, require, scan};
 use super::{drm, kfd};
-use crate::backend::{Backend, Conditions, Discovery};
+use crate::backend::{Backend, Change, Conditions, Discovery};
 use crate::cdi::Edits;
 use crate::host::HostRoot;
 use crate::scan::Scan;
@@ -90,5 +90,21 @@ impl Backend for Amd {
 
     fn cap(&self, cgroup: &Path, device: &Device, bytes: u64) -> anyhow::Result<()> {
         Ok(crate::amd::dmem::cap(cgroup, device.pci.as_deref().unwrap_or_default(), bytes)?)
+    }
+
+    fn change(&mut self, host: &HostRoot, card: &Device, change: Change) -> Result<(), Problem> {
+        let (Some(pci), Change::Partitions(mode)) = (&card.pci, change) else {
+            return Err(Problem::without_remedy("the driver cannot do that"));
+        };
+        let file = host.locate(format!("/sys/bus/pci/devices/{pci}/current_compute_partition"));
+        std::fs::write(file, format!("{mode}\n")).map_err(|cause| {
+            Problem::new(
+                format!(
+                    "the driver does not put AMD card {} in {mode} mode: {cause}",
+                    card.index.0
+                ),
+                "end the programs that have it open, and check that its memory mode allows that",
+            )
+        })
     }
 }

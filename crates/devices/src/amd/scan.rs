@@ -125,7 +125,15 @@ fn gpu(host: &HostRoot, index: Index, node: &kfd::Node, all: &[kfd::Node]) -> Gp
     {
         device.fail(uncorrectable());
     }
-    Gpu { compute_units: node.layout, kfd_id: node.gpu_id, ..Gpu::new(device, nodes) }
+    let modes = host.pci_attribute(pci, "available_compute_partition").unwrap_or_default();
+    let compute_partitions =
+        modes.split([',', ' ']).filter(|it| !it.is_empty()).map(String::from).collect();
+    Gpu {
+        compute_partitions,
+        compute_units: node.layout,
+        kfd_id: node.gpu_id,
+        ..Gpu::new(device, nodes)
+    }
 }
 
 fn usage(host: &HostRoot, gpu: &Gpu, node: &kfd::Node) -> Usage {

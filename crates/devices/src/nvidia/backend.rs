@@ -10,11 +10,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use aliquot_model::hardware::faults::{Fault, FaultLog};
 use aliquot_model::{Device, DeviceId, Health, Inventory, Problem, Record, Settings, Vendor};
 use anyhow::Context;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper_sys::bindings::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCES as NO_RESOURCES;
 
-use super::chroot;
+use super::description::Card;
 use super::driver::Driver;
 use super::driver_files::DriverFiles;
-use crate::backend::{Backend, Conditions, Discovery};
+use super::{capabilities, chroot};
+use crate::backend::{Backend, Change, Conditions, Discovery, MigChange};
 use crate::files::{self, STATE_DIRECTORY};
 use crate::host::HostRoot;
 use crate::scan::Scan;
@@ -72,7 +75,7 @@ impl Backend for Nvidia {
     }
 
     fn discover(&mut self, host: &HostRoot, conditions: &Conditions) -> Result<Discovery, Problem> {
-        let Conditions { settings, pause, were_missing } = conditions;
+        let Conditions { settings, pause, were_missing, cut_cards } = conditions;
         // On every early return the handle is dropped, and the next look loads the driver anew.
         let open = self.driver.take();
         if let Some(label) = pause {
@@ -85,6 +88,11 @@ impl Backend for Nvidia {
         let mut reading = driver.read(host).map_err(|error| error.problem())?;
         let events = driver.faults(&mut reading);
         let mut scan = driver.scan(host, &reading).under(settings);
+        for card in reading.facts.cards.iter().filter(|it| it.mig_capable) {
+            read_mig(host, &driver, card, &mut scan, |it| {
+                settings.cutting(it).is_some() || cut_cards.contains(&it.id)
+            });
+        }
         if let Ok(module) = fs::metadata(host.locate(MODULE)) {
             self.faults.note_driver_load(module.ino());
         }
@@ -97,6 +105,58 @@ impl Backend for Nvidia {
 
     fn cap(&self, cgroup: &Path, device: &Device, bytes: u64) -> anyhow::Result<()> {
         Ok(self.driver.as_ref().context("the driver is down")?.cap(cgroup, &device.id, bytes)?)
+    }
+
+    fn change(&mut self, _: &HostRoot, card: &Device, change: Change) -> Result<(), Problem> {
+        let (Some(driver), Change::Mig(change)) = (&self.driver, change) else {
+            return Err(Problem::without_remedy("the driver cannot do that now"));
+        };
+        driver.change_mig(&card.id, change).map_err(|cause| {
+            let what = match change {
+                MigChange::Mode(is_on) => format!("turn MIG {}", if is_on { "on" } else { "off" }),
+                MigChange::Cut(place) | MigChange::Complete(place) => format!("cut the {place}"),
+                MigChange::Destroy(place) => format!("destroy the {place}"),
+            };
+            // The wrapper has no name for it.
+            if matches!(cause, NvmlError::UnexpectedVariant(NO_RESOURCES)) {
+                let cause = format!("the driver has no room to {what} on card {}", card.index.0);
+                return Problem::new(cause, "check that no other program cuts the card");
+            }
+            let remedy = match cause {
+                NvmlError::InUse => {
+                    "end the process that holds it, which may be a monitor such as DCGM"
+                }
+                NvmlError::ResetRequired => {
+                    "set the mode with `nvidia-smi -mig`, and restart the machine"
+                }
+                _ => "check the kernel log",
+            };
+            Problem::new(
+                format!("the driver does not {what} on card {}: {cause}", card.index.0),
+                remedy,
+            )
+        })
+    }
+}
+
+/// Only for a card that `is_cut` accepts, as these calls are slow under load.
+fn read_mig(
+    host: &HostRoot,
+    driver: &Driver,
+    card: &Card,
+    scan: &mut Scan,
+    is_cut: impl Fn(&Device) -> bool,
+) {
+    let own = scan.gpus.iter_mut().find(|it| it.device.id == card.id && is_cut(&it.device));
+    let Some(own) = own else { return };
+    own.mig = Some(driver.mig_state(card).map_err(|cause| {
+        Problem::new(format!("its MIG instances cannot be listed: {cause}"), "check the kernel log")
+    }));
+    let instances = scan.gpus.iter().filter(|it| it.device.parent() == Some(&card.id));
+    for node in instances.flat_map(|it| &it.nodes) {
+        if let Err(error) = capabilities::make_if_missing(host, node) {
+            scan.problems.push(format!("{} was not made: {error:#}", node.host_path.display()));
+        }
     }
 }
 
@@ -141,9 +201,11 @@ impl Nvidia {
         for gpu in &mut scan.gpus {
             let device = &mut gpu.device;
 
-            if let Some(reason) =
-                self.faults.verdict(device.parent().unwrap_or(&device.id), gpu.instance)
-            {
+            let verdict = match settings.cutting(device).and(gpu.mig.as_ref()) {
+                Some(_) => self.faults.verdict_on_any_part(&device.id),
+                None => self.faults.verdict(device.parent().unwrap_or(&device.id), gpu.instance),
+            };
+            if let Some(reason) = verdict {
                 device.fail(reason);
             }
         }

@@ -6,6 +6,7 @@ use aliquot_model::hardware::faults::InstanceIds;
 use aliquot_model::{Device, Health, LinkKind, Mib, Mode, Part, Problem, Vendor};
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 
+use super::capabilities::NODE_PREFIX;
 use super::description::Card;
 use super::driver::Driver;
 use super::facts::{Reading, sysfs_address};
@@ -68,9 +69,7 @@ impl Driver {
                     [format!("{parent}/access"), format!("{parent}/ci{compute}/access")]
                 {
                     match minors.get(capability.as_str()) {
-                        Some(minor) => {
-                            nodes.push(node(&format!("/dev/nvidia-caps/nvidia-cap{minor}")))
-                        }
+                        Some(minor) => nodes.push(node(&format!("{NODE_PREFIX}{minor}"))),
                         None => device.fail(Problem::without_remedy(format!(
                             "the host's {MIG_MINORS} has no {capability}"
                         ))),

@@ -1,7 +1,7 @@
 //! The page's markup. The templates escape every value.
 
-use aliquot_cluster::view::{CardView, NodeView, PodView};
-use aliquot_model::{Compute, Mib};
+use aliquot_cluster::view::{CardView, NodeView, PodView, SlicesView};
+use aliquot_model::{Compute, Mib, Place};
 use maud::{DOCTYPE, Markup, html};
 use serde::Deserialize;
 
@@ -37,7 +37,13 @@ impl Words {
             let own = [node.name.clone(), card.kind(), card.uuid.to_string()];
             let states =
                 node.closed.clone().into_iter().chain(card.hindrance()).chain(card.badge());
-            own.into_iter().chain(states).chain(card.pods.iter().map(qualified)).collect()
+            let profiles =
+                card.pods.iter().flat_map(PodView::places).map(|it| it.profile.to_string());
+            own.into_iter()
+                .chain(states)
+                .chain(profiles)
+                .chain(card.pods.iter().map(qualified))
+                .collect()
         })
     }
 }
@@ -148,12 +154,6 @@ fn percent(part: u64, whole: u64) -> f64 {
 }
 
 fn card(card: &CardView) -> Markup {
-    // Under overcommit the shares add up to more than the card.
-    let scale = card.memory.max(card.booked.memory.saturating_add(card.foreign));
-    let width = |part: Mib| format!("{:.2}%", percent(part.0, scale.0));
-    let starts = card.pods.iter().scan(Mib(0), |next, pod| {
-        Some(std::mem::replace(next, next.saturating_add(pod.booked.memory)))
-    });
     html! {
         .card {
             p {
@@ -163,26 +163,63 @@ fn card(card: &CardView) -> Markup {
                 }
             }
             svg role="img" aria-label={ (card.booked.memory) " of " (card.memory) " booked" } {
-                @for (pod, start) in card.pods.iter().zip(starts) {
-                    // A namespace has one colour all over the page.
-                    @let colour = pod.namespace.bytes().map(usize::from).sum::<usize>() % COLOURS;
-                    svg x=(width(start)) width=(width(pod.booked.memory)) class={ "pod c" (colour) } {
-                        title { (account(pod)) }
-                        rect .booked width="100%" height="100%" {}
-                        @if let Some(used) = pod.used {
-                            rect .used width={ (format!("{:.1}", percent(used.memory.0, pod.booked.memory.0))) "%" } y="75%" height="25%" {}
-                        }
-                        text x="5" y="15" { (pod.name) }
-                        rect .edge width="100%" height="100%" {}
-                    }
-                }
-                @if !card.foreign.is_zero() {
-                    rect .foreign x=(width(card.booked.memory)) width=(width(card.foreign)) height="100%" {
-                        title { (card.foreign) " is used by processes that Aliquot did not place" }
-                    }
+                @match card.mig.as_ref().filter(|_| card.is_cut() && card.pods.iter().all(|it| !it.places().is_empty())) {
+                    Some(mig) => (slices(card, mig)),
+                    None => (shares(card)),
                 }
             }
             @if let Some(why) = card.hindrance() { p .hindrance { (why) } }
+        }
+    }
+}
+
+fn shares(card: &CardView) -> Markup {
+    // Under overcommit the shares add up to more than the card.
+    let scale = card.memory.max(card.booked.memory.saturating_add(card.foreign));
+    let width = |part: Mib| format!("{:.2}%", percent(part.0, scale.0));
+    let starts = card.pods.iter().scan(Mib(0), |next, pod| {
+        Some(std::mem::replace(next, next.saturating_add(pod.booked.memory)))
+    });
+    html! {
+        @for (pod, start) in card.pods.iter().zip(starts) {
+            (block(pod, [width(start), width(pod.booked.memory)], None))
+        }
+        @if !card.foreign.is_zero() {
+            rect .foreign x=(width(card.booked.memory)) width=(width(card.foreign)) height="100%" {
+                title { (card.foreign) " is used by processes that Aliquot did not place" }
+            }
+        }
+    }
+}
+
+/// Each instance is drawn on its own memory slices.
+fn slices(card: &CardView, mig: &SlicesView) -> Markup {
+    let width = |slices: u32| format!("{:.2}%", percent(slices.into(), mig.slices.into()));
+    let span = |place: Place| [width(place.start.into()), width(place.slices.into())];
+    html! {
+        @for at in 0..mig.slices { rect .edge .slice x=(width(at)) width=(width(1)) height="100%" {} }
+        @for place in &mig.taken {
+            @let [x, width] = span(*place);
+            rect .foreign x=(x) width=(width) height="100%" {
+                title { (place) " was not cut by Aliquot, or cannot be destroyed yet" }
+            }
+        }
+        @for pod in &card.pods { @for place in pod.places() { (block(pod, span(place), Some(place))) } }
+    }
+}
+
+fn block(pod: &PodView, [x, width]: [String; 2], place: Option<Place>) -> Markup {
+    // A namespace has one colour all over the page.
+    let colour = pod.namespace.bytes().map(usize::from).sum::<usize>() % COLOURS;
+    html! {
+        svg x=(x) width=(width) class={ "pod c" (colour) } {
+            title { (account(pod)) @if let Some(place) = place { "; " (place) } }
+            rect .booked width="100%" height="100%" {}
+            @if let Some(used) = pod.used {
+                rect .used width={ (format!("{:.1}", percent(used.memory.0, pod.booked.memory.0))) "%" } y="75%" height="25%" {}
+            }
+            text x="5" y="15" { @if let Some(place) = place { (place.profile) " " } (pod.name) }
+            rect .edge width="100%" height="100%" {}
         }
     }
 }

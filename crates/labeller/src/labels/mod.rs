@@ -1,6 +1,7 @@
 //! Node labels: those of NVIDIA's and AMD's labellers, byte for byte, and Aliquot's own.
 
 pub mod amd;
+pub mod mig;
 pub mod neutral;
 pub mod nvidia;
 pub mod set;

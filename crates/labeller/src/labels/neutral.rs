@@ -7,8 +7,16 @@ use aliquot_model::{Device, Mib, Mode, Vendor};
 use super::set::{Labels, hyphenated, unanimous};
 
 /// After `aliquot.dev/`. A product's name follows each of the last two.
-pub const NAMES: [&str; 6] =
-    ["gpu.count", "gpu.vendor", "gpu.product", "gpu.memory", "count.", "memory."];
+pub const NAMES: [&str; 8] = [
+    "gpu.count",
+    "gpu.vendor",
+    "gpu.product",
+    "gpu.memory",
+    "mig.slices",
+    "mig.free-slices",
+    "count.",
+    "memory.",
+];
 
 pub fn owns(key: &str) -> bool {
     let is_named = |name: &str| {

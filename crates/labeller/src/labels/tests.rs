@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
-use aliquot_model::fixtures::{cards, seeded};
+use aliquot_devices::scan::Gpu;
+use aliquot_model::fixtures::{a100_slicing, cards, seeded};
 use aliquot_model::hardware::faults::InstanceIds;
 use aliquot_model::{DeviceId, Index, Mib, MigStrategy, Minor, Mode, Profile};
 use proptest::prelude::*;
@@ -72,6 +73,10 @@ fn everything(product: &str, is_mixed: bool) -> Labels {
     let mut inventory = cards(&[100]);
     inventory.devices[0].product = product.into();
     all.merge(neutral::labels(inventory.devices.iter()));
+    let mut on_demand = Gpu::new(inventory.devices.remove(0), Vec::new());
+    on_demand.device.cut_on_demand(Mode::Mig, a100_slicing());
+    on_demand.mig = Some(Ok(Default::default()));
+    all.merge(mig::slices(&[on_demand]));
     all
 }
 

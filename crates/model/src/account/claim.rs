@@ -167,7 +167,8 @@ mod tests {
         let memory =
             |request| claim.grants(request).iter().map(|it| it.share.memory.0).collect::<Vec<_>>();
         assert_eq!([memory(None), memory(Some("two"))], [vec![2000, 1000], vec![1000]]);
-        let load = Load { memory: Mib(2000), compute: Compute::WHOLE, slots: 2, exclusive: true };
+        let load =
+            Load { memory: Mib(2000), compute: Compute::WHOLE, slots: 2, cuts: 0, exclusive: true };
         assert_eq!(claim.holder().allocation, [(DeviceId("a".into()), load)].into_iter().collect());
     }
 }

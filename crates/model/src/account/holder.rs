@@ -55,7 +55,10 @@ impl Holder {
             let profile = grant.share.profile.or(ask.and_then(|it| it.profile));
             Some(((ask.map_or(Vendor::Nvidia, |it| it.vendor), profile), load))
         };
-        let charge = Charge(allocation.iter().filter_map(charged).collect());
+        let uncut = allocation.iter().filter(|(_, load)| load.cuts == 0).filter_map(charged);
+        let cuts =
+            assignment.cuts().map(|(it, _)| ((Vendor::Nvidia, it.share.profile), it.share.into()));
+        let charge = Charge(uncut.chain(cuts).collect());
         let (scope, host) = (request.scope.clone().into(), request.host);
         Self { kind: HolderKind::Pod, allocation, unaccounted: None, scope, charge, host }
     }

@@ -43,7 +43,7 @@ impl NodeAccount {
                 device.parent().and_then(|id| inventory.device(id)).unwrap_or(device).memory;
             // They are half of a card's size, and the topology has all that placement needs of them.
             let device = Device { links: Vec::new(), ..device.clone() };
-            Card { device, load: Load::default(), uncut, ties: 0 }
+            Card { device, load: Load::default(), places: Vec::new(), uncut, ties: 0 }
         };
         let cards: Vec<_> = inventory.devices.iter().map(card).collect();
         let (topology, mut hasher) = (Topology::new(&inventory.devices), DefaultHasher::new());
@@ -51,7 +51,7 @@ impl NodeAccount {
         for Card { device: it, uncut, .. } in &cards {
             (it.vendor, &it.product, it.index, it.numa, it.offered_profile(), it.is_instance())
                 .hash(&mut hasher);
-            (it.profile(), it.takes_shares).hash(&mut hasher);
+            (it.profile(), it.takes_shares, &it.slicing).hash(&mut hasher);
             (it.memory, uncut, it.bookable(), it.taken_by_others(), it.slots, it.mode, &it.health)
                 .hash(&mut hasher);
         }
@@ -127,9 +127,13 @@ impl NodeAccount {
     ) -> Option<&DeviceId> {
         let is_overbooked = |device: &&Device| {
             let others = self.holders().filter(|(uid, holder)| counts(uid, holder));
-            let loads = others.map(|(_, other)| other.allocation.on(&device.id));
-            let own = own.on(&device.id);
-            !own.is_idle() && !own.fits_beside(loads.fold(Load::default(), Load::plus), device)
+            let others = others.map(|(_, other)| &other.allocation);
+            let loads = others.clone().map(|other| other.on(&device.id));
+            let places = others.flat_map(|other| other.places_on(&device.id));
+            let load = own.on(&device.id);
+            !(load.is_idle()
+                || load.fits_beside(loads.fold(Load::default(), Load::plus), device)
+                    && own.has_places_beside(device, places))
         };
         self.devices().find(is_overbooked).map(|device| &device.id)
     }
@@ -191,17 +195,26 @@ impl NodeAccount {
     /// account may leave any out.
     pub fn recount_without(&mut self, is_gone: impl Fn(&Uid) -> bool) {
         (self.unaccounted, self.booked_host) = Default::default();
-        self.cards.iter_mut().for_each(|card| card.load = Load::default());
+        for Card { device, load, places, .. } in &mut self.cards {
+            *load = Load::default();
+            places.clear();
+            places.extend(device.slicing.iter().flat_map(|it| &it.taken));
+        }
         for (_, holder) in self.holders.iter().filter(|(uid, _)| !is_gone(uid)) {
             self.unaccounted =
                 holder.unaccounted.as_deref().map(String::from).or(self.unaccounted.take());
             self.booked_host = self.booked_host.saturating_add(holder.host);
             for (id, load) in holder.allocation.iter() {
                 let card = self.cards.iter_mut().find(|card| card.device.id == *id);
-                card.into_iter().for_each(|card| card.load = card.load.plus(load));
+                let Some(card) = card else { continue };
+                card.load = card.load.plus(load);
+                card.places.extend(holder.allocation.places_on(id));
             }
         }
-        self.cards.iter_mut().for_each(|card| card.ties = 0);
+        for card in &mut self.cards {
+            card.ties = 0;
+            card.places.sort_unstable();
+        }
         for vendor in Vendor::ALL {
             let is_idle = |at: &usize| {
                 let Card { device, load, .. } = &self.cards[*at];
@@ -213,8 +226,12 @@ impl NodeAccount {
             idle.iter().for_each(|at| self.cards[*at].ties = self.topology.ties(*at, &idle));
         }
         let unbooked = |Card { device, load, .. }: &Card| {
+            // An instance is asked for whole, or by its nominal size.
+            if device.slicing.is_some() && !load.exclusive {
+                return (Mib(u64::MAX), Compute::WHOLE);
+            }
             (
-                device.bookable().saturating_sub(load.memory),
+                device.bookable().max(device.most_asked()).saturating_sub(load.memory),
                 Compute::WHOLE.saturating_sub(load.compute),
             )
         };
@@ -224,7 +241,10 @@ impl NodeAccount {
             open.fold(Default::default(), |most, it| (it.0.max(most.0), it.1.max(most.1)));
         let mut hasher = DefaultHasher::new();
         (self.build, self.unaccounted.is_some()).hash(&mut hasher);
-        self.cards.iter().for_each(|card| card.load.hash(&mut hasher));
+        for card in &self.cards {
+            card.load.hash(&mut hasher);
+            card.places.iter().for_each(|place| place.hash(&mut hasher));
+        }
         self.likeness = hasher.finish();
     }
 

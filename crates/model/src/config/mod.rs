@@ -4,6 +4,7 @@
 //! restarts them, and the `aliquot` command reads it from there.
 
 pub mod autoscaling;
+mod cutting;
 pub mod settings;
 pub mod teams;
 

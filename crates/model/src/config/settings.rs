@@ -28,6 +28,20 @@ enum Use {
     Whole,
     Host,
     Dra,
+    Mig,
+    Auto,
+}
+
+/// Into how many parts an AMD card's compute is divided. It prints as sysfs spells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum ComputePartition {
+    Spx,
+    Dpx,
+    Tpx,
+    Qpx,
+    Cpx,
 }
 
 /// It applies to the cards that meet all its conditions.
@@ -47,6 +61,7 @@ struct CardRule {
     reserve: Option<Mib>,
     /// Whether a share that no card has room for takes a whole MIG instance.
     instances_take_shares: Option<bool>,
+    compute_partition: Option<ComputePartition>,
 }
 
 /// How many times its memory a card's shares may book, in thousandths.
@@ -227,6 +242,20 @@ impl Settings {
         complaint
     }
 
+    /// `Mig` or `Auto`, for a card that a rule hands to Aliquot to cut.
+    pub fn cutting(&self, card: &Device) -> Option<Mode> {
+        match self.last(card, |rule| rule.mode)? {
+            _ if card.vendor != Vendor::Nvidia || card.is_instance() => None,
+            Use::Mig => Some(Mode::Mig),
+            Use::Auto => Some(Mode::Auto),
+            Use::Shared | Use::Whole | Use::Host | Use::Dra => None,
+        }
+    }
+
+    pub fn compute_partition(&self, device: &Device) -> Option<ComputePartition> {
+        self.last(device, |rule| rule.compute_partition).filter(|_| device.vendor == Vendor::Amd)
+    }
+
     /// What the last rule for `device` that sets this key says.
     fn last<T>(&self, device: &Device, key: impl Fn(&CardRule) -> Option<T>) -> Option<T> {
         self.cards.iter().rev().filter(|rule| rule.matches(device)).find_map(key)
@@ -245,7 +274,7 @@ impl Settings {
         }
     }
 
-    fn apply_to(&self, device: &mut Device) {
+    pub(super) fn apply_to(&self, device: &mut Device) {
         let wanted = self.last(device, |rule| rule.mode).unwrap_or(Use::Shared);
         let slots =
             self.last(device, |rule| rule.slots).map_or(DEFAULT_SLOTS, |it| it.get().into());
@@ -268,11 +297,13 @@ impl Settings {
                 device.unoffered = Some("migStrategy is none".to_owned());
                 (Mode::Host, 0)
             }
-            (Mode::Shared, Use::Shared) if !device.offered_by_profile => (Mode::Shared, slots),
+            (Mode::Shared, Use::Shared | Use::Mig | Use::Auto) if !device.offered_by_profile => {
+                (Mode::Shared, slots)
+            }
             _ => (Mode::Whole, 1),
         };
-        device.takes_shares =
-            is_instance && self.last(device, |rule| rule.instances_take_shares) == Some(true);
+        device.takes_shares = (is_instance || self.cutting(device).is_some())
+            && self.last(device, |rule| rule.instances_take_shares) == Some(true);
         let overcommit = self.last(device, |rule| rule.memory_overcommit);
         device.overcommitted =
             overcommit.filter(|_| device.mode == Mode::Shared).and_then(|it| it.of(device.memory));

@@ -102,7 +102,16 @@ impl FaultLog {
 
     /// Why the card, or this instance of it, is unhealthy.
     pub fn verdict(&self, card: &DeviceId, instance: Option<InstanceIds>) -> Option<Problem> {
-        let touching = self.faults.iter().filter(|it| it.fault.touches(card, instance));
+        self.worst(|it| it.touches(card, instance))
+    }
+
+    /// For a card that is cut on demand, where the next instance could get a faulty one's slices.
+    pub fn verdict_on_any_part(&self, card: &DeviceId) -> Option<Problem> {
+        self.worst(|it| it.card == *card)
+    }
+
+    fn worst(&self, counts: impl Fn(&Fault) -> bool) -> Option<Problem> {
+        let touching = self.faults.iter().filter(|it| counts(&it.fault));
         let Entry { fault: worst, presumed, .. } =
             touching.min_by_key(|it| (!it.fault.is_lasting(), it.fault.xid))?;
         if *presumed {

@@ -1,9 +1,11 @@
 //! A node's devices, as its agent publishes them.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceId, Index, Link, Mib, Minor, Part, Problem, Profile, Record, Vendor};
+use crate::{DeviceId, Index, Link, Mib, Minor, Part, Problem, Profile, Record, Slicing, Vendor};
 
 /// How many containers may share one card unless the operator says otherwise.
 pub const DEFAULT_SLOTS: u32 = 10;
@@ -16,14 +18,16 @@ pub enum Mode {
     Shared,
     /// One container has all of it.
     Whole,
-    /// It is cut into MIG instances, so the card itself runs nothing.
+    /// It is cut into MIG instances, so the card itself runs nothing. With a slicing, Aliquot cuts it.
     #[strum(serialize = "MIG")]
     Mig,
+    /// While it is idle, the next pod decides whether it is shared or cut.
+    Auto,
     /// It is kept for the host, and takes no pods.
     Host,
     /// Up to `claims` ResourceClaims share it, and it has no slots.
     Dra,
-    /// It is on its way to or from DRA, and takes nothing until it is empty.
+    /// It is on its way to or from DRA, or to other partitions, and takes nothing until it is empty.
     Draining,
     /// A mode from a later release, which this one must not hand out.
     #[serde(other)]
@@ -81,6 +85,9 @@ pub struct Device {
     /// Whether pods ask for it by its profile's resource name, and not by the vendor's.
     #[serde(rename = "offeredByProfile", default, skip_serializing_if = "std::ops::Not::not")]
     pub offered_by_profile: bool,
+    /// For a card that Aliquot cuts.
+    #[serde(rename = "mig", default, skip_serializing_if = "Option::is_none")]
+    pub slicing: Option<Arc<Slicing>>,
     /// Whether a MIG instance goes to a share that did not ask for one.
     #[serde(rename = "takesShares", default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_shares: bool,
@@ -119,6 +126,7 @@ impl Device {
             product,
             memory,
             driver_memory: Mib(0),
+            slicing: None,
             takes_shares: false,
             unoffered: None,
             overcommitted: None,
@@ -135,6 +143,23 @@ impl Device {
             mode,
             health,
         }
+    }
+
+    /// The same card, for Aliquot to cut. `mode` is `Mig` or `Auto`.
+    pub fn cut_on_demand(&mut self, mode: Mode, slicing: Slicing) {
+        self.mode = if slicing.taken.is_empty() { mode } else { Mode::Mig };
+        if self.mode == Mode::Mig {
+            (self.slots, self.overcommitted) = (self.slots.min(slicing.most_instances()), None);
+        }
+        self.slicing = Some(slicing.into());
+    }
+
+    /// The most memory that a pod can ask for and get it. An instance's nominal size counts.
+    #[inline]
+    pub fn most_asked(&self) -> Mib {
+        let nominal =
+            self.profile().filter(|_| self.is_instance()).and_then(Profile::nominal_memory);
+        nominal.unwrap_or_default().max(self.memory)
     }
 
     /// The card that a MIG instance is cut from.

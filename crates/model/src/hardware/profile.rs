@@ -47,6 +47,22 @@ impl Profile {
         Self::new(&format!("{split}{slices}g.{size}gb{attribute}"))
     }
 
+    /// For an instance of a kind that this release has no name for.
+    pub fn unknown() -> Self {
+        Self(ArrayString::from("unknown").unwrap_or_default())
+    }
+
+    /// The size in a MIG profile's name, which is a little more than an instance has.
+    pub fn nominal_memory(self) -> Option<Mib> {
+        let size = self.0.split_once("gb")?.0.rsplit('.').next()?;
+        Some(Mib(size.parse::<u64>().ok()?.saturating_mul(1024)))
+    }
+
+    /// Whether it is a MIG profile with no suffix, such as `.me`. Only a name asks for the others.
+    pub fn is_plain(self) -> bool {
+        self.0.ends_with("gb")
+    }
+
     /// From the two partition modes as sysfs spells them, such as `CPX` and `NPS4`.
     pub fn amd(compute: &str, memory: &str) -> Option<Self> {
         let name = format!("{compute}_{memory}").to_lowercase();

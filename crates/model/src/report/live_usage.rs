@@ -29,6 +29,9 @@ pub struct CardUse {
     pub absent: Use,
     /// By pod and container.
     pub pods: BTreeMap<Uid, BTreeMap<String, Use>>,
+    /// The start and the id of each MIG instance that is cut for a pod. The rest includes their use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<(u8, DeviceId)>,
 }
 
 /// What holds a container to its share.

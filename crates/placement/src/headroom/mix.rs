@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use aliquot_model::request::selection::List;
-use aliquot_model::{Compute, ContainerAsk, Host, Instances, Memory, Request, Uid, Vendor};
+use aliquot_model::{Ask, Compute, ContainerAsk, Host, Instances, Memory, Request, Uid, Vendor};
+
+use crate::search::instances::Size;
 
 /// How many of the latest GPU pods make up the mix.
 const WINDOW: usize = 2000;
@@ -46,33 +48,66 @@ impl Demand {
 /// Orders pods by age. A restart finds the same order among the pods that are left.
 pub type Arrival = (i64, Uid);
 
+/// What the latest pods have asked for, counted.
+#[derive(Clone, Debug)]
+struct Window<T> {
+    recent: BTreeMap<Arrival, Vec<T>>,
+    counts: BTreeMap<T, u32>,
+}
+
+impl<T> Default for Window<T> {
+    fn default() -> Self {
+        Self { recent: BTreeMap::new(), counts: BTreeMap::new() }
+    }
+}
+
+impl<T: Clone + Ord> Window<T> {
+    /// Returns whether the pod is new to it. A pod counts once, however often it is noted.
+    fn note(&mut self, arrival: &Arrival, asked: impl FnOnce() -> Vec<T>) -> bool {
+        let is_too_old = self.recent.len() >= WINDOW && self.recent.keys().next() > Some(arrival);
+        if is_too_old || self.recent.contains_key(arrival) {
+            return false;
+        }
+        let asked = asked();
+        if asked.is_empty() {
+            return false;
+        }
+        asked.iter().for_each(|it| *self.counts.entry(it.clone()).or_default() += 1);
+        self.recent.insert(arrival.clone(), asked);
+        let oldest = (self.recent.len() > WINDOW).then(|| self.recent.pop_first()).flatten();
+        for each in oldest.into_iter().flat_map(|(_, asked)| asked) {
+            let left = self.counts.remove(&each).unwrap_or(1) - 1;
+            self.counts.extend((left > 0).then_some((each, left)));
+        }
+        true
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Mix {
-    recent: BTreeMap<Arrival, Vec<Demand>>,
-    counts: BTreeMap<Demand, u32>,
-    /// How many pods have ever been part of it.
+    demands: Window<Demand>,
+    instances: Window<Size>,
+    /// How many pods have ever been part of the demands.
     pub seen: usize,
 }
 
 impl Mix {
-    /// A pod counts once, however often it is noted.
     pub fn note(&mut self, arrival: Arrival, request: &Request) {
-        let is_too_old = self.recent.len() >= WINDOW && self.recent.keys().next() > Some(&arrival);
-        if is_too_old || self.recent.contains_key(&arrival) {
-            return;
-        }
-        let Some(demands) = Demand::all_of(request).filter(|all| !all.is_empty()) else { return };
-        demands.iter().for_each(|it| *self.counts.entry(it.clone()).or_default() += 1);
-        self.recent.insert(arrival, demands);
-        self.seen += 1;
-        let oldest = (self.recent.len() > WINDOW).then(|| self.recent.pop_first()).flatten();
-        for demand in oldest.into_iter().flat_map(|(_, demands)| demands) {
-            let left = self.counts.remove(&demand).unwrap_or(1) - 1;
-            self.counts.extend((left > 0).then_some((demand, left)));
-        }
+        let is_new = self.demands.note(&arrival, || Demand::all_of(request).unwrap_or_default());
+        self.seen += usize::from(is_new);
+        let is_for_mig = |ask: &&Ask| {
+            ask.vendor == Vendor::Nvidia
+                && (ask.profile.is_some() || request.constraints.instances == Instances::Only)
+        };
+        let asks = request.asks.iter().map(|each| &each.ask).filter(is_for_mig);
+        self.instances.note(&arrival, || asks.map(Size::of).collect());
     }
 
     pub fn counts(&self) -> impl Iterator<Item = (&Demand, f32)> + Clone {
-        self.counts.iter().map(|(demand, count)| (demand, *count as f32))
+        self.demands.counts.iter().map(|(demand, count)| (demand, *count as f32))
+    }
+
+    pub fn instances(&self) -> Vec<(Size, u32)> {
+        self.instances.counts.iter().map(|(size, count)| (*size, *count)).collect()
     }
 }

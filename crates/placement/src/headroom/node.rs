@@ -12,7 +12,7 @@ pub(super) struct Kind(pub Device);
 impl Kind {
     /// Whether the policy weighs the card. Instances and partitions by name go by best fit.
     pub fn covers(device: &Device) -> bool {
-        let is_offered = matches!(device.mode, Mode::Shared | Mode::Whole);
+        let is_offered = matches!(device.mode, Mode::Shared | Mode::Whole | Mode::Auto);
         is_offered && !device.is_instance() && device.offered_profile().is_none()
     }
 
@@ -26,7 +26,7 @@ impl Kind {
         let (card, memory) = (&self.0, demand.memory.of(self.0.memory));
         let will_do = card.vendor == demand.vendor
             && memory <= card.memory
-            && (card.mode == Mode::Shared || demand.compute >= Compute::WHOLE)
+            && (card.mode != Mode::Whole || demand.compute >= Compute::WHOLE)
             && !demand.products.iter().any(|list| list.rules_out(card));
         will_do.then_some((memory, demand.compute))
     }

@@ -11,6 +11,7 @@ use super::mix::{Arrival, Mix};
 use super::node::{Kind, Node};
 use super::non_gpu::NonGpuLoad;
 use super::premium::Premium;
+use crate::search::instances::Size;
 
 /// How many GPU pods arrive between two forecasts. At first they are made more often, and
 /// in a very large fleet less often.
@@ -62,6 +63,11 @@ impl Outlook {
 
     pub fn note(&mut self, arrival: Arrival, request: &Request) {
         self.mix.note(arrival, request);
+    }
+
+    /// The MIG instances that pods have lately asked for, and how often.
+    pub fn recent_instances(&self) -> Vec<(Size, u32)> {
+        self.mix.instances()
     }
 
     /// Moves a node from the class `before` to the one that its account now has.

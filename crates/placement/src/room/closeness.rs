@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 use aliquot_model::{Card, Load, NodeAccount, Request};
 
 use crate::search::fit::fit;
+use crate::search::instances::offer;
 
 /// More members than this on one card make no domain a better choice.
 const MOST_ON_A_CARD: usize = 64;
@@ -36,7 +37,9 @@ pub(super) fn seats(request: &Request, account: &NodeAccount) -> usize {
         let next = |beside: &Load| {
             Some(beside.plus(fit(request, ask, account, card, *beside).ok()?.into()))
         };
-        std::iter::successors(Some(Load::default()), next).skip(1).take(MOST_ON_A_CARD).count()
+        let shares =
+            std::iter::successors(Some(Load::default()), next).skip(1).take(MOST_ON_A_CARD);
+        shares.count().max(offer(request, ask, account, card).map_or(0, |(_, times)| times))
     };
     let shares: usize = account.cards().iter().map(on_card).sum();
     let (free, host) = (account.free_host(), request.host);

@@ -5,22 +5,25 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::iter::repeat_n;
 use std::ops::Range;
 
 use aliquot_model::request::ask::stages;
 use aliquot_model::request::quota::Kind;
 use aliquot_model::{
-    Ask, Assignment, Card, ContainerAsk, Grant, Load, Mib, NodeAccount, Packing, Policy, Request,
+    Ask, Assignment, Card, ContainerAsk, Grant, Load, Mib, NodeAccount, Packing, Place, Policy,
+    Profile, Request, Share,
 };
 
 use super::cost::{Cost, Ties};
 use super::fit::{fit, share};
+use super::instances::{self, Size};
 use super::linked::{Candidate, best_set};
 use crate::quota::{Allowance, OverQuota};
 use crate::search::cost::{card_cost, node_cost};
 
 /// Packing is NP-hard, and one odd pod must not stall the scheduler.
-const MAX_DEAD_ENDS: u32 = 1_000;
+pub(super) const MAX_DEAD_ENDS: u32 = 1_000;
 
 /// Bounds the depth of the search. No node runs a pod with more.
 pub const MAX_CONTAINERS: usize = 256;
@@ -34,31 +37,46 @@ pub enum Effort {
     Thorough = 20_000,
 }
 
-struct Step<'a> {
-    owner: &'a ContainerAsk,
-    stages: Range<usize>,
+pub(super) struct Step<'a> {
+    pub owner: &'a ContainerAsk,
+    pub stages: Range<usize>,
     /// Where its cards start in `chosen`.
-    first: usize,
+    pub first: usize,
+}
+
+/// An entry of `chosen` that is an instance to be cut from its card.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    pub position: usize,
+    pub depth: usize,
+    pub at: usize,
+    pub share: Share,
+    /// Whether an earlier entry has the same instance.
+    pub is_borrowed: bool,
+    pub cost: Cost,
 }
 
 impl Step<'_> {
-    fn cards(&self) -> Range<usize> {
+    pub fn cards(&self) -> Range<usize> {
         self.first..self.first + self.owner.ask.count as usize
     }
 }
 
 /// Made once per request, and run on node after node.
 pub struct Search<'a> {
-    request: &'a Request,
-    policy: Policy,
+    pub(super) request: &'a Request,
+    pub(super) policy: Policy,
     allowances: Vec<Allowance>,
-    steps: Vec<Step<'a>>,
+    /// The instances that pods have lately asked for, and how often.
+    pub(super) recent: Vec<(Size, u32)>,
+    pub(super) steps: Vec<Step<'a>>,
     stage_count: usize,
-    /// The pod's own load so far: a row of stages for each card.
+    /// The pod's own load so far, but for its cuts: a row of stages for each card.
     own: Vec<Load>,
     /// The cards of each step so far, one run after another.
-    chosen: Vec<usize>,
-    dead_ends: u32,
+    pub(super) chosen: Vec<usize>,
+    pub(super) cuts: Vec<Cut>,
+    pub(super) dead_ends: u32,
     link_steps: u32,
     /// What the pod's load on a card destroys of its node's worth, once the node is chosen.
     pub losses: Option<Box<Losses<'a>>>,
@@ -67,11 +85,18 @@ pub struct Search<'a> {
 type Losses<'a> = dyn Fn(&Card, Load) -> Option<f32> + 'a;
 
 impl<'a> Search<'a> {
-    pub fn new(request: &'a Request, policy: Policy, allowances: Vec<Allowance>) -> Self {
+    pub fn new(
+        request: &'a Request,
+        policy: Policy,
+        allowances: Vec<Allowance>,
+        recent: Vec<(Size, u32)>,
+    ) -> Self {
         let spans = stages(request.containers().map(|(_, role)| role));
         let mut owners: Vec<_> = request.asks.iter().zip(spans).collect();
         // Init containers go last, to borrow the room of the others. The large have first pick.
-        owners.sort_by_key(|(it, _)| (it.role.is_init(), Reverse((it.ask.count, it.ask.memory))));
+        let size =
+            |ask: &Ask| (ask.profile.and_then(Profile::nominal_memory), ask.count, ask.memory);
+        owners.sort_by_key(|(it, _)| (it.role.is_init(), Reverse(size(&it.ask))));
         let stage_count = owners.iter().map(|(_, span)| span.end).max().unwrap_or(1);
         let steps = owners.into_iter().scan(0, |next, (owner, stages)| {
             let step = Step { owner, stages, first: *next };
@@ -83,6 +108,8 @@ impl<'a> Search<'a> {
             request,
             policy,
             allowances,
+            recent,
+            cuts: Vec::new(),
             steps,
             stage_count,
             own,
@@ -120,6 +147,7 @@ impl<'a> Search<'a> {
             let wanted =
                 self.added(account).filter(|(card, _)| self.request.wants(card.device.vendor));
             node_cost(self.policy, wanted, links)
+                + self.cuts.iter().map(|it| it.cost.of_its_node()).sum()
         })
     }
 
@@ -127,6 +155,7 @@ impl<'a> Search<'a> {
         self.own.clear();
         self.own.resize(account.cards().len() * self.stage_count, Load::default());
         self.chosen.clear();
+        self.cuts.clear();
         (self.dead_ends, self.link_steps) = (0, effort as u32);
         self.descend(account, 0)
     }
@@ -156,15 +185,20 @@ impl<'a> Search<'a> {
     /// What the last successful run on `account` chose.
     pub fn assignment(&self, account: &NodeAccount) -> Assignment {
         let grants = |step: &Step| {
-            let set: BTreeSet<_> = self.chosen[step.cards()].iter().collect();
-            let grant = |card: &Card| Grant {
-                id: card.device.id.clone(),
-                share: share(&self.request.constraints, &step.owner.ask, card),
+            let entry = |position: usize| {
+                let (at, cut) =
+                    (self.chosen[position], self.cuts.iter().find(|it| it.position == position));
+                let own =
+                    || share(&self.request.constraints, &step.owner.ask, &account.cards()[at]);
+                (at, cut.map_or_else(own, |it| it.share))
             };
-            (
-                step.owner.container.clone(),
-                set.iter().map(|at| grant(&account.cards()[**at])).collect(),
-            )
+            let mut set: Vec<_> = step.cards().map(entry).collect();
+            set.sort_unstable_by_key(|(at, share)| (*at, share.start));
+            let grant = |(at, share): (usize, _)| Grant {
+                id: account.cards()[at].device.id.clone(),
+                share,
+            };
+            (step.owner.container.clone(), set.into_iter().map(grant).collect())
         };
         Assignment { containers: self.steps.iter().map(grants).collect() }
     }
@@ -188,9 +222,10 @@ impl<'a> Search<'a> {
         ask: &'b Ask,
     ) -> impl Iterator<Item = (Kind, Load)> {
         let share = move |card| {
-            Some((kind(card), fit(self.request, ask, account, card, Load::default()).ok()?.into()))
+            let (share, times) = instances::offer(self.request, ask, account, card).ok()?;
+            Some(repeat_n(((ask.vendor, share.profile), share.into()), times))
         };
-        account.cards().iter().filter_map(share)
+        account.cards().iter().filter_map(share).flatten()
     }
 
     fn least_charge(&self, account: &NodeAccount, allowance: &Allowance) -> u128 {
@@ -211,20 +246,24 @@ impl<'a> Search<'a> {
     }
 
     /// A quota that the cards chosen so far would break.
-    fn exceeded(&self, account: &NodeAccount) -> Option<&Allowance> {
+    pub(super) fn exceeded(&self, account: &NodeAccount) -> Option<&Allowance> {
         self.allowances.iter().find(|allowance| {
             let charges = self.added(account).map(|(card, load)| allowance.read(kind(card), load));
-            !allowance.admits(charges.sum())
+            let of_cut = |Cut { at, share, .. }: &Cut| {
+                allowance.read((account.cards()[*at].device.vendor, share.profile), (*share).into())
+            };
+            let cuts = self.cuts.iter().filter(|it| !it.is_borrowed).map(of_cut);
+            !allowance.admits(charges.chain(cuts).sum())
         })
     }
 
-    fn descend(&mut self, account: &NodeAccount, depth: usize) -> bool {
+    pub(super) fn descend(&mut self, account: &NodeAccount, depth: usize) -> bool {
         let Some(step) = self.steps.get(depth) else { return true };
         let (ask, pinned) = (&step.owner.ask, self.pods_card(depth));
         let mut ties = Ties::default();
         let candidate = |(at, card)| {
             let (row, is_pinned_elsewhere) = (self.row(at), pinned.is_some_and(|it| it != at));
-            let beside = peak(&row[step.stages.clone()]);
+            let beside = peak(&row[step.stages.clone()]).plus(self.cut_load(at));
             let share = fit(self.request, ask, account, card, beside).ok();
             let share = share.filter(|_| !(ask.on_pods_card && is_pinned_elsewhere))?;
             let after = peak(row).peak(beside.plus(share.into()));
@@ -234,8 +273,14 @@ impl<'a> Search<'a> {
             });
             Some(Candidate { cost: card_cost(self.policy, card, peak(row), after, loss), at })
         };
-        let open = account.cards().iter().enumerate().filter_map(candidate).collect();
-        self.complete(account, depth, open)
+        let open: Vec<_> = account.cards().iter().enumerate().filter_map(candidate).collect();
+        if account.cards().iter().all(|it| instances::slicing(self.request, ask, it).is_none()) {
+            return self.complete(account, depth, open);
+        }
+        // An instance is the last resort of a container that can do without one.
+        let cards = open.iter().filter(|it| !account.cards()[it.at].device.is_instance());
+        self.complete(account, depth, cards.copied().collect())
+            || self.pick_one_by_one(account, depth, &open, Vec::new())
     }
 
     /// Completes a container's set with cards of `open`, in every way if it must, the best first.
@@ -243,11 +288,11 @@ impl<'a> Search<'a> {
         let before = self.chosen.len();
         let Some(best) = self.best_completion(account, depth, &mut open) else { return false };
         self.chosen.extend(&best);
-        self.load(account, depth, Load::plus);
+        self.load(account, depth, self.steps[depth].cards(), Load::plus);
         if self.exceeded(account).is_none() && self.descend(account, depth + 1) {
             return true;
         }
-        self.load(account, depth, without);
+        self.load(account, depth, self.steps[depth].cards(), without);
         self.chosen.truncate(before);
         self.dead_ends += 1;
 
@@ -290,10 +335,16 @@ impl<'a> Search<'a> {
         zones.into_iter().filter_map(best_in).min().map(|(_, set)| set)
     }
 
-    /// Adds a container's shares to its chosen cards, or takes them away.
-    fn load(&mut self, account: &NodeAccount, depth: usize, operation: fn(Load, Load) -> Load) {
+    /// Adds a container's shares to the cards at these positions of `chosen`, or takes them away.
+    pub(super) fn load(
+        &mut self,
+        account: &NodeAccount,
+        depth: usize,
+        positions: Range<usize>,
+        operation: fn(Load, Load) -> Load,
+    ) {
         let step = &self.steps[depth];
-        for at in &self.chosen[step.cards()] {
+        for at in &self.chosen[positions] {
             let share = share(&self.request.constraints, &step.owner.ask, &account.cards()[*at]);
             let cells = &mut self.own[at * self.stage_count..][step.stages.clone()];
             cells.iter_mut().for_each(|load| *load = operation(*load, share.into()));
@@ -301,12 +352,26 @@ impl<'a> Search<'a> {
     }
 
     /// The card that an earlier container chose for all that go on one.
-    fn pods_card(&self, depth: usize) -> Option<usize> {
+    pub(super) fn pods_card(&self, depth: usize) -> Option<usize> {
         let step = self.steps[..depth].iter().find(|step| step.owner.ask.on_pods_card)?;
         Some(self.chosen[step.first])
     }
 
-    fn row(&self, card: usize) -> &[Load] {
+    /// The instances that the pod is to have of a card.
+    pub(super) fn own_cuts(&self, card: usize) -> impl Iterator<Item = Share> {
+        self.cuts.iter().filter(move |it| it.at == card && !it.is_borrowed).map(|it| it.share)
+    }
+
+    pub(super) fn cut_load(&self, card: usize) -> Load {
+        self.own_cuts(card).map(Load::from).fold(Load::default(), Load::plus)
+    }
+
+    /// The same, and everyone else's.
+    pub(super) fn taken(&self, at: usize, card: &Card) -> Vec<Place> {
+        card.places.iter().copied().chain(self.own_cuts(at).filter_map(Share::place)).collect()
+    }
+
+    pub(super) fn row(&self, card: usize) -> &[Load] {
         &self.own[card * self.stage_count..][..self.stage_count]
     }
 
@@ -318,9 +383,15 @@ impl<'a> Search<'a> {
     }
 
     /// Whether two candidates are interchangeable, so that what failed on one fails on both.
-    fn are_twins(&self, account: &NodeAccount, depth: usize, one: usize, other: usize) -> bool {
+    pub(super) fn are_twins(
+        &self,
+        account: &NodeAccount,
+        depth: usize,
+        one: usize,
+        other: usize,
+    ) -> bool {
         let state = |at: usize| {
-            let Card { device, load, uncut, .. } = &account.cards()[at];
+            let card @ Card { device, load, uncut, .. } = &account.cards()[at];
             let size = (device.memory, uncut, device.bookable(), device.taken_by_others());
             let kind = (
                 device.mode,
@@ -331,7 +402,8 @@ impl<'a> Search<'a> {
                 device.takes_shares,
             );
             let numa = device.numa.filter(|_| self.request.constraints.numa_bound);
-            (size, kind, numa, load, self.row(at), self.pods_card(depth) == Some(at))
+            let cuts = (&device.slicing, self.taken(at, card));
+            (size, kind, numa, load, cuts, self.row(at), self.pods_card(depth) == Some(at))
         };
         state(one) == state(other)
     }
@@ -341,16 +413,16 @@ fn kind(card: &Card) -> Kind {
     (card.device.vendor, card.device.profile())
 }
 
-fn peak(loads: &[Load]) -> Load {
+pub(super) fn peak(loads: &[Load]) -> Load {
     loads.iter().copied().fold(Load::default(), Load::peak)
 }
 
 /// Undoes a share that fitted. An exclusive one had its stages to itself.
-fn without(load: Load, added: Load) -> Load {
+pub(super) fn without(load: Load, added: Load) -> Load {
     Load {
         memory: load.memory.saturating_sub(added.memory),
         compute: load.compute.saturating_sub(added.compute),
         slots: load.slots - 1,
-        exclusive: false,
+        ..Load::default()
     }
 }

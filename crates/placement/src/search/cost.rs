@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::Add;
 
-use aliquot_model::{Card, Compute, Load, Packing, Policy, Weights};
+use aliquot_model::{Card, Compute, Load, Mode, Packing, Policy, Profile, Share, Weights};
 
 /// The whole, in the fractions that policies compare.
 const ONE: u64 = 1 << 24;
@@ -118,6 +118,29 @@ pub fn card_cost(
         third,
         card.ties,
     ])
+}
+
+/// The cost of cutting an instance, in the terms of a card's. `beside` is what the pod has of the
+/// card already, and `loss` is the room that the place takes from later pods.
+pub fn place_cost(policy: Policy, card: &Card, beside: Load, share: Share, loss: f32) -> Cost {
+    let (load, loss) = (card.load.plus(beside), in_steps(loss));
+    let full = fullness(policy.weights, [(card, load.plus(share.into()))].into_iter());
+    let order = packing_cost(policy.card.unwrap_or(Packing::Binpack), full);
+    // An idle card that could also be shared is of use to more pods.
+    let opens_auto = card.device.mode == Mode::Auto && load.is_idle();
+    let first = if policy.card.is_none() { loss } else { 0 };
+    let start = share.start.unwrap_or(0).into();
+    // By its nominal size, so that an instance of the profile that exists already comes first.
+    let size = share.profile.and_then(Profile::nominal_memory).unwrap_or(share.memory);
+    Cost([1, size.0, 0, 0, first, order, opens_auto.into(), loss, start])
+}
+
+impl Cost {
+    /// What the cost of a place adds to that of its node.
+    pub fn of_its_node(self) -> Self {
+        let [is_new, size, _, _, _, order, opens_auto, loss, _] = self.0;
+        Self([is_new * size, 0, 0, loss, opens_auto, order, 0, 0, 0])
+    }
 }
 
 /// The cost of a node, from what the pod adds to each card, and from how well the cards of

@@ -12,7 +12,13 @@ pub enum Obstacle {
     Unselected,
     Mode,
     Health,
+    /// No MIG profile is that large.
+    Profile,
     Size,
+    /// It needs MIG on, and others need it off, or the other way round.
+    Uncut,
+    Cut,
+    Slices,
     Memory,
     Compute,
     InUse,
@@ -38,7 +44,7 @@ pub fn fit(
     let (share, load) = (share(constraints, ask, card), card.load.plus(beside));
     let (after, foreign) = (load.plus(share.into()), device.taken_by_others());
     let is_offered = match device.mode {
-        Mode::Shared => true,
+        Mode::Shared | Mode::Auto => true,
         Mode::Whole => share.is_exclusive(),
         Mode::Mig | Mode::Host | Mode::Dra | Mode::Draining | Mode::Unknown => false,
     };
@@ -46,8 +52,10 @@ pub fn fit(
         Obstacle::Mode
     } else if device.health != Health::Healthy {
         Obstacle::Health
-    } else if need(ask, card) > device.memory {
+    } else if need(ask, card) > device.most_asked() {
         Obstacle::Size
+    } else if load.cuts > 0 {
+        Obstacle::Cut
     } else if share.memory > card.free_memory(load) {
         Obstacle::Memory
     // A share that reserves no compute lives on what is left, so something must be left.
@@ -89,5 +97,5 @@ pub fn share(constraints: &Constraints, ask: &Ask, card: &Card) -> Share {
     }
     let alone = constraints.exclusive && ask.compute < Compute::WHOLE;
     let (memory, profile) = (need(ask, card), card.device.profile());
-    Share { memory, compute: ask.compute, ceiling: ask.ceiling, alone, profile }
+    Share { ceiling: ask.ceiling, alone, profile, ..Share::new(memory, ask.compute) }
 }

@@ -3,4 +3,6 @@
 pub mod cards;
 pub mod cost;
 pub mod fit;
+pub mod instances;
 pub mod linked;
+mod places;

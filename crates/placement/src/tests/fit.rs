@@ -214,11 +214,12 @@ fn a_list_covers_the_parts_of_a_card_and_only_its_own_vendor() {
 fn mig_mode_takes_the_smallest_instance_that_fits_and_all_of_it() {
     let mut inventory = cards(&[40000, 9000]);
     cut(&mut inventory, 0, &[("3g.20gb", 20000), ("1g.5gb", 4800), ("2g.10gb", 9900)]);
-    let quarter = Ask { memory: Memory::Percent(25), ..share(1, 0) };
+    let third = Ask { memory: Memory::Percent(33), ..share(1, 0) };
     let cases = [
         ("nvidia.com/vgpu-mode=mig", share(8000, 0), "ash 0.2"),
-        ("volcano.sh/vgpu-mode=mig", share(9901, 0), "ash 0.0"),
-        ("nvidia.com/vgpu-mode=mig", quarter, "ash 0.0"),
+        ("volcano.sh/vgpu-mode=mig", share(10240, 0), "ash 0.2"),
+        ("volcano.sh/vgpu-mode=mig", share(10241, 0), "ash 0.0"),
+        ("nvidia.com/vgpu-mode=mig", third, "ash 0.0"),
         ("nvidia.com/vgpu-mode=mig", whole(1), "ash 0.1"),
         ("nvidia.com/vgpu-mode=hami-core,mig", share(4800, 0), "ash 1"),
         ("", share(4800, 0), "ash 1"),

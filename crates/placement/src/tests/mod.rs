@@ -2,6 +2,7 @@ mod brute_force;
 mod choice;
 mod fit;
 mod headroom;
+mod instances;
 mod quota;
 mod remedy;
 

@@ -30,16 +30,22 @@ pub fn file(name: &str) -> Option<PathBuf> {
     Some(Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name(name))
 }
 
+pub fn read(name: &str) -> Option<HashMap<String, String>> {
+    let text = fs::read_to_string(file(name)?).ok()?;
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    Some(pairs.map(|(path, value)| (path.to_owned(), value.to_owned())).collect())
+}
+
+/// Returns whether there are any.
+pub fn set(all: Option<HashMap<String, String>>) -> bool {
+    let mut facts = FACTS.lock().unwrap_or_else(PoisonError::into_inner);
+    *facts = all;
+    facts.is_some()
+}
+
 /// Returns whether the file is there.
 pub fn reload(name: &str) -> bool {
-    let text = file(name).and_then(|file| fs::read_to_string(file).ok());
-    let parse = |text: String| {
-        let pairs = text.lines().filter_map(|line| line.split_once('='));
-        pairs.map(|(path, value)| (path.to_owned(), value.to_owned())).collect()
-    };
-    let mut facts = FACTS.lock().unwrap_or_else(PoisonError::into_inner);
-    *facts = text.map(parse);
-    facts.is_some()
+    set(read(name))
 }
 
 pub fn get<T: FromStr>(path: &str) -> Option<T> {

@@ -9,4 +9,6 @@
 mod cards;
 mod drm;
 mod facts;
+mod mig;
+mod mig_state;
 mod nvml;

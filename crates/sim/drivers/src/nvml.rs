@@ -6,14 +6,15 @@ use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use crate::{cards, facts};
+use crate::{cards, facts, mig_state};
 
-const FACTS: &str = "nvml.facts";
+/// How many MIG devices a card can have.
+pub const POSITIONS: usize = 16;
 
-type Code = c_uint;
-const SUCCESS: Code = 0;
-const INVALID_ARGUMENT: Code = 2;
-const NOT_SUPPORTED: Code = 3;
+pub type Code = c_uint;
+pub const SUCCESS: Code = 0;
+pub const INVALID_ARGUMENT: Code = 2;
+pub const NOT_SUPPORTED: Code = 3;
 const NOT_FOUND: Code = 6;
 const TIMEOUT: Code = 10;
 const INSUFFICIENT_SIZE: Code = 7;
@@ -42,28 +43,53 @@ impl Handle {
         self.0 & 0xff != 0
     }
 
-    fn fact<T: FromStr>(self, name: &str) -> Result<T, Code> {
-        let card = format!("gpus/{}", self.card());
-        if facts::get(&format!("{card}/lost")) == Some(true) {
-            return Err(GPU_IS_LOST);
-        }
-        let path = match self.0 & 0xff {
-            0 => format!("{card}/{name}"),
-            position => format!("{card}/mig_devices/{}/{name}", position - 1),
-        };
-        facts::get(&path).ok_or(if name == "uuid" { NOT_FOUND } else { NOT_SUPPORTED })
+    pub fn parent(self) -> Self {
+        Self(self.0 & !0xff)
     }
 
-    /// The first of the card's MIG devices that has all these facts.
-    fn instance_with(self, wanted: &[(&str, c_uint)]) -> Result<Self, Code> {
-        let mut instances = (0..).map_while(|position| Self::new(self.card(), Some(position)).ok());
-        instances
+    pub fn at(self, position: usize) -> Self {
+        Self(self.parent().0 | (position + 1))
+    }
+
+    pub fn path(self, name: &str) -> String {
+        match self.0 & 0xff {
+            0 => format!("gpus/{}/{name}", self.card()),
+            position => format!("gpus/{}/mig_devices/{}/{name}", self.card(), position - 1),
+        }
+    }
+
+    pub fn fact<T: FromStr>(self, name: &str) -> Result<T, Code> {
+        if facts::get(&self.parent().path("lost")) == Some(true) {
+            return Err(GPU_IS_LOST);
+        }
+        facts::get(&self.path(name)).ok_or(if name == "uuid" { NOT_FOUND } else { NOT_SUPPORTED })
+    }
+
+    /// One with no compute instance is no MIG device, and has no UUID.
+    pub fn gpu_instances(self) -> impl Iterator<Item = Self> {
+        (0..POSITIONS).map(move |it| self.at(it)).filter(|it| it.fact::<c_uint>("gi_id").is_ok())
+    }
+
+    /// The first of the card's instances that has all these facts.
+    pub fn instance_with(self, wanted: &[(&str, c_uint)]) -> Result<Self, Code> {
+        self.gpu_instances()
             .find(|it| wanted.iter().all(|(name, value)| it.fact(name) == Ok(*value)))
             .ok_or(NOT_SUPPORTED)
     }
 }
 
-unsafe fn put<T>(out: *mut T, answer: Result<T, Code>) -> Code {
+/// With no list it only counts. Like the real calls of this kind, it trusts the list to be long enough.
+pub unsafe fn put_list<T>(out: *mut T, count: *mut c_uint, answer: Result<Vec<T>, Code>) -> Code {
+    let length = answer.as_ref().map(|it| it.len().try_into().unwrap_or(0)).map_err(|code| *code);
+    // SAFETY: the caller passes room for a count, and for all that there can be.
+    unsafe {
+        let all = answer.into_iter().flatten().enumerate().filter(|_| !out.is_null());
+        all.for_each(|(at, each)| out.add(at).write(each));
+        put(count, length)
+    }
+}
+
+pub unsafe fn put<T>(out: *mut T, answer: Result<T, Code>) -> Code {
     match answer {
         Ok(_) if out.is_null() => INVALID_ARGUMENT,
         Ok(value) => {
@@ -116,7 +142,7 @@ macro_rules! texts {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> Code {
-    if facts::reload(FACTS) { SUCCESS } else { DRIVER_NOT_LOADED }
+    if mig_state::reload() { SUCCESS } else { DRIVER_NOT_LOADED }
 }
 
 #[unsafe(no_mangle)]
@@ -158,9 +184,7 @@ answers! {
     nvmlGpuInstanceGetComputeInstanceById(parent: Handle, id: c_uint) -> Handle = parent.fact("gi_id").and_then(|gi| parent.instance_with(&[("gi_id", gi), ("ci_id", id)]));
     nvmlGpuInstanceGetInfo(it: Handle) -> Info<1> = info(it, "gi_id", "gi_profile_id");
     nvmlComputeInstanceGetInfo_v2(it: Handle) -> Info<2> = info(it, "ci_id", "ci_profile");
-    // A profile's info starts with its id, and no caller here reads further.
-    nvmlDeviceGetGpuInstanceProfileInfo(card: Handle, index: c_uint) -> c_uint = card.instance_with(&[("gi_profile", index)]).and_then(|it| it.fact("gi_profile_id"));
-    nvmlGpuInstanceGetComputeInstanceProfileInfo(parent: Handle, index: c_uint, _engine: c_uint) -> c_uint = parent.instance_with(&[("ci_profile", index)]).map(|_| index);
+
 
     nvmlEventSetCreate() -> usize = Ok(new_event_set());
     nvmlDeviceGetSupportedEventTypes(_card: Handle) -> u64 = Ok(XID | DOUBLE_BIT_ECC);
@@ -195,7 +219,7 @@ pub unsafe extern "C" fn nvmlDeviceGetMigMode(
 }
 
 fn count() -> Result<c_uint, Code> {
-    facts::reload(FACTS).then(|| facts::get("gpus/length").unwrap_or(0)).ok_or(DRIVER_NOT_LOADED)
+    mig_state::reload().then(|| facts::get("gpus/length").unwrap_or(0)).ok_or(DRIVER_NOT_LOADED)
 }
 
 fn far_end(card: Handle, link: c_uint) -> Result<String, Code> {
@@ -235,8 +259,9 @@ pub struct Info<const N: usize>([Handle; N], [c_uint; 4]);
 
 fn info<const N: usize>(instance: Handle, id: &str, profile: &str) -> Result<Info<N>, Code> {
     let card = Handle::new(instance.card(), None)?;
+    let [start, slices] = ["start", "slices"].map(|name| instance.fact(name).unwrap_or(0));
     let above = std::array::from_fn(|at| if at == 0 { card } else { instance });
-    Ok(Info(above, [instance.fact(id)?, instance.fact(profile)?, 0, 0]))
+    Ok(Info(above, [instance.fact(id)?, instance.fact(profile)?, start, slices]))
 }
 
 /// The version, and then the total, reserved, free and used bytes.
@@ -256,7 +281,7 @@ fn memory_v2(device: Handle) -> Result<MemoryV2, Code> {
 #[repr(C)]
 pub struct Process(c_uint, u64, [c_uint; 2]);
 
-fn processes(device: Handle) -> impl Iterator<Item = Process> + Clone {
+pub fn processes(device: Handle) -> impl Iterator<Item = Process> + Clone {
     let described = (0..).map_while(move |at| {
         let field = |name| device.fact::<c_uint>(&format!("processes/{at}/{name}")).ok();
         Some(Process(field("pid")?, u64::from(field("memory_mib")?) << 20, [c_uint::MAX; 2]))

@@ -49,7 +49,7 @@ fn a_pod_of_higher_priority_takes_the_room_that_is_kept() {
         let (mut scheduler, now) = beside_gnat(true);
         small_pod(&mut scheduler, now + HOUR).unwrap_err();
         let hawk = PendingPod { may_preempt, ..ranked("hawk", 9, share(5, 0)) };
-                assert_eq!(verdict(&mut scheduler, hawk, now + 2 * HOUR), Ok(()));
+        assert_eq!(verdict(&mut scheduler, hawk, now + 2 * HOUR), Ok(()));
         let behind_it = verdict(&mut scheduler, ranked("tit", 0, share(1, 0)), now + 2 * HOUR);
         assert_eq!(behind_it, Err(Rejection::Kept));
     }

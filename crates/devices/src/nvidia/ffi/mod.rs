@@ -23,6 +23,9 @@ macro_rules! ask {
     };
 }
 
+// After the macro, which it uses.
+pub mod mig;
+
 fn raw(device: &Device) -> sys::nvmlDevice_t {
     // SAFETY: it is only passed back to the library that gave it out.
     unsafe { device.handle() }

@@ -1,0 +1,27 @@
+//! The MIG instances that an agent has cut. It destroys no others.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DeviceId, Place, Record, Uid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    pub card: DeviceId,
+    #[serde(flatten)]
+    pub place: Place,
+    /// No other pod ever gets it.
+    pub pod: Uid,
+}
+
+/// An entry is written before its instance is cut, and stays until the instance is gone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cuts {
+    /// The kernel's id of the boot. No instance outlasts it, and the same places may then be others'.
+    pub boot: String,
+    pub instances: Vec<Cut>,
+}
+
+impl Record for Cuts {
+    const NAME: &'static str = "mig.json";
+    const VERSION: u32 = 1;
+}
