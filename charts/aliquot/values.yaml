@@ -17,6 +17,7 @@ gpus:
   # ignoredXids: [...] replaces the list of NVIDIA error codes that do not make a card unhealthy.
   # Pods of these namespaces are not held to their shares. It is the only way to lift a cap.
   uncappedNamespaces: []
+  # noBurstNamespaces: [...] keeps their pods from borrowing memory beyond their shares. "*" stands for all.
   # hardComputeCap: true keeps every share within the compute that it asked for, even on an idle card.
   # Rules for all nodes, such as {indexes: [0], mode: whole}. A later rule wins.
   cards: []

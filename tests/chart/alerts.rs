@@ -21,6 +21,7 @@ fn each_alert_fires_on_its_fault_and_none_on_a_sound_cluster() {
         ("aliquot_container_booked_memory_bytes", 100, 100),
         ("aliquot_container_used_memory_bytes", 100, 200),
         ("aliquot_container_share_enforced", 1, 0),
+        ("aliquot_container_idle_seconds", 0, 99999),
         ("aliquot_scheduler_waiting_pods", 0, 1),
     ];
     let series = series.map(|(name, sound, faulty)| json!({"series": name, "values": format!("{sound}+0x90 {faulty}+0x90")}));

@@ -14,6 +14,7 @@ mod containers;
 mod dialects;
 mod doctor;
 mod dra;
+mod elastic;
 mod examples;
 #[path = "../compat/expected.rs"]
 mod expected;

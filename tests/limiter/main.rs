@@ -4,6 +4,7 @@
 mod accidents;
 mod amd;
 mod compute;
+mod elastic;
 mod harmless;
 mod memory;
 mod processes;

@@ -26,7 +26,7 @@ groups:
         annotations:
           summary: "Processes that Aliquot did not place use {{ $value | humanize1024 }}B of card {{ $labels.index }} of {{ $labels.node }}."
       - alert: AliquotContainerIsOverItsShare
-        expr: aliquot_container_used_memory_bytes > 1.1 * aliquot_container_booked_memory_bytes
+        expr: aliquot_container_used_memory_bytes > 1.1 * (aliquot_container_memory_limit_bytes or aliquot_container_booked_memory_bytes)
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -37,6 +37,11 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Nothing holds {{ $labels.namespace }}/{{ $labels.pod }} to its share. `aliquot explain` says why."
+      - alert: AliquotGpuIsIdle
+        expr: aliquot_container_idle_seconds > 6 * 3600
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has held a GPU for {{ $value | humanizeDuration }} without computing."
       - alert: AliquotPodsAreWaiting
         expr: max(aliquot_scheduler_waiting_pods) > 0
         for: 1h

@@ -8,8 +8,7 @@ use aliquot_cluster::view::NodeView;
 use aliquot_cluster::{claim, pod};
 use aliquot_devices::scan::Gpu;
 use aliquot_model::{
-    CheckpointCards, Claim, Device, DeviceId, Holder, LiveUsage, Mode, NodeAccount, Place, Uid,
-    Vendor,
+    CheckpointCards, Claim, Device, DeviceId, Holder, LiveUsage, NodeAccount, Place, Uid, Vendor,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 
@@ -109,7 +108,7 @@ impl NodePods {
 /// The vendors' plugins name cards by their ids. The peers' ids name none, but their replies do.
 fn cards_of(entry: &Foreign, gpus: &[Gpu]) -> Vec<DeviceId> {
     let ids = |is_meant: &dyn Fn(&Gpu) -> bool| -> Vec<_> {
-        let meant = gpus.iter().filter(|gpu| gpu.device.mode != Mode::Mig && is_meant(gpu));
+        let meant = gpus.iter().filter(|gpu| !gpu.device.stands_for_instances() && is_meant(gpu));
         meant.map(|gpu| gpu.device.id.clone()).collect()
     };
     let by_uuid = |names: Vec<&str>| {

@@ -41,6 +41,8 @@ enum Command {
     Cordon(cluster::cordon::Arguments),
     /// Let one card take pods again
     Uncordon(cluster::cordon::Arguments),
+    /// Change a running container's share, with no restart. It exits with 1 unless that is done
+    Resize(cluster::resize::Arguments),
     /// Show the fewest moves that would start the waiting pods or empty a node, or make them
     Defrag(cluster::defrag::Arguments),
     /// Open a page of the whole fleet in the browser
@@ -97,6 +99,7 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => cluster::block_on(cluster::doctor::run(arguments)),
         Command::Cordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, true)),
         Command::Uncordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, false)),
+        Command::Resize(arguments) => cluster::block_on(cluster::resize::run(arguments)),
         Command::Defrag(arguments) => cluster::block_on(cluster::defrag::run(arguments)),
         Command::Dashboard(arguments) => cluster::block_on(cluster::dashboard::run(arguments)),
         Command::Completion { shell } => completion(shell),

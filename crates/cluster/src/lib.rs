@@ -8,6 +8,7 @@ pub mod claim;
 pub mod cordon;
 pub mod defrag;
 pub mod dialect;
+pub mod elastic;
 pub mod gang;
 pub mod kubelet;
 pub mod labels;

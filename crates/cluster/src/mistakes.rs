@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::dialect::set::Dialects;
 use crate::request::{PodReading, Refused, read};
-use crate::{gang, mobility, names, pod_spec, workload};
+use crate::{elastic, gang, mobility, names, pod_spec, workload};
 
 /// KAI Scheduler's annotations, and what each is here.
 const KAI: [(&str, &str); 3] = [
@@ -78,7 +78,12 @@ pub(crate) fn meant_resource(dialects: &Dialects, written: &str) -> Option<Strin
 
 /// Every annotation that is read from a pod.
 fn annotations() -> impl Iterator<Item = &'static str> + Clone {
-    constraints::keys().chain(gang::ANNOTATIONS).chain([mobility::MOVABLE])
+    constraints::keys().chain(gang::ANNOTATIONS).chain([
+        mobility::MOVABLE,
+        elastic::RESIZE,
+        elastic::MEMORY_LIMIT,
+        elastic::RECLAIM_WHEN_IDLE,
+    ])
 }
 
 fn is_constraint(key: &str) -> bool {

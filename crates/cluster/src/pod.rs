@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 use crate::adoption::peers::GpuContainer;
 use crate::adoption::{Adoption, Annotations};
 use crate::dialect::set::Dialects;
+use crate::elastic::Resize;
 use crate::labels::Labels;
 use crate::node_selection::NodeSelection;
 use crate::pod_state::{Nomination, PendingPod, PodMeta, PodRef, PodState, UnassignedPod};
@@ -111,6 +112,7 @@ pub fn meta(pod: &Pod) -> PodMeta {
         ends: matches!(restarts, Some("Never" | "OnFailure")),
         controller: crate::object::controller(&pod.metadata).map(|it| Uid(it.uid.as_str().into())),
         gang: gang::read(&pod.metadata).ok().flatten().map(Box::new),
+        resize: None,
     }
 }
 
@@ -237,9 +239,12 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     };
     let PodRef { namespace, name, .. } = reference(pod);
     let name = format!("{namespace}/{name}");
-    let holder = match (assignment(pod), gpu_containers(dialects, pod, spec)) {
-        (Some(Ok(it)), _) => Holder::pod(&it, device_users(spec), &request),
-        (Some(Err(_)), _) => Holder::unaccounted(HolderKind::Pod, &name),
+    let (holder, resize) = match (assignment(pod), gpu_containers(dialects, pod, spec)) {
+        (Some(Ok(it)), _) => (
+            Holder::pod(&it, device_users(spec), &request),
+            Resize::read(&pod.metadata, it, device_users(spec), &request).map(Box::new),
+        ),
+        (Some(Err(_)), _) => (Holder::unaccounted(HolderKind::Pod, &name), None),
         (None, gpu_containers) if gpu_containers.is_empty() => return non_gpu(node),
         (None, gpu_containers) => {
             let (theirs, constraints) =
@@ -255,7 +260,8 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
         }
     };
     let mobility = mobility::read(dialects, &pod.metadata, spec).filter(|_| refusal.is_none());
-    PodState::Assigned { node, holder, meta: meta(pod), request, mobility: mobility.map(Box::new) }
+    let meta = PodMeta { resize, ..meta(pod) };
+    PodState::Assigned { node, holder, meta, request, mobility: mobility.map(Box::new) }
 }
 
 /// kube-scheduler adds how its own remedies fared, and those see no shares.

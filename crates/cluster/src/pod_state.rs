@@ -6,6 +6,7 @@ use aliquot_model::{Holder, Host, Request, Uid};
 use serde::{Deserialize, Serialize};
 
 use crate::adoption::Adoption;
+use crate::elastic::Resize;
 use crate::gang::Membership;
 use crate::labels::Labels;
 use crate::mobility::Mobility;
@@ -42,6 +43,8 @@ pub struct PodMeta {
     pub ends: bool,
     pub controller: Option<Uid>,
     pub gang: Option<Box<Membership>>,
+    /// Only for a pod that has its cards.
+    pub resize: Option<Box<Resize>>,
 }
 
 impl PodMeta {
@@ -60,6 +63,7 @@ impl PodMeta {
             ends,
             controller,
             gang,
+            resize: None,
         }
     }
 }

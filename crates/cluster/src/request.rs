@@ -58,7 +58,8 @@ pub fn read<'a>(
     // The other annotations of a pod with no GPU are none of our business.
     if !pod.request.is_empty() {
         constraints?;
-        pod.warnings.extend(warnings);
+        pod.warnings
+            .extend(warnings.into_iter().chain(crate::elastic::check(metadata, &pod.request)?));
     }
     let has_gpus = |it: &Member| pod.request.vendor_of(&it.container.name).is_some();
     members(spec).filter(has_gpus).try_for_each(|it| it.check_mounts(spec))?;

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::dialect::set::Dialects;
 use crate::pod_state::{PodRef, PodState};
-use crate::{account, claim, cordon, node, pod};
+use crate::{account, claim, cordon, elastic, node, pod};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Amount {
@@ -113,12 +113,22 @@ pub struct ContainerView {
     pub unenforced: Option<String>,
     #[serde(rename = "heldBy")]
     pub held_by: Vec<Enforcer>,
+    /// For how long it has not computed, if it runs and its agent can tell.
+    #[serde(rename = "idleSeconds")]
+    pub idle: Option<u64>,
+    /// What its pod asks to use of the card while that is free, if that is more than is booked.
+    #[serde(rename = "memoryLimitMiB")]
+    pub memory_limit: Option<Mib>,
     /// Those that are cut for it from the card.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub instances: Vec<InstanceView>,
 }
 
 impl PodView {
+    /// That of the running container that computed last.
+    pub fn idle(&self) -> Option<u64> {
+        self.containers.iter().filter_map(|it| it.idle).min()
+    }
     /// One that its containers have in turn comes once.
     pub fn places(&self) -> BTreeSet<Place> {
         self.containers.iter().flat_map(|it| &it.instances).map(|it| it.place).collect()
@@ -193,7 +203,8 @@ impl NodeView {
                     it.adoption.assignment(inherited.get(&uid), account.devices())?
                 }
             };
-            Some((pod::reference(pod), allocation, assignment))
+            let limit = elastic::memory_limit(&pod.metadata).ok().flatten();
+            Some((pod::reference(pod), allocation, assignment, limit))
         };
         let mut residents: Vec<_> = pods
             .into_iter()
@@ -256,8 +267,11 @@ impl NodeView {
     }
 }
 
+/// With its limit on memory, if it asks to borrow.
+type Resident = (PodRef, Allocation, Assignment, Option<Mib>);
+
 /// A claim that several pods use is booked once, and shown under each.
-fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<(PodRef, Allocation, Assignment)> {
+fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<Resident> {
     let (mut loads, mut record) = (BTreeMap::<DeviceId, Load>::new(), Assignment::default());
     for (_, claim) in claims.iter().filter(|_| !pod::has_ended(pod)) {
         let uses = claim::uses_of(pod, claim);
@@ -273,11 +287,11 @@ fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<(PodRef, Allocation, A
                 .extend(claim.grants(request));
         }
     }
-    (!loads.is_empty()).then(|| (pod::reference(pod), loads.into_iter().collect(), record))
+    (!loads.is_empty()).then(|| (pod::reference(pod), loads.into_iter().collect(), record, None))
 }
 
 fn holder(
-    (pod, allocation, assignment): &(PodRef, Allocation, Assignment),
+    (pod, allocation, assignment, limit): &Resident,
     card: &DeviceId,
     status: Option<&LiveUsage>,
 ) -> Option<PodView> {
@@ -291,8 +305,9 @@ fn holder(
             _ => shares.clone().map(Load::from).fold(Load::default(), Load::plus),
         };
         let instance = |place: Place| {
-            let uuid = used.and_then(|it| it.instances.iter().find(|it| it.0 == place.start));
-            InstanceView { place, uuid: uuid.map(|it| it.1.clone()) }
+            let mut cut = used.iter().flat_map(|it| &it.instances);
+            let own = cut.find(|(uid, start, _)| (uid, *start) == (&pod.uid, place.start));
+            InstanceView { place, uuid: own.map(|(.., id)| id.clone()) }
         };
         let (booked, instances) = (
             Amount { memory, compute },
@@ -309,6 +324,8 @@ fn holder(
             used,
             unenforced,
             held_by,
+            idle: status.and_then(|it| it.idle.get(&pod.uid)?.get(name).copied()),
+            memory_limit: limit.filter(|it| *it > booked.memory),
             instances,
         })
     };

@@ -32,6 +32,13 @@ pub enum MigChange {
     Destroy(Place),
 }
 
+impl MigChange {
+    /// Whether it is a step toward a new instance.
+    pub fn adds(self) -> bool {
+        matches!(self, Self::Mode(true) | Self::Cut(_) | Self::Complete(_))
+    }
+}
+
 /// A change to how a card is divided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {

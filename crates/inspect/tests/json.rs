@@ -28,6 +28,8 @@ fn top_has_the_documented_fields() {
     let containers = vec![ContainerView {
         name: "main".into(),
         position: 0,
+        idle: Some(0),
+        memory_limit: None,
         instances: Vec::new(),
         booked,
         used,

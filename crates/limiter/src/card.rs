@@ -7,13 +7,13 @@ use aliquot_usage::usage;
 use crate::compute::Gate;
 use crate::ffi::sync::Lazy;
 use crate::ffi::types::{Device, Handle};
+use crate::live::Live;
 
 /// An NVIDIA card that has a limit.
 pub struct Card {
     pub device: Device,
     pub id: String,
-    /// `None` if its memory is not capped.
-    pub cap: Option<u64>,
+    pub live: &'static Live,
     pub row: &'static usage::Card,
     pub gate: Gate,
     /// NVML's handle, from the first context on.

@@ -14,6 +14,7 @@ mod amd;
 mod card;
 mod compute;
 mod ffi;
+mod live;
 mod memory;
 mod process;
 mod time;

@@ -4,13 +4,13 @@
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use aliquot_usage::activity::Identity;
 use aliquot_usage::usage::{self, MAX_PROCESSES, Usage};
 use aliquot_usage::{
     ANY_CARD, CARDS_DIRECTORY, CardLimit, LIMITS_DIRECTORY, LIMITS_FILE, LIMITS_VARIABLE, Limits,
-    USAGE_FILE,
+    USAGE_FILE, uuid,
 };
 
 use crate::amd::state::Amd;
@@ -21,17 +21,26 @@ use crate::ffi::os::{self, Errno, File};
 use crate::ffi::sync::Lazy;
 use crate::ffi::types::Device;
 use crate::ffi::{driver, runtime};
+use crate::live::Live;
 use crate::memory::tracker::Memory;
+use crate::time::MILLISECOND;
 
 const MAX_ORDINALS: usize = 64;
+
+/// How old the limits may be that a process goes by. The agent counts on it in a resize.
+const REREAD_AFTER: u64 = 250 * MILLISECOND;
 
 static PROCESS: Lazy<Process> = Lazy::new();
 
 pub struct Process {
+    /// As they were at the start, and each card's as it is now.
     pub limits: Limits,
+    live: &'static [Live],
+    path: Vec<u8>,
+    next_read: AtomicU64,
     /// That of the limits file, with its slash.
     directory: Vec<u8>,
-    usage: &'static Usage,
+    pub usage: &'static Usage,
     /// `None` if the usage is this process's alone.
     usage_path: Option<Vec<u8>>,
     has_refused: AtomicBool,
@@ -88,8 +97,11 @@ impl Process {
         // Process ids repeat between containers.
         let process = (os::now() ^ u64::from(os::pid()).rotate_right(22)).max(1);
         Ok(Self {
+            live: Vec::from_iter(limits.cards.iter().map(Live::new)).leak(),
             limits,
             directory: directory.to_vec(),
+            path,
+            next_read: os::roughly_now().saturating_add(REREAD_AFTER).into(),
             usage,
             usage_path,
             has_refused: false.into(),
@@ -102,17 +114,36 @@ impl Process {
         })
     }
 
+    /// Takes up a resize. Limits that cannot be read leave the last ones standing.
+    #[inline]
+    pub fn reread_limits(&self) {
+        #[cold]
+        fn reread(process: &Process) -> Option<()> {
+            let fresh: Limits =
+                String::from_utf8(os::read(&process.path).ok()?).ok()?.parse().ok()?;
+            for (first, live) in process.limits.cards.iter().zip(process.live) {
+                fresh.cards.iter().find(|it| it.id == first.id).inspect(|it| live.set(it));
+            }
+            Some(())
+        }
+        let now = os::roughly_now();
+        if now >= self.next_read.load(Ordering::Relaxed) {
+            self.next_read.store(now.saturating_add(REREAD_AFTER), Ordering::Relaxed);
+            reread(self);
+        }
+    }
+
     /// It goes by UUID, as a program can hide cards and change their order.
     pub fn card(&self, device: Device) -> Option<&'static Card> {
         let open = || {
             let uuid = u128::from_be_bytes(driver::uuid(device)?);
             driver::look_up_all();
-            Some(self.limit_of(uuid).map(|(limit, row)| {
+            Some(self.limit_of(uuid).map(|(_, live, row)| {
                 let id = spelt(uuid);
                 let activity =
                     [&self.directory, format!("{CARDS_DIRECTORY}/{id}").as_bytes()].concat();
-                let gate = Gate::new(limit, activity);
-                Card { device, id, cap: cap(limit), row, gate, nvml: Lazy::new() }
+                let gate = Gate::new(live, activity);
+                Card { device, id, live, row, gate, nvml: Lazy::new() }
             }))
         };
         self.cards.get(usize::try_from(device).ok()?)?.get_or_make(open)?.as_ref()
@@ -123,10 +154,11 @@ impl Process {
         self.cards.iter().filter_map(|it| it.get()?.as_ref())
     }
 
-    /// The memory cap of the card with this id, and the container's use of it.
-    pub fn cap_of(&self, id: &str) -> Option<(u64, &'static usage::Card)> {
-        let (limit, row) = self.limit_of(parsed(id)?)?;
-        Some((cap(limit)?, row))
+    /// The share of the memory of the card with this id, and the container's use of it.
+    pub fn share_of(&self, id: &str) -> Option<(u64, &'static usage::Card)> {
+        self.reread_limits();
+        let (_, live, row) = self.limit_of(uuid(id)?)?;
+        Some((live.share()?, row))
     }
 
     /// Gives back what dead processes held.
@@ -164,15 +196,17 @@ impl Process {
         &self,
         key: u128,
         is_its: impl Fn(&CardLimit) -> bool,
-    ) -> Option<(&CardLimit, &'static usage::Card)> {
-        let mut cards = self.limits.cards.iter();
-        let limit =
-            cards.clone().find(|it| is_its(it)).or_else(|| cards.find(|it| it.id == ANY_CARD))?;
-        Some((limit, self.usage.card(key).or_else(|| os::private_usage()?.card(key))?))
+    ) -> Option<(&CardLimit, &'static Live, &'static usage::Card)> {
+        let mut cards = self.limits.cards.iter().zip(self.live);
+        let (limit, live) = cards
+            .clone()
+            .find(|it| is_its(it.0))
+            .or_else(|| cards.find(|it| it.0.id == ANY_CARD))?;
+        Some((limit, live, self.usage.card(key).or_else(|| os::private_usage()?.card(key))?))
     }
 
-    fn limit_of(&self, uuid: u128) -> Option<(&CardLimit, &'static usage::Card)> {
-        self.limit(uuid, |it| parsed(&it.id) == Some(uuid))
+    fn limit_of(&self, key: u128) -> Option<(&CardLimit, &'static Live, &'static usage::Card)> {
+        self.limit(key, |it| uuid(&it.id) == Some(key))
     }
 }
 
@@ -195,14 +229,6 @@ fn read_limits() -> Result<(Vec<u8>, Limits), String> {
         |cause| format!("the limits in {} cannot be read: {cause}", String::from_utf8_lossy(&path));
     let limits = limits.map_err(explain)?;
     Ok((path, limits))
-}
-
-pub fn cap(limit: &CardLimit) -> Option<u64> {
-    limit.memory_mib.checked_mul(1 << 20)
-}
-
-fn parsed(id: &str) -> Option<u128> {
-    u128::from_str_radix(&id.strip_prefix("GPU-")?.replace('-', ""), 16).ok()
 }
 
 fn spelt(uuid: u128) -> String {

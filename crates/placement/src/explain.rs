@@ -44,7 +44,11 @@ fn unfit_alone(request: &Request, each: &ContainerAsk, account: &NodeAccount) ->
         return Some(Unfit::NoCards { kind: kind(request, ask) });
     }
     if have < want {
-        return Some(Unfit::TooFewCards { container, want, have });
+        let is_cut = account.cards().iter().any(|card| profile(request, ask, card).is_some());
+        return Some(match is_cut {
+            true => Unfit::TooFewInstances { container, want, have },
+            false => Unfit::TooFewCards { container, want, have },
+        });
     }
     let left = past(Obstacle::Unselected).count();
     if left < want {
@@ -82,8 +86,15 @@ fn unfit_alone(request: &Request, each: &ContainerAsk, account: &NodeAccount) ->
             let (free, all) = (slicing.free_slices(&card.places), slicing.slices());
             let is_further = profile.room(&card.places) > 0;
             let slices = CardUnfit::Slices { free, all, profile: profile.name, is_further };
-            let nearest =
-                if obstacle == Obstacle::Slices { slices } else { describe(obstacle, card) };
+            let is_limited = profile.left_of_limit(&card.places) == 0
+                && usize::from(profile.limit) < profile.starts.len();
+            let nearest = match obstacle {
+                Obstacle::Slices if is_limited => {
+                    CardUnfit::Limit { limit: profile.limit, profile: profile.name }
+                }
+                Obstacle::Slices => slices,
+                _ => describe(obstacle, card),
+            };
             (format!("{} × {}", ask.count, profile.name), nearest)
         }
         _ => (spell_need(ask, card), describe(obstacle, card)),
@@ -134,6 +145,7 @@ fn describe(obstacle: Obstacle, card @ Card { device, load, .. }: &Card) -> Card
             CardUnfit::Unhealthy { reason: reason.clone() }
         }
         (Obstacle::Mode, _) if device.mode == Mode::Mig => CardUnfit::Cut,
+        (Obstacle::Mode, _) if device.mode == Mode::Draining => CardUnfit::Draining,
         (Obstacle::Kind | Obstacle::Unselected | Obstacle::Mode | Obstacle::Health, _) => {
             CardUnfit::Mode { mode: device.mode }
         }

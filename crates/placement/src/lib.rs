@@ -9,6 +9,7 @@ pub mod kube_scheduler;
 mod placer;
 mod quota;
 mod remedy;
+pub mod resize;
 pub mod room;
 pub mod search;
 mod state;

@@ -13,6 +13,8 @@ pub enum CardUnfit {
     Unhealthy { reason: String },
     #[error("is in {mode} mode")]
     Mode { mode: Mode },
+    #[error("is changing its mode, and takes no pods until that is done")]
+    Draining,
     #[error(
         "is cut into MIG instances, which a pod gets by their resource names or with the annotation {MODE}: mig"
     )]
@@ -25,6 +27,8 @@ pub enum CardUnfit {
     Profile,
     #[error("has {free} of its {all} memory slices free, and no place for {} {profile}", if *.is_further { "a further" } else { "a" })]
     Slices { free: u32, all: u32, profile: Profile, is_further: bool },
+    #[error("can have only {limit} × {profile}, and has that")]
+    Limit { limit: u8, profile: Profile },
     #[error("has {free} of memory free, of {size}")]
     Memory { free: Mib, size: Mib },
     #[error(
@@ -52,6 +56,10 @@ pub enum Unfit {
     NoCards { kind: String },
     #[error("container {container:?} needs {want} distinct cards, node has {have}")]
     TooFewCards { container: String, want: usize, have: usize },
+    #[error(
+        "container {container:?} needs {want} MIG instances, and the node's cards can have only {have} of that size"
+    )]
+    TooFewInstances { container: String, want: usize, have: usize },
     #[error(
         "container {container:?} needs {want} of the node's {have} cards, and {lists} leaves it {left}"
     )]
@@ -109,7 +117,9 @@ impl Unfit {
                 CardUnfit::Memory { free, .. } | CardUnfit::Foreign { free, .. } => {
                     Some((*fitting, 0, free.0))
                 }
-                CardUnfit::CutForNow | CardUnfit::Uncut => Some((*fitting, 0, 0)),
+                CardUnfit::CutForNow | CardUnfit::Uncut | CardUnfit::Limit { .. } => {
+                    Some((*fitting, 0, 0))
+                }
                 CardUnfit::Slices { free, .. } => Some((*fitting, 0, (*free).into())),
                 CardUnfit::Compute { free } => Some((*fitting, 1, free.0.into())),
                 CardUnfit::InUse | CardUnfit::Kept | CardUnfit::Slots { .. } => {
@@ -126,14 +136,19 @@ impl Unfit {
         Some(match self {
             Self::NoCards { .. } => return None,
             Self::Blocked(_) => Cause::Node,
-            Self::TooFewCards { .. } | Self::Together => Cause::Cards,
+            Self::TooFewCards { .. } | Self::TooFewInstances { .. } | Self::Together => {
+                Cause::Cards
+            }
             Self::Unselected { .. } | Self::Numa { .. } => Cause::Selection,
             Self::Crowd | Self::GaveUp => Cause::Request,
             Self::Quota(_) => Cause::Quota,
             Self::NoRoom { nearest, .. } => match nearest {
                 CardUnfit::Unhealthy { .. } => Cause::Health,
-                CardUnfit::Mode { .. } | CardUnfit::Cut | CardUnfit::Sibling => Cause::Selection,
-                CardUnfit::CutForNow | CardUnfit::Uncut => Cause::Cards,
+                CardUnfit::Mode { .. }
+                | CardUnfit::Draining
+                | CardUnfit::Cut
+                | CardUnfit::Sibling => Cause::Selection,
+                CardUnfit::CutForNow | CardUnfit::Uncut | CardUnfit::Limit { .. } => Cause::Cards,
                 CardUnfit::Memory { .. }
                 | CardUnfit::Foreign { .. }
                 | CardUnfit::Profile

@@ -144,6 +144,16 @@ impl GpuEntry {
         }
         let product = self.product_to_cut(vendor)?;
         let memory = match (&self.memory, product) {
+            (Some(memory), Some(product))
+                if mebibytes("memory", memory)?.0.abs_diff(product.memory.0)
+                    > product.memory.0 / 10 =>
+            {
+                let cause = format!(
+                    "{} has {}; leave it out, or name the product of that size",
+                    self.product, product.memory
+                );
+                return Err(Flaw::new("memory", cause));
+            }
             (Some(memory), _) => mebibytes("memory", memory)?,
             (None, Some(product)) => product.memory,
             (None, None) => return Err(Flaw::new("", "missing field `memory`")),
@@ -178,9 +188,11 @@ impl GpuEntry {
     }
 
     fn product_to_cut(&self, vendor: Vendor) -> Result<Option<&'static Product>, Flaw> {
-        let known = Product::named(&self.product).filter(|_| vendor == Vendor::Nvidia);
-        match (self.mode, known) {
+        match (self.mode, Product::named(&self.product)) {
             (Use::Shared, _) => Ok(None),
+            _ if vendor != Vendor::Nvidia => {
+                Err(Flaw::new("mode", "only NVIDIA's cards have MIG; leave it out"))
+            }
             (Use::Auto, Some(Product { needs_reset: true, .. })) => Err(Flaw::new(
                 "mode",
                 format!(

@@ -10,7 +10,7 @@ pub mod usage;
 
 use core::sync::atomic::{AtomicU64, Ordering};
 
-pub use limits::{ALL_MEMORY, ANY_CARD, BadLine, CardLimit, DEFAULT_PRIORITY, Limits};
+pub use limits::{ALL_MEMORY, ANY_CARD, BadLine, CardLimit, DEFAULT_PRIORITY, Limits, uuid};
 
 /// Where a container finds its limits, read-only.
 pub const LIMITS_DIRECTORY: &str = "/etc/aliquot";

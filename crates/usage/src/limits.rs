@@ -40,9 +40,29 @@ pub struct CardLimit {
     pub priority: Option<u16>,
     /// The `gpu_id` by which AMD's driver knows the card.
     pub kfd_id: Option<u32>,
+    /// The most memory that it may have while the card has it free. Beyond `memory_mib` it borrows.
+    pub burst_mib: Option<u64>,
+    /// Whether it may borrow nothing more for now.
+    pub is_frozen: bool,
+    /// How long an allocation within `memory_mib` waits for borrowers to give the memory back.
+    pub patience_seconds: Option<u32>,
+}
+
+/// Of a card's id, such as `GPU-5d1c0b3e-…`.
+pub fn uuid(id: &str) -> Option<u128> {
+    u128::from_str_radix(&id.strip_prefix("GPU-")?.replace('-', ""), 16).ok()
 }
 
 impl CardLimit {
+    /// What tells its card's row in the container's usage.
+    pub fn key(&self) -> Option<u128> {
+        self.kfd_id.map(u128::from).or_else(|| uuid(&self.id))
+    }
+
+    /// The most memory that it may ever have.
+    pub fn most_mib(&self) -> u64 {
+        self.burst_mib.unwrap_or(0).max(self.memory_mib)
+    }
     pub fn is_for_amd(&self) -> bool {
         self.kfd_id.is_some() || self.id == ANY_CARD
     }
@@ -77,13 +97,18 @@ impl fmt::Display for Limits {
                 compute_units,
                 priority,
                 kfd_id,
+                burst_mib,
+                is_frozen,
+                patience_seconds,
             } = card;
             write!(f, "id={id} memoryMiB={memory_mib} computeThousandths={compute_thousandths}")?;
             ceiling_thousandths.iter().try_for_each(|it| write!(f, " ceilingThousandths={it}"))?;
             compute_units.iter().try_for_each(|it| write!(f, " computeUnits={it}"))?;
             priority.iter().try_for_each(|it| write!(f, " priority={it}"))?;
             kfd_id.iter().try_for_each(|it| write!(f, " kfdId={it}"))?;
-            writeln!(f)
+            burst_mib.iter().try_for_each(|it| write!(f, " burstMiB={it}"))?;
+            patience_seconds.iter().try_for_each(|it| write!(f, " patienceSeconds={it}"))?;
+            writeln!(f, "{}", if *is_frozen { " frozen=1" } else { "" })
         })
     }
 }
@@ -111,5 +136,8 @@ fn card(line: &str) -> Option<CardLimit> {
         compute_units: value("computeUnits=").map(String::from),
         priority: value("priority=").map(str::parse).transpose().ok()?,
         kfd_id: value("kfdId=").map(str::parse).transpose().ok()?,
+        burst_mib: value("burstMiB=").map(str::parse).transpose().ok()?,
+        is_frozen: value("frozen=").is_some(),
+        patience_seconds: value("patienceSeconds=").map(str::parse).transpose().ok()?,
     })
 }

@@ -4,6 +4,8 @@
 //! it may be killed anywhere. It owns the slot while it holds a lock on the byte of that
 //! number, which the kernel drops at its death.
 
+use alloc::vec::Vec;
+use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::SeqCst;
 
@@ -18,6 +20,55 @@ pub struct Usage {
     pub version: Version,
     tenant: AtomicU64,
     cards: [Card; MAX_CARDS],
+    /// For each of `cards`.
+    needs: [Need; MAX_CARDS],
+}
+
+/// An allocation within the container's share that the driver has refused, and that waits.
+#[derive(Default)]
+#[repr(C)]
+pub struct Need {
+    /// In nanoseconds of the wall clock. It lapses by itself, as the process may be killed.
+    until: AtomicU64,
+    /// How many more the card must have free.
+    bytes: AtomicU64,
+}
+
+impl Need {
+    pub fn publish(&self, bytes: u64, until: u64) {
+        self.bytes.store(bytes, SeqCst);
+        self.until.store(until, SeqCst);
+    }
+}
+
+/// One card's row, as the agent reads it. It never maps the file, which a container could truncate.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    /// By slot. Those of dead processes are among them.
+    pub bytes: Vec<u64>,
+    pub need: u64,
+}
+
+impl Reading {
+    /// `words` gives so many words of the file from an offset in bytes, with 0 for what it lacks.
+    pub fn of(key: u128, wall_clock: u64, words: impl Fn(usize, usize) -> Vec<u64>) -> Self {
+        let word = |offset| words(offset, 1).first().copied().unwrap_or(0);
+        let row = |at: usize| offset_of!(Usage, cards) + at * size_of::<Card>();
+        let Some(at) = (0..MAX_CARDS).find(|at| word(row(*at)) == folded(key)) else {
+            return Self::default();
+        };
+        let slots = usize::try_from(word(row(at) + offset_of!(Card, slots))).unwrap_or(usize::MAX);
+        let need = offset_of!(Usage, needs) + at * size_of::<Need>();
+        let is_due = word(need + offset_of!(Need, until)) > wall_clock;
+        Self {
+            bytes: words(row(at) + offset_of!(Card, bytes), slots.min(MAX_PROCESSES)),
+            need: if is_due { word(need + offset_of!(Need, bytes)) } else { 0 },
+        }
+    }
+}
+
+fn folded(key: u128) -> u64 {
+    u64::try_from(((key >> 64) ^ key) & u128::from(u64::MAX)).unwrap_or(0).max(1)
 }
 
 #[repr(C)]
@@ -38,8 +89,12 @@ impl Usage {
 
     /// The row of the card with this UUID, unless other cards have taken them all.
     pub fn card(&self, uuid: u128) -> Option<&Card> {
-        let key = u64::try_from(((uuid >> 64) ^ uuid) & u128::from(u64::MAX)).ok()?.max(1);
+        let key = folded(uuid);
         self.cards.iter().find(|card| set_once(&card.key, key) == key)
+    }
+
+    pub fn need(&self, row: &Card) -> Option<&Need> {
+        self.cards.iter().zip(&self.needs).find(|(it, _)| core::ptr::eq(*it, row)).map(|it| it.1)
     }
 
     /// For the holder of the slot's lock.
@@ -103,7 +158,6 @@ impl Default for Card {
 mod tests {
     extern crate std;
 
-    use core::mem::offset_of;
     use std::{format, thread};
 
     use super::*;
@@ -115,7 +169,7 @@ mod tests {
             [offset_of!(Card, deadline), offset_of!(Card, slots), offset_of!(Card, bytes)];
         let layout = format!(
             "usage {VERSION} size={} tenant={tenant} cards={cards}\ncard size={} deadline={deadline} slots={slots} bytes={bytes}\n",
-            size_of::<Usage>(),
+            offset_of!(Usage, needs),
             size_of::<Card>(),
         );
         assert_eq!(layout, include_str!("../tests/samples/usage-v1"));

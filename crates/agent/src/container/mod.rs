@@ -8,5 +8,6 @@ pub mod running;
 mod selinux;
 pub mod spec;
 pub mod token;
+pub mod usage;
 
 pub use token::Token;

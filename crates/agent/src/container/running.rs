@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use aliquot_cluster::pod;
 use aliquot_devices::HostRoot;
-use aliquot_limiter_carrier::NAME_PREFIX;
+use aliquot_limiter_carrier::{LIVE_PREFIX, NAME_PREFIX};
 use aliquot_model::Uid;
 use aliquot_usage::LIMITS_DIRECTORY;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::limiter::PRELOAD_PATH;
 use super::token::Token;
@@ -31,6 +32,8 @@ pub struct Mounts {
     pub is_broken: bool,
     /// Whether it was given the limiter.
     pub preloads: bool,
+    /// Whether that follows its limits as they change.
+    pub is_live: bool,
 }
 
 impl Mounts {
@@ -48,8 +51,14 @@ impl Mounts {
         let has = |start: &str| all().any(|(_, point)| point.starts_with(start));
         let preloads =
             all().any(|(source, point)| point == PRELOAD_PATH && source.contains(token.as_str()));
+        let is_live = has(&format!("{LIMITS_DIRECTORY}/{LIVE_PREFIX}"));
         let lacks_library = preloads && !has(&format!("{LIMITS_DIRECTORY}/{NAME_PREFIX}"));
-        Self { token: Some(token), is_broken: deleted.is_some() || lacks_library, preloads }
+        Self {
+            token: Some(token),
+            is_broken: deleted.is_some() || lacks_library,
+            preloads,
+            is_live,
+        }
     }
 }
 
@@ -60,6 +69,12 @@ impl Container {
         let mut maps = maps.filter(|it| !it.is_empty()).peekable();
         maps.peek()?;
         Some(maps.any(|maps| maps.contains(NAME_PREFIX)))
+    }
+
+    /// The agent shares the host's process ids.
+    pub fn kill(&self) {
+        let ids = self.processes.iter().filter_map(|it| it.file_name()?.to_str()?.parse().ok());
+        ids.filter_map(Pid::from_raw).for_each(|it| _ = kill_process(it, Signal::KILL));
     }
 
     pub fn has_nvidia_card(&self) -> bool {

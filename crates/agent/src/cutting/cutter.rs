@@ -1,8 +1,9 @@
 //! Makes the steps, and keeps the record of what is ours.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use aliquot_devices::files::{LASTING_DIRECTORY, if_present, replace};
 use aliquot_devices::scan::Gpu;
@@ -12,6 +13,9 @@ use aliquot_model::{Device, DeviceId, MigStrategy, Problem, Record, Settings};
 
 use super::demand::Demand;
 use super::steps::{Card, Step};
+
+/// Or the next pod would be sent to the same card as soon as the last had been deleted.
+const REFUSAL_LIFE: Duration = Duration::from_secs(300);
 
 /// A change that the driver has refused in the last look, or that could not be recorded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +29,8 @@ pub struct Cutter {
     file: PathBuf,
     pub(super) record: Cuts,
     pub(super) failures: Vec<Failure>,
+    /// The cards that have lately refused an instance, with when and why.
+    pub(super) refusing: BTreeMap<DeviceId, (Instant, Problem)>,
 }
 
 impl Cutter {
@@ -39,8 +45,12 @@ impl Cutter {
         };
         let stored = read().inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten();
         let record =
-            stored.filter(|it| it.boot == boot).unwrap_or(Cuts { boot, instances: Vec::new() });
-        Self { file, record, failures: Vec::new() }
+            stored.filter(|it| it.boot == boot).unwrap_or(Cuts { boot, ..Cuts::default() });
+        Self { file, record, failures: Vec::new(), refusing: BTreeMap::new() }
+    }
+
+    pub fn note_driver_load(&mut self, load: u64) {
+        self.record.note_driver_load(load);
     }
 
     pub fn cut_cards(&self) -> BTreeSet<DeviceId> {
@@ -56,6 +66,7 @@ impl Cutter {
     ) -> bool {
         let mut has_acted = false;
         self.failures.clear();
+        self.refusing.retain(|_, (since, _)| since.elapsed() < REFUSAL_LIFE);
         for (device, mig) in gpus.iter().filter_map(|it| Some((&it.device, it.mig.clone()?.ok()?)))
         {
             let rule =
@@ -69,12 +80,18 @@ impl Cutter {
                     Step::Change(step) => {
                         has_acted = true;
                         match change(device, step) {
-                            Ok(()) => card.note(step),
+                            Ok(()) => {
+                                card.note(step);
+                                self.refusing.retain(|id, _| id != card.id || !step.adds());
+                            }
                             Err(problem) => self.fail(&device.id, step, problem),
                         }
                     }
                 }
             }
+        }
+        for Failure { card, problem, .. } in self.failures.iter().filter(|it| it.change.adds()) {
+            self.refusing.insert(card.clone(), (Instant::now(), problem.clone()));
         }
         // Also when nothing has changed, as the file may have been removed or damaged.
         if (!self.record.instances.is_empty() || self.file.exists())

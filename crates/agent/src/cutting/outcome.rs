@@ -78,20 +78,25 @@ impl Cutter {
             let Some(Gpu { device, .. }) = gpus.iter_mut().find(|it| it.device.id == id) else {
                 continue;
             };
-            complaint = complaint.or(settings.offer_slices(
-                device,
-                mig.as_ref(),
-                taken.unwrap_or_default(),
-            ));
-            for Failure { change, problem, .. } in self.failures.iter().filter(|it| it.card == id) {
-                match change {
-                    MigChange::Mode(true) => device.fail(problem.clone()),
-                    MigChange::Mode(false) if device.mode == Mode::Auto => device.mode = Mode::Mig,
-                    _ => {}
-                }
+            let is_on = mig.as_ref().is_some_and(|it| it.is_on);
+            let refusal = self.refusing.get(&id).map(|(_, problem)| problem.clone());
+            // It can still be shared.
+            if refusal.is_some() && !is_on && settings.cutting(device) != Some(Mode::Mig) {
+                complaint = complaint.or(refusal);
+                continue;
+            }
+            let taken = taken.unwrap_or_default();
+            complaint = complaint.or(settings.offer_slices(device, mig.as_ref(), taken));
+            refusal.into_iter().for_each(|it| device.fail(it));
+            if self.has_failed(&id, MigChange::Mode(false)) && device.mode == Mode::Auto {
+                device.mode = Mode::Mig;
             }
         }
         (outcome, complaint)
+    }
+
+    fn has_failed(&self, card: &DeviceId, change: MigChange) -> bool {
+        self.failures.iter().any(|it| (&it.card, it.change) == (card, change))
     }
 
     /// Returns the places that no pod will give back.
@@ -115,15 +120,11 @@ impl Cutter {
         // With its record lost it may be that pod's, so nobody else gets it.
         for (_, place) in assigned.iter().filter(|(it, _)| it == card) {
             if let Some(device) = position(gpus, *place).map(|at| &mut gpus[at].device) {
-                (device.mode, device.slots) = (Mode::Host, 0);
+                (device.mode, device.slots, device.claims) = (Mode::Host, 0, 0);
                 device.unoffered = Some("a pod has been given its place".to_owned());
             }
         }
-        let is_stuck = |place| {
-            self.failures
-                .iter()
-                .any(|it| (&it.card, it.change) == (card, MigChange::Destroy(place)))
-        };
+        let is_stuck = |place| self.has_failed(card, MigChange::Destroy(place));
         let places = mig.instances.iter().map(|(place, _)| *place);
         places.filter(|place| own().all(|it| it.place != *place) || is_stuck(*place)).collect()
     }

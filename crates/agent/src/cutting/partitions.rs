@@ -10,7 +10,7 @@ use super::demand::Demand;
 
 /// The mode that a rule wants, and the device's card is not in.
 fn wanted(gpu: &Gpu, settings: &Settings) -> Option<Result<ComputePartition, Problem>> {
-    let mode = settings.compute_partition(&gpu.device)?;
+    let mode = settings.compute_partition(&gpu.device).filter(|_| gpu.device.mode != Mode::Host)?;
     let (name, current) = (mode.to_string(), gpu.device.profile().map(|it| it.to_string()));
     if current.is_some_and(|it| it.starts_with(&name.to_lowercase())) {
         return None;

@@ -175,6 +175,50 @@ fn an_instance_that_someone_else_cut_is_never_destroyed_or_given_to_the_pod_of_i
 }
 
 #[test]
+fn what_is_at_its_place_after_a_reload_of_the_driver_is_not_ours() {
+    let (node, oak) = (&mut Node::new("mig"), cut("oak", "3g.20gb", 0));
+    let look = |node: &mut Node, load, demand: Demand| {
+        let (mut cutter, settings) =
+            (Cutter::new(&HostRoot::new(node.root.path())), node.settings.clone());
+        cutter.note_driver_load(load);
+        cutter.act(&node.gpus(), (&settings, &demand), |_, change| node.call(change));
+        node.mig.instances.len()
+    };
+    for (load, left) in [(1, 0), (2, 1)] {
+        assert_eq!(look(node, 1, demand(&[&oak], &[])), 1);
+        assert_eq!(look(node, load, demand(&[], &[&oak])), left);
+    }
+}
+
+#[test]
+fn a_card_that_has_refused_an_instance_is_offered_for_none_until_it_cuts_one() {
+    for (mode, when_refusing) in [("mig", (true, false)), ("auto", (false, true))] {
+        let (mut node, oak) = (Node::new(mode), cut("oak", "3g.20gb", 0));
+        let (mut cutter, settings) =
+            (Cutter::new(&HostRoot::new(node.root.path())), node.settings.clone());
+        // Whether the card can be cut, and whether it is healthy.
+        let mut look = |wanted: &[&Cut], refuses: bool| {
+            let change = |_: &Device, change| {
+                if refuses { Err(Problem::without_remedy("no")) } else { node.call(change) }
+            };
+            let gpus = vec![Gpu {
+                mig: Some(Ok(MigState { slicing: a100_slicing(), ..MigState::default() })),
+                ..gpu("a", 0)
+            }];
+            cutter.act(&gpus, (&settings, &demand(wanted, &[])), change);
+            let mut gpus = node.gpus();
+            cutter.offer(&mut gpus, &settings, &[]);
+            (
+                gpus[0].device.slicing.is_some(),
+                gpus[0].device.health == aliquot_model::Health::Healthy,
+            )
+        };
+        assert_eq!([look(&[&oak], true), look(&[], true)], [when_refusing; 2]);
+        assert_eq!(look(&[&oak], false), (true, true));
+    }
+}
+
+#[test]
 fn with_its_record_lost_an_instance_is_known_by_its_pods_limits() {
     let (mut node, oak) = (Node::new("mig"), cut("oak", "3g.20gb", 0));
     let id = id_of(&node.look(&demand(&[&oak], &[])).unwrap().1, &oak).unwrap();

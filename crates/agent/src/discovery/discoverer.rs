@@ -3,17 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use aliquot_devices::cdi::Edits;
+use aliquot_devices::files::{STATE_DIRECTORY, replace};
+use aliquot_devices::nvidia::backend::driver_load;
 use aliquot_devices::scan::{Gpu, Usage, lost};
 use aliquot_devices::{Backend, Change, Conditions, Discovery, HostRoot};
 use aliquot_labeller::labels::{self, mig, neutral};
 use aliquot_model::{
-    Check, Device, DeviceId, Finding, Inventory, LiveUsage, Mode, Problem, Settings, Vendor,
+    CardUse, Check, Device, DeviceId, Finding, Inventory, LiveUsage, Mode, NodeAccount, Problem,
+    Record, Settings, Uid, Vendor,
 };
 use anyhow::Context;
 
 use super::hardware::Hardware;
+use super::idle::IdleLog;
 use super::runtime::{ProbeError, Runtime};
 use super::{foreign, usage};
 use crate::container::limiter::executable_directory;
@@ -36,6 +41,8 @@ pub struct Discoverer {
     host: HostRoot,
     backends: Vec<Box<dyn Backend>>,
     cutter: Cutter,
+    /// `None` for a look that is not an agent's, and stores nothing.
+    idle: Option<IdleLog>,
     census: foreign::Census,
     runtime: Option<Runtime>,
     /// The last that could be read.
@@ -55,6 +62,7 @@ impl Discoverer {
             host: host.clone(),
             backends,
             cutter,
+            idle: None,
             census,
             runtime,
             settings,
@@ -68,6 +76,8 @@ impl Discoverer {
     pub fn recall(&mut self, published: Inventory) {
         self.backends.iter_mut().for_each(|backend| backend.recall(&published));
         self.known = published;
+        let stored = self.host.attribute(Path::new(STATE_DIRECTORY).join(IdleLog::NAME));
+        self.idle = Some(stored.and_then(|it| IdleLog::decode(&it).ok()).unwrap_or_default());
     }
 
     pub fn cap(&self, cgroup: &Path, device: &Device, bytes: u64) -> anyhow::Result<()> {
@@ -91,6 +101,7 @@ impl Discoverer {
             runtime: self.runtime.clone(),
             complaint: settings.map(|settings| self.settings = settings).err(),
             uncapped_namespaces: self.settings.uncapped_namespaces.clone(),
+            no_burst_namespaces: self.settings.no_burst_namespaces.clone(),
             hard_compute_cap: self.settings.hard_compute_cap,
             is_noexec: executable_directory(&self.host).is_none(),
             labelled: self.settings.vendor_labels.then(BTreeSet::new),
@@ -98,7 +109,7 @@ impl Discoverer {
         };
         let (mut usage, mut findings, mut silent, mut remarks) =
             (BTreeMap::new(), Vec::new(), Vec::new(), Vec::new());
-        for (vendor, answer) in self.ask_backends(pause.as_deref(), demand.as_ref()) {
+        for (vendor, answer) in self.ask_backends(pause.as_deref(), demand.as_ref(), &node_pods) {
             match answer {
                 Ok(mut found) => {
                     usage.append(&mut found.scan.usage);
@@ -148,13 +159,30 @@ impl Discoverer {
         let attribute = |(id, usage)| (id, usage::attribute(&usage, &node_pods.pods, cgroups));
         let mut cards: BTreeMap<_, _> = usage.into_iter().map(attribute).collect();
         for (cut, gpu) in hardware.cut.devices() {
-            cards
-                .entry(cut.card.clone())
-                .or_default()
-                .instances
-                .push((cut.place.start, gpu.device.id.clone()));
+            cards.entry(cut.card.clone()).or_default().instances.push((
+                cut.pod.clone(),
+                cut.place.start,
+                gpu.device.id.clone(),
+            ));
         }
-        (hardware, LiveUsage { cards, findings, ..LiveUsage::default() })
+        let idle = self.time_idleness(&cards, (&node_pods, &account));
+        (hardware, LiveUsage { cards, findings, idle, ..LiveUsage::default() })
+    }
+
+    fn time_idleness(
+        &mut self,
+        cards: &BTreeMap<DeviceId, CardUse>,
+        holders: (&NodePods, &NodeAccount),
+    ) -> BTreeMap<Uid, BTreeMap<String, u64>> {
+        let Some(log) = self.idle.as_mut().filter(|_| !cards.is_empty()) else {
+            return BTreeMap::new();
+        };
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let (idle, file) =
+            (log.advance(now, cards, holders), Path::new(STATE_DIRECTORY).join(IdleLog::NAME));
+        // Without it a restart only starts the clocks again.
+        _ = replace(&self.host.locate(file), log.encode().as_bytes());
+        idle
     }
 
     /// Each looks, has its cards changed as is due, and then looks again.
@@ -162,11 +190,17 @@ impl Discoverer {
         &mut self,
         pause: Option<&str>,
         demand: Option<&Demand>,
+        node_pods: &NodePods,
     ) -> Vec<(Vendor, Result<Discovery, Problem>)> {
         let were_missing = &std::mem::take(&mut self.missing);
         let Self { host, backends, cutter, settings, .. } = self;
-        let conditions =
-            Conditions { settings, pause, were_missing, cut_cards: &cutter.cut_cards() };
+        if let Some(load) = driver_load(host) {
+            cutter.note_driver_load(load);
+        }
+        // The record may be lost.
+        let mut cut_cards = cutter.cut_cards();
+        cut_cards.extend(node_pods.places().into_iter().map(|(card, _)| card));
+        let conditions = Conditions { settings, pause, were_missing, cut_cards: &cut_cards };
         let ask = |backend: &mut Box<dyn Backend>| {
             let (found, mut refusal) = (backend.discover(host, &conditions)?, None);
             let has_acted = demand.is_some_and(|demand| match backend.vendor() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::pod;
+use aliquot_cluster::{elastic, pod};
 use aliquot_devices::HostRoot;
 use aliquot_devices::scan::Usage;
 use aliquot_model::hardware::foreign;
@@ -63,7 +63,11 @@ fn measure(
     let strangers =
         usage.processes.iter().filter(|(pid, _)| cgroups(**pid).is_some_and(is_strange));
     let strangers = strangers.map(|(_, memory)| *memory).fold(Mib(0), Mib::saturating_add);
-    let booked = account.load(device).memory;
+    // What is borrowed must stay on offer, as it is given back when its owner comes.
+    let limits = users
+        .iter()
+        .filter_map(|uid| elastic::memory_limit(&node_pods.pods.get(uid)?.metadata).ok()?);
+    let booked = limits.fold(account.load(device).memory, Mib::saturating_add);
     foreign::measure(usage.used, strangers, booked)
 }
 

@@ -26,6 +26,7 @@ pub struct Hardware {
     /// What is wrong with the settings.
     pub complaint: Option<Problem>,
     pub uncapped_namespaces: Vec<String>,
+    pub no_burst_namespaces: Vec<String>,
     pub hard_compute_cap: bool,
     /// Whether the limiter can be kept only where the host runs no programs.
     pub is_noexec: bool,
@@ -39,6 +40,10 @@ impl Hardware {
         mounts
             .chain(usable.flat_map(|gpu| &gpu.nodes).map(|it| &it.host_path))
             .all(|it| host.has(it))
+    }
+
+    pub fn allows_burst(&self, namespace: &str) -> bool {
+        self.no_burst_namespaces.iter().all(|it| it != namespace && it != "*")
     }
 
     pub fn device(&self, id: &DeviceId) -> Option<&Device> {

@@ -4,5 +4,6 @@ pub mod discoverer;
 mod foreign;
 pub mod hardware;
 pub mod host_checks;
+mod idle;
 pub mod runtime;
 mod usage;

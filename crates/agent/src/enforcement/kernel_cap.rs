@@ -33,22 +33,24 @@ fn directory(host: &HostRoot, process: &Path, id: &str) -> Option<PathBuf> {
 pub async fn cap(
     agent: &Agent,
     (process, id): (&Path, &str),
-    limits: &Limits,
+    (limits, was_capped): (&Limits, bool),
     hardware: &Hardware,
 ) -> anyhow::Result<()> {
     let cgroup =
         directory(&agent.options.host, process, id).context("it has no cgroup of version 2")?;
-    let mut capped = 0;
+    let mut is_any_capped = false;
     for limit in &limits.cards {
         let mut devices = hardware.gpus.iter().map(|gpu| &gpu.device);
         let device = devices.find(|it| it.id.0 == limit.id).context("its card is gone")?;
-        let bytes = limit.memory_mib.saturating_mul(1 << 20);
-        if limit.memory_mib < device.usable(device.memory).0 {
+        let all = device.usable(device.memory).0;
+        // One that has grown to all of it must lose its earlier cap.
+        if limit.most_mib() < all || was_capped {
+            let bytes = limit.most_mib().min(all).saturating_mul(1 << 20);
             agent.discoverer.lock().await.cap(&cgroup, device, bytes)?;
-            capped += 1;
+            is_any_capped = true;
         }
     }
-    ensure!(capped > 0, "it has all of its cards' memory");
+    ensure!(is_any_capped, "it has all of its cards' memory");
     Ok(())
 }
 

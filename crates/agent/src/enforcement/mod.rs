@@ -2,6 +2,7 @@
 //! caps, and finds what holds each share, and the cards that nobody asked for.
 
 pub mod claims;
+pub mod idle;
 pub mod kernel_cap;
 pub mod unenforced;
 
@@ -9,11 +10,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 
 use aliquot_cluster::object::namespace;
-use aliquot_cluster::{claim, pod, pod_spec};
+use aliquot_cluster::{claim, elastic, pod, pod_spec};
 use aliquot_model::{Check, Claim, Enforcer, Finding, Grant, LiveUsage, Uid};
 use k8s_openapi::api::core::v1::Pod;
-use kube::runtime::events::EventType;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use unenforced::Unenforced;
 
 use crate::container::files::Files;
@@ -23,7 +23,8 @@ use crate::container::{Token, ffi};
 use crate::context::Agent;
 use crate::discovery::hardware::Hardware;
 use crate::node_pods::NodePods;
-use crate::publish::events;
+use crate::publish::events::warn;
+use crate::reconcile::state::Inspection;
 
 /// Such a file has the id that a container's pod was last told of, so that a new agent repeats no event.
 const TOLD_PREFIX: &str = "inspected-";
@@ -88,8 +89,8 @@ fn users(node_pods: &NodePods) -> Vec<GpuUser<'_>> {
 pub struct Inspector {
     /// The ids of the containers in which the limiter was seen.
     loaded: HashSet<String>,
-    /// Those of the containers that the kernel caps.
-    capped: HashSet<String>,
+    /// Those of the containers that the kernel caps, each with the MiB of its cards.
+    capped: HashMap<String, Vec<u64>>,
     /// Those of the containers whose limits could not be put back at the last try.
     broken: HashSet<String>,
     /// By container id, whether its claim was prepared for an earlier allocation.
@@ -104,20 +105,21 @@ impl Inspector {
         agent: &Agent,
         node_pods: &NodePods,
         hardware: &Hardware,
-    ) -> LiveUsage {
+    ) -> Inspection {
         let Some(runtime) = hardware.runtime.as_ref().filter(|_| !hardware.gpus.is_empty()) else {
-            return LiveUsage::default();
+            return Inspection::default();
         };
         let (files, users) = (Files::new(&agent.options.host, runtime), users(node_pods));
         let running = running::running(&agent.options.host);
         let is_running = |id: &String| users.iter().any(|it| it.running_id() == Some(id));
         self.loaded.retain(is_running);
-        self.capped.retain(is_running);
+        self.capped.retain(|id, _| is_running(id));
         self.broken.retain(is_running);
         self.stale.retain(|id, _| is_running(id));
         self.told.retain(|uid| node_pods.pods.contains_key(uid));
 
         let (mut found, mut causes) = (LiveUsage::default(), BTreeMap::<_, BTreeSet<_>>::new());
+        let mut has_live_limiter = BTreeMap::new();
         for user @ GpuUser { pod, container, .. } in &users {
             let Some(id) = user.running_id() else {
                 self.explain_wait(agent, user, node_pods, hardware).await;
@@ -128,14 +130,29 @@ impl Inspector {
             let mut held_by = Vec::new();
             if let Some(limits) = files.limits(user.token).filter(|_| files.has_limiter(user.token))
             {
-                if let Some(first) = inside.first().filter(|_| !self.capped.contains(id)) {
-                    match kernel_cap::cap(agent, (&first.processes[0], id), &limits, hardware).await
+                let caps: Vec<_> = limits.cards.iter().map(|it| it.most_mib()).collect();
+                if let Some(first) = inside.first().filter(|_| self.capped.get(id) != Some(&caps)) {
+                    let wanted = (&limits, self.capped.contains_key(id));
+                    match kernel_cap::cap(agent, (&first.processes[0], id), wanted, hardware).await
                     {
-                        Ok(()) => _ = self.capped.insert(id.to_owned()),
+                        Ok(()) => _ = self.capped.insert(id.to_owned(), caps),
                         Err(error) => tracing::debug!(id, "the kernel caps no memory: {error:#}"),
                     }
                 }
-                held_by.extend(self.capped.contains(id).then_some(Enforcer::Kernel));
+                if self.loaded.contains(id) || cause.is_some() {
+                    let is_live = cause.is_none() && inside.iter().any(|it| it.mounts.is_live);
+                    has_live_limiter.insert(user.token.clone(), is_live);
+                }
+                if elastic::memory_limit(&pod.metadata).is_ok_and(|it| it.is_some())
+                    && !hardware.allows_burst(&namespace(&pod.metadata))
+                {
+                    let note = format!(
+                        "is held to its share despite {}, as its namespace may not burst",
+                        elastic::MEMORY_LIMIT
+                    );
+                    user.tell(agent, &files, "burst-", ("GPUBurstForbidden", note)).await;
+                }
+                held_by.extend(self.capped.contains_key(id).then_some(Enforcer::Kernel));
                 held_by.extend(
                     (self.loaded.contains(id) && cause.is_none()).then_some(Enforcer::Limiter),
                 );
@@ -144,8 +161,9 @@ impl Inspector {
                     .cards
                     .iter()
                     .all(|it| it.compute_thousandths == 0 || it.compute_units.is_some());
-                cause
-                    .take_if(|it| it.is_of_limiter() && self.capped.contains(id) && is_only_memory);
+                cause.take_if(|it| {
+                    it.is_of_limiter() && self.capped.contains_key(id) && is_only_memory
+                });
             } else if !files.has_limiter(user.token) && hardware.needs_limiter(&user.grants()) {
                 let is_exempt = hardware.uncapped_namespaces.contains(&namespace(&pod.metadata));
                 cause = cause.or(is_exempt.then_some(Unenforced::Exempt));
@@ -176,7 +194,7 @@ impl Inspector {
         }
         found.findings.extend(uninvited(agent, node_pods, &running));
         found.findings.extend(claims::mend_records(agent, &files, node_pods, hardware).await);
-        found
+        Inspection { found, has_live_limiter, idle: BTreeSet::new() }
     }
 
     async fn inspect_one(
@@ -248,11 +266,6 @@ impl Inspector {
             self.told.insert(uid);
         }
     }
-}
-
-async fn warn(agent: &Agent, pod: &Pod, reason: &str, note: &str) -> bool {
-    let sent = events::about(agent, &pod.object_ref(&()), EventType::Warning, reason, note).await;
-    sent.inspect_err(|error| tracing::warn!("{error:#}; trying again")).is_ok()
 }
 
 fn qualified(pod: &Pod) -> String {

@@ -51,7 +51,9 @@ const PROFILE: [Metric<(usize, usize)>; 2] = [
 ];
 
 #[rustfmt::skip]
-const CONTAINER: [Metric<ContainerView>; 5] = [
+const CONTAINER: [Metric<ContainerView>; 7] = [
+    ("aliquot_container_idle_seconds", "For how long the container has held the card without computing", |it| Some(it.idle? as f64)),
+    ("aliquot_container_memory_limit_bytes", "The most that it asks to use while the card has it free, if that is more than its share", |it| bytes(it.memory_limit?)),
     ("aliquot_container_share_enforced", "0 while nothing holds the container to its share, and else 1", |it| Some(it.unenforced.is_none().into())),
     ("aliquot_container_booked_memory_bytes", "The container's share of the card's memory", |it| bytes(it.booked.memory)),
     ("aliquot_container_used_memory_bytes", "The memory that its processes use", |it| bytes(it.used?.memory)),

@@ -1,6 +1,8 @@
 //! What `reconcile` asks to have done. An action that fails comes up again.
 
-use aliquot_model::Claim;
+use std::collections::BTreeMap;
+
+use aliquot_model::{Claim, Uid};
 use tokio::sync::oneshot;
 
 use super::call::Verdict;
@@ -28,6 +30,8 @@ pub enum Action {
         first: Vec<FileAction>,
         verdict: Verdict,
     },
+    /// Ends the processes of a borrower that has not been evicted in time.
+    Kill(Token),
     /// It runs in the background, so that no container waits for a driver or the API server.
     Start(Job),
 }
@@ -35,8 +39,8 @@ pub enum Action {
 pub enum Job {
     /// Report to `State::discovered`.
     Discover(Circumstances),
-    /// Look into the running containers, and report to `State::inspected`.
-    Inspect,
+    /// Look into the running containers, and report to `State::inspected`. It has how long each has been idle.
+    Inspect(BTreeMap<Uid, BTreeMap<String, u64>>),
     /// Report to `Publication::end`.
     PublishNode(NodeUpdate),
     /// Have the kubelet drop its ended pods' entries, and end `State::clearing`.

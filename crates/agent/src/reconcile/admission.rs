@@ -24,6 +24,17 @@ pub struct Admission<'a> {
     pub terminating: Vec<Limits>,
     /// The pods whose instances are being cut, or have been.
     pub cutting: BTreeSet<Uid>,
+    /// By token and card, for the containers that are being resized.
+    pub used: BTreeMap<(Token, String), Mib>,
+    /// By card, for those whose memory may be borrowed.
+    pub lending: BTreeMap<String, Lending>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lending {
+    pub is_frozen: bool,
+    /// Whether a borrower may be the cause when the driver refuses an allocation.
+    pub is_worth_waiting: bool,
 }
 
 impl Admission<'_> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::{claim, pod};
-use aliquot_model::Uid;
+use aliquot_model::{DeviceId, Uid};
 use anyhow::{Context, anyhow, bail, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 
@@ -14,7 +14,7 @@ use super::call::{Call, OpenCall, RuntimeCheck, Verdict};
 use super::cannot_start::CannotStart;
 use super::pace::Clock;
 use super::state::State;
-use super::{claims, containers};
+use super::{claims, containers, cutting};
 use crate::container::token::Token;
 use crate::discovery::runtime::Runtime;
 use crate::node_pods::NodePods;
@@ -132,6 +132,10 @@ impl<'b> Attempt<'_, 'b> {
                 }
                 _ => why.into(),
             })?;
+            let mut cards = spec.limits.cards.iter().map(|it| DeviceId(it.id.clone()));
+            if cards.any(|it| cutting::may_be_taken_away(self.state, &it)) {
+                bail!(Wait::ForDiscovery);
+            }
             self.files.push(self.admission.give(&entry.token, spec));
         }
         let class = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.clone());

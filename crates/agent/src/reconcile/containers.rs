@@ -11,31 +11,45 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::admission::Admission;
 use super::cannot_start::{CannotStart, Misuse};
-use super::compute_units;
+use super::caps::{self, Holdup};
+use super::{burst, compute_units};
 use crate::container::spec::ContainerSpec;
 use crate::discovery::hardware::Hardware;
 use crate::kubelet::checkpoint::Entry;
 
 pub fn spec(entry: &Entry, admission: &Admission) -> Result<ContainerSpec, CannotStart> {
+    spec_and_holdup(entry, admission).map(|(spec, _)| spec)
+}
+
+/// With what keeps it from having the new size, if it is being resized.
+pub fn spec_and_holdup(
+    entry: &Entry,
+    admission: &Admission,
+) -> Result<(ContainerSpec, Option<Holdup>), CannotStart> {
     let Admission { node_pods, hardware, given, terminating, .. } = admission;
     let unassigned = || CannotStart::Unassigned { container: entry.container.clone() };
     let pod = node_pods.pods.get(&entry.pod).ok_or_else(unassigned)?;
     let assignment = pod::assignment(pod).ok_or_else(unassigned)??;
-    let grants = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
+    let booked = assignment.containers.get(&entry.container).ok_or_else(unassigned)?;
     if !admission.is_admitted(&entry.pod) {
         has_room(
             &admission.account.holder(&entry.pod).ok_or_else(unassigned)?.allocation,
             admission,
         )?;
     }
-    let grants = grants.iter().map(|it| as_cut(it, &entry.pod, hardware));
+    let grants = booked.iter().map(|it| as_cut(it, &entry.pod, hardware));
     let grants = &grants.collect::<Result<Vec<_>, _>>()?;
     let units = |gpu: &Gpu, share: Share| {
         compute_units::units(entry, gpu, share.compute, node_pods, given, terminating)
     };
     let mut spec =
         common_spec(grants, (&namespace(&pod.metadata), Compute::NONE), hardware, units)?;
+    let is_being_resized = booked.iter().any(|it| it.share.resize_to.is_some());
+    let holdup = is_being_resized
+        .then(|| caps::hold_back(&mut spec.limits, (entry, booked), admission))
+        .flatten();
     if spec.has_limiter {
+        burst::lend(&mut spec.limits, (pod, &entry.token), admission);
         can_load_limiter(pod, hardware)?;
         let priority = task_priority(pod, &entry.container);
         spec.limits.cards.iter_mut().for_each(|card| card.priority = priority);
@@ -47,7 +61,7 @@ pub fn spec(entry: &Entry, admission: &Admission) -> Result<ContainerSpec, Canno
     for grant in grants {
         spec.edits.device_nodes.extend(usable(hardware, &grant.id)?.nodes.iter().map(Into::into));
     }
-    Ok(spec)
+    Ok((spec, holdup))
 }
 
 /// The device that a grant stands for, once its card is as the grant needs it.
@@ -60,7 +74,7 @@ fn as_cut(grant: &Grant, pod: &Uid, hardware: &Hardware) -> Result<Grant, Cannot
     let is_on = mig.as_ref().is_some_and(|it| it.as_ref().is_ok_and(|it| it.is_on));
     let mut taken = device.slicing.iter().flat_map(|it| &it.taken);
     let why = match (hardware.cut.obstacle(id, place), place) {
-        (_, None) if !is_on => return Ok(grant.clone()),
+        (_, None) if !is_on => return Ok(Grant { id: id.clone(), share: grant.share.resized() }),
         (Some(problem), _) => problem.to_string(),
         (None, Some(_)) if device.slicing.is_none() => {
             return Err(CannotStart::NoLongerCut(id.clone()));
@@ -125,8 +139,8 @@ pub fn common_spec(
         compute_thousandths: share.compute.0,
         ceiling_thousandths: hard_cap(share).or(share.ceiling).map(|ceiling| ceiling.0),
         compute_units: units(gpu, *share).filter(|_| is_capped),
-        priority: None,
         kfd_id: gpu.kfd_id.filter(|_| share.needs_limiter(&gpu.device)),
+        ..CardLimit::default()
     };
     let limits = Limits { cards: grants.iter().zip(&gpus).map(limit).collect() };
     edits.env.extend(compute_units::variable(&limits, &gpus));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::node;
 use aliquot_model::hardware::cuts::Cut;
-use aliquot_model::{DeviceId, Holder, Mode, Uid};
+use aliquot_model::{DeviceId, Holder, Mode, Uid, Vendor};
 
 use super::admission::Admission;
 use super::containers::has_room;
@@ -35,12 +35,22 @@ pub fn demand(state: &mut State, admission: &mut Admission, clock: &mut Clock) -
             && !state.observed.running.iter().any(|it| it.1.are_of(uid))
     };
     demand.ended = recorded.iter().map(|(it, _)| &it.pod).filter(has_ended).cloned().collect();
-    let cut_cards =
-        admission.hardware.gpus.iter().filter(|it| it.mig.is_some()).map(|it| &it.device.id);
+    // Whatever the rule, as the next discovery may be the first with a new one.
+    let cards = admission.hardware.gpus.iter().map(|it| &it.device);
+    let cards =
+        cards.filter(|it| it.vendor == Vendor::Nvidia && !it.is_instance()).map(|it| &it.id);
     let is_needed_uncut =
         |id: &&DeviceId| account.load(id).has_shares() || account.unaccounted().is_some();
-    demand.uncut = cut_cards.filter(is_needed_uncut).cloned().collect();
+    demand.uncut = cards.filter(is_needed_uncut).cloned().collect();
     demand
+}
+
+/// Whether the discovery that is under way may turn MIG on, not knowing that the card has a share.
+pub fn may_be_taken_away(state: &State, card: &DeviceId) -> bool {
+    let (_, Some(Ok(settings)), Some(demand)) = &state.discovered_for else { return false };
+    state.discovery.is_running()
+        && !demand.uncut.contains(card)
+        && state.hardware.gpu(card).is_some_and(|it| settings.cutting(&it.device).is_some())
 }
 
 /// The devices in the limits files of the pod's containers.

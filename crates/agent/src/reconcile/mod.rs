@@ -7,8 +7,10 @@
 pub mod action;
 mod admission;
 mod answer;
+mod burst;
 pub mod call;
 pub mod cannot_start;
+mod caps;
 pub mod claims;
 mod compute_units;
 mod containers;
@@ -16,6 +18,7 @@ mod cutting;
 pub mod inbox;
 pub mod node;
 pub mod pace;
+mod resize;
 mod retirement;
 pub mod slices;
 mod slots;
@@ -58,7 +61,15 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
         given,
         terminating,
         cutting: cutting::let_in(state),
+        used: state
+            .observed
+            .held
+            .keys()
+            .filter_map(|it| Some((it.clone(), state.used(&it.0, &it.1)?)))
+            .collect(),
+        lending: Default::default(),
     };
+    let borrowers = burst::tend(state, &mut admission, clock, &mut actions);
     state.demand = Some(cutting::demand(state, &mut admission, clock));
     let facts = match state.observed.checkpoint_error.clone() {
         Some(cause) => KubeletFacts::stuck(state.pod.clone(), &state.observed.node, cause),
@@ -77,6 +88,9 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
                 pod: state.pod.clone(),
                 inherited: node_pods.inherited(&hardware.gpus),
                 overbooked: keep_files(state, &mut admission, clock, &mut actions),
+                resizes: resize::progress(state, &admission, clock),
+                borrowers,
+                idle: state.inspection_found.iter().flat_map(|it| &it.idle).cloned().collect(),
                 retiring: state.retirement.retiring(now),
                 stuck: state.slots_error.clone().or((!is_served).then(|| NO_PLUGIN.to_owned())),
             };
@@ -146,8 +160,15 @@ fn keep_files(
     state.mended = if mends { Some(clock.now) } else { state.mended };
     let has_spec = |token: &Token| state.observed.specs.contains(token);
     // The same refusals reach the pod's events when the kubelet calls.
-    for entry in node_pods.own().filter(|entry| mends || !has_spec(&entry.token)) {
+    let is_elastic = state.is_elastic();
+    for entry in node_pods.own().filter(|entry| mends || is_elastic || !has_spec(&entry.token)) {
         match containers::spec(entry, admission) {
+            Ok(spec) if admission.given.get(&entry.token).is_some_and(|it| *it != spec.limits) => {
+                // The kernel's cap must follow.
+                state.has_pod_news = true;
+                files.push(admission.give(&entry.token, spec));
+            }
+            Ok(_) if !mends && has_spec(&entry.token) => {}
             Ok(spec) => files.push(admission.give(&entry.token, spec)),
             Err(CannotStart::Overbooked(_)) => _ = overbooked.insert(entry.pod.clone()),
             Err(_) => {}
@@ -188,7 +209,7 @@ fn inspect(state: &mut State, clock: &mut Clock) -> Option<Job> {
     let pause = if state.has_pod_news { RETRY } else { PERIOD };
     let is_due = state.observed.checkpoint_error.is_none() && state.inspection.start(pause, clock);
     state.has_pod_news &= !is_due;
-    is_due.then_some(Job::Inspect)
+    is_due.then(|| Job::Inspect(state.usage.idle.clone()))
 }
 
 fn serve_claims(state: &mut State, clock: &mut Clock) -> Option<Job> {

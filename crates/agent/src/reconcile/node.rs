@@ -7,7 +7,7 @@ use aliquot_cluster::autoscaling::identity::Identity;
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node::{self, capacity};
 use aliquot_labeller::labels::{is_of_vendor, neutral};
-use aliquot_model::{Device, Health, Inventory, NodeReport, Problem, Record, Uid, Vendor};
+use aliquot_model::{Device, Health, Inventory, Mode, NodeReport, Problem, Record, Uid, Vendor};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::runtime::events::EventType;
@@ -172,7 +172,9 @@ fn events(before: &Inventory, after: &Inventory) -> Vec<Event> {
             format!("{} takes no pods: {reason}", name(device)),
         ),
     });
-    let removed = before.devices.iter().filter(|device| after.device(&device.id).is_none());
+    // One that has drained for other partitions goes as planned.
+    let is_lost = |it: &&Device| it.mode != Mode::Draining && after.device(&it.id).is_none();
+    let removed = before.devices.iter().filter(is_lost);
     let removed = removed.map(|device| {
         (EventType::Warning, "GPURemoved", format!("{} is no longer on the node", name(device)))
     });

@@ -45,6 +45,10 @@ impl Pace {
         is_due
     }
 
+    pub fn is_running(&self) -> bool {
+        self.is_running
+    }
+
     pub fn end(&mut self, has_succeeded: bool, now: Instant) {
         *self = Self { is_running: false, ended: Some(now), has_failed: !has_succeeded };
     }

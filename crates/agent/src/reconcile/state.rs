@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use aliquot_model::{Allocation, Claim, DeviceId, Finding, LiveUsage, Problem, Settings, Uid};
+use aliquot_cluster::elastic::{MEMORY_LIMIT, RESIZE};
+use aliquot_model::{
+    Allocation, Assignment, Claim, DeviceId, Finding, LiveUsage, Mib, Problem, Record, Settings,
+    Uid,
+};
 use aliquot_usage::Limits;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 
 use super::call::OpenCall;
 use super::node::Publication;
@@ -15,6 +19,7 @@ use super::retirement::Retirement;
 use super::slices::Slices;
 use crate::container::running::Cgroups;
 use crate::container::token::Token;
+use crate::container::usage::Held;
 use crate::cutting::demand::Demand;
 use crate::discovery::discoverer::Circumstances;
 use crate::discovery::hardware::Hardware;
@@ -35,9 +40,31 @@ pub struct Observed {
     pub limits: BTreeMap<Token, Limits>,
     /// The containers that the kernel shows. They are needed only if [`State::has_departures`].
     pub running: Vec<(Option<Token>, Cgroups)>,
+    /// By token and card. It is needed only if [`State::is_elastic`].
+    pub held: BTreeMap<(Token, String), Held>,
     pub is_plugin_registered: bool,
     /// Whether the host has lost files that the last discovery found, as in a driver's upgrade.
     pub is_hardware_stale: bool,
+}
+
+/// What a look into the running containers has found.
+#[derive(Default)]
+pub struct Inspection {
+    pub found: LiveUsage,
+    /// For each that was given the limiter: whether one holds it that follows its limits as they change.
+    pub has_live_limiter: BTreeMap<Token, bool>,
+    /// The pods that give way, as they have been idle for as long as they allow.
+    pub idle: BTreeSet<Uid>,
+}
+
+/// What has lately happened on the cards whose memory is lent.
+#[derive(Default)]
+pub struct Loans {
+    /// By card: until when nobody may borrow more, and until when an owner waits for borrowers.
+    pub frozen_until: BTreeMap<String, Instant>,
+    pub lent_until: BTreeMap<String, Instant>,
+    /// The borrowers that must go, and when their processes are ended if they have not.
+    pub condemned: BTreeMap<Token, Instant>,
 }
 
 #[derive(Default)]
@@ -74,8 +101,12 @@ pub struct State {
     /// The claims that the kubelet has asked for and not given up, prepared or not.
     pub(super) awaited: BTreeMap<Token, Claim>,
     pub(super) dra_finding: Option<Finding>,
-    usage: LiveUsage,
-    enforcement: LiveUsage,
+    pub(super) loans: Loans,
+    /// Since when each pod that is being resized has had the limits of this revision.
+    pub(super) resized_at: BTreeMap<(Uid, u32), Instant>,
+    pub(super) usage: LiveUsage,
+    /// `None` before the first.
+    pub(super) inspection_found: Option<Inspection>,
 }
 
 impl State {
@@ -104,20 +135,52 @@ impl State {
         self.discovery.end(true, now);
     }
 
-    pub fn inspected(&mut self, found: LiveUsage, now: Instant) {
-        self.enforcement = found;
+    pub fn inspected(&mut self, found: Inspection, now: Instant) {
+        self.inspection_found = Some(found);
         self.inspection.end(true, now);
     }
 
     pub fn live_usage(&self) -> LiveUsage {
-        let (usage, mut all) = (self.usage.clone(), self.enforcement.clone());
+        let (usage, mut all) = (
+            self.usage.clone(),
+            self.inspection_found.as_ref().map(|it| it.found.clone()).unwrap_or_default(),
+        );
         let of_dra = self
             .dra_finding
             .clone()
             .into_iter()
             .chain(self.slices.finding(&self.offered.inventory()));
         all.findings.extend(usage.findings.into_iter().chain(of_dra));
-        LiveUsage { cards: usage.cards, ..all }
+        LiveUsage { cards: usage.cards, idle: usage.idle, ..all }
+    }
+
+    /// Whether any pod is being resized, or may borrow memory.
+    pub fn is_elastic(&self) -> bool {
+        let Observed { node_pods, limits, .. } = &self.observed;
+        let asks = |pod: &Arc<Pod>| {
+            let mut annotations = pod.metadata.annotations.iter().flatten();
+            annotations.any(|(key, text)| {
+                [RESIZE, MEMORY_LIMIT].contains(&key.as_str())
+                    || key == Assignment::NAME && text.contains("resizeTo")
+            })
+        };
+        node_pods.pods.values().any(asks)
+            || limits.values().flat_map(|it| &it.cards).any(|it| it.burst_mib.is_some())
+    }
+
+    /// Whether the container is known to follow its limits as they change, or known not to.
+    pub(super) fn has_live_limiter(&self, token: &Token) -> Option<bool> {
+        self.inspection_found.as_ref()?.has_live_limiter.get(token).copied()
+    }
+
+    /// What a container has of a card, by its limiter or by the driver, whichever says more.
+    pub(super) fn used(&self, token: &Token, card: &str) -> Option<Mib> {
+        let entry = self.observed.node_pods.checkpoint.own.iter().find(|it| it.token == *token);
+        let by_driver = entry.and_then(|it| {
+            self.usage.cards.get(&DeviceId(card.to_owned()))?.pods.get(&it.pod)?.get(&it.container)
+        });
+        let own = self.observed.held.get(&(token.clone(), card.to_owned()))?;
+        Some(own.used.max(by_driver.map(|it| it.memory).unwrap_or_default()))
     }
 
     /// The tokens that have files, and belong to no pod or claim any more.

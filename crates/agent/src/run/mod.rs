@@ -33,6 +33,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let agent = Arc::new(Agent { options, client: client.clone(), discoverer });
     let ((node, node_writer), (pods, pods_writer), (settings, settings_writer)) =
         (store(), store(), store());
+    let (namespaces, namespaces_writer) = store();
     let (sender, updates) = mpsc::unbounded_channel();
     let (inbox, Options { node_name, settings_name, host, .. }) = (Inbox(sender), &agent.options);
     let [own_node, own_settings] =
@@ -42,9 +43,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::try_join!(
         mirror(Api::all(client.clone()), &own_node, node_writer, changed),
         mirror(Api::default_namespaced(client.clone()), &own_settings, settings_writer, changed),
+        mirror(Api::all(client.clone()), "", namespaces_writer, || {}),
         mirror(Api::all(client), &own_pods, pods_writer, pods_changed),
         checkpoint::watch(host, changed),
-        serve(&agent, Stores { node, pods, settings }, &inbox, updates),
+        serve(&agent, Stores { node, pods, settings, namespaces }, &inbox, updates),
     )
     .map(drop)
 }
@@ -69,8 +71,10 @@ async fn serve(
     agent.discoverer.lock().await.recall(node::inventory(&node.metadata).unwrap_or_default());
 
     // Nothing is decided or served before the first discovery.
-    let (mut state, performer) =
-        (State::new(agent.options.pod.clone()), Performer::new(agent, inbox));
+    let (mut state, performer) = (
+        State::new(agent.options.pod.clone()),
+        Performer::new(agent, inbox, stores.namespaces.clone()),
+    );
     stores.observe(&agent.options, &mut state).await;
     performer.discover(state.circumstances()).await?(&mut state);
     let passes = async {

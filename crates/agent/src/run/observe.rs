@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use aliquot_cluster::names::SETTINGS_KEY;
 use aliquot_model::{Problem, Settings};
-use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
 use kube::ResourceExt;
 use kube::runtime::reflector::Store;
 
 use crate::container::files::Files;
-use crate::container::{claim_records, running};
+use crate::container::{claim_records, running, usage};
 use crate::context::Options;
 use crate::kubelet::checkpoint;
 use crate::kubelet::device_plugin::shared::is_registered;
@@ -20,6 +20,7 @@ pub struct Stores {
     pub node: Store<Node>,
     pub pods: Store<Pod>,
     pub settings: Store<ConfigMap>,
+    pub namespaces: Store<Namespace>,
 }
 
 impl Stores {
@@ -50,9 +51,22 @@ impl Stores {
                 .collect(),
             tokens,
             running: Vec::new(),
+            held: Default::default(),
             is_plugin_registered,
             is_hardware_stale: !state.calls.is_empty() && !state.hardware.is_current(host),
         };
+        if let Some(files) = files.filter(|_| state.is_elastic()) {
+            let locks = std::fs::read_to_string(host.locate("/proc/locks")).ok();
+            let Observed { limits, held, .. } = &mut state.observed;
+            for (token, limit) in
+                limits.iter().flat_map(|(token, it)| it.cards.iter().map(move |it| (token, it)))
+            {
+                let found = locks
+                    .as_ref()
+                    .and_then(|locks| usage::held(&files.directory(token), limit, locks));
+                held.extend(found.map(|it| ((token.clone(), limit.id.clone()), it)));
+            }
+        }
         if state.has_departures() {
             state.observed.running = running::running(host)
                 .into_iter()

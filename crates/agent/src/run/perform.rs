@@ -9,16 +9,19 @@ use aliquot_model::Record;
 use anyhow::Context;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Namespace, Node};
+use kube::runtime::reflector::Store;
 use tokio::sync::Mutex;
 
 use crate::container::claim_records::record;
 use crate::container::files::Files;
+use crate::container::running::running;
 use crate::context::Agent;
 use crate::discovery::discoverer::Circumstances;
 use crate::discovery::hardware::Hardware;
 use crate::discovery::runtime;
 use crate::enforcement::Inspector;
+use crate::enforcement::idle::Warnings;
 use crate::kubelet::device_plugin::shared;
 use crate::kubelet::{dra, sockets};
 use crate::node_pods::NodePods;
@@ -30,7 +33,8 @@ use crate::reconcile::state::State;
 pub struct Performer<'a> {
     agent: &'a Arc<Agent>,
     inbox: &'a Inbox,
-    inspector: Mutex<Inspector>,
+    inspector: Mutex<(Inspector, Warnings)>,
+    namespaces: Store<Namespace>,
 }
 
 fn logged<T>(outcome: anyhow::Result<T>) -> Option<T> {
@@ -38,8 +42,8 @@ fn logged<T>(outcome: anyhow::Result<T>) -> Option<T> {
 }
 
 impl<'a> Performer<'a> {
-    pub fn new(agent: &'a Arc<Agent>, inbox: &'a Inbox) -> Self {
-        Self { agent, inbox, inspector: Mutex::default() }
+    pub fn new(agent: &'a Arc<Agent>, inbox: &'a Inbox, namespaces: Store<Namespace>) -> Self {
+        Self { agent, inbox, namespaces, inspector: Mutex::default() }
     }
 
     /// Returns the job that it has begun, if any. A job's error ends the agent.
@@ -58,6 +62,12 @@ impl<'a> Performer<'a> {
             Action::Answer { caller, first, verdict } => {
                 _ = caller
                     .send(first.into_iter().try_for_each(|it| self.write(it, state)).and(verdict));
+            }
+            Action::Kill(token) => {
+                let all = running(&self.agent.options.host);
+                all.iter()
+                    .filter(|it| it.mounts.token.as_ref() == Some(&token))
+                    .for_each(|it| it.kill());
             }
             Action::Start(job) => {
                 let (node, node_pods) =
@@ -101,8 +111,10 @@ impl<'a> Performer<'a> {
         let agent = self.agent;
         Ok(match job {
             Job::Discover(circumstances) => self.discover(circumstances).await?,
-            Job::Inspect => {
-                let found = self.inspector.lock().await.inspect(agent, &node_pods, &hardware).await;
+            Job::Inspect(idle) => {
+                let (inspector, warnings) = &mut *self.inspector.lock().await;
+                let mut found = inspector.inspect(agent, &node_pods, &hardware).await;
+                found.idle = warnings.tend(agent, (&node_pods.pods, &self.namespaces), &idle).await;
                 Box::new(|state| state.inspected(found, Instant::now()))
             }
             Job::PublishNode(update) => {

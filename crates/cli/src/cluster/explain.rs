@@ -70,8 +70,11 @@ fn print(it: &Explanation, format: Format) -> io::Result<()> {
         cards.iter().map(move |card| {
             let compute = Some(card.compute).filter(|it| *it != Compute::NONE);
             let compute = compute.map(|it| format!(" and {it}")).unwrap_or_default();
+            let place = card.profile.zip(card.start);
+            let place = place.map(|(profile, start)| format!("{profile} at slice {start}, with "));
             format!(
-                "{container}: {}{compute} of card {} ({})",
+                "{container}: {}{}{compute} of card {} ({})",
+                place.unwrap_or_default(),
                 card.memory,
                 or_dash(card.index.map(|it| it.0)),
                 card.uuid

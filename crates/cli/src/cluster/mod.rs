@@ -6,6 +6,7 @@ pub mod defrag;
 pub mod doctor;
 pub mod explain;
 mod quotas;
+pub mod resize;
 pub mod top;
 
 use std::collections::HashSet;

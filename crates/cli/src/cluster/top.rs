@@ -1,9 +1,11 @@
 //! `aliquot top`
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use aliquot_cluster::elastic;
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::live::client::selected;
@@ -33,6 +35,15 @@ enum Subject {
     Quotas,
 }
 
+/// But for the name, the largest comes first.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Order {
+    Name,
+    Idle,
+    Booked,
+    Used,
+}
+
 #[derive(Args)]
 pub struct Arguments {
     /// What each row is
@@ -46,6 +57,12 @@ pub struct Arguments {
     /// Only the nodes, pods or quotas with these labels
     #[arg(short = 'l', long)]
     selector: Option<String>,
+    /// Only the pods that have not computed for this long, as in 2h
+    #[arg(long, value_name = "TIME", value_parser = elastic::duration)]
+    idle_for: Option<Duration>,
+    /// The order of the table of pods [default: name]
+    #[arg(long, value_enum, value_name = "KEY")]
+    sort_by: Option<Order>,
     /// Show it again every two seconds
     #[arg(short, long)]
     watch: bool,
@@ -57,6 +74,11 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let is_of_pods = arguments.idle_for.is_some() || arguments.sort_by.is_some();
+    anyhow::ensure!(
+        !is_of_pods || arguments.subject == Subject::Pods,
+        "--idle-for and --sort-by are for `aliquot top pods`"
+    );
     let mirror = arguments.access.mirror().await?;
     let client = &mirror.client;
     loop {
@@ -87,10 +109,12 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
             begin()?;
             output.show(&all, || quotas::print(&all))?;
         } else {
-            let fleet =
+            let mut fleet =
                 look_at_fleet(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
             begin()?;
-            output.show(&fleet.overview, || print(&fleet.overview, subject, output))?;
+            arguments.idle_for.into_iter().for_each(|it| keep_idle(&mut fleet.overview, it));
+            let order = arguments.sort_by.unwrap_or(Order::Name);
+            output.show(&fleet.overview, || print(&fleet.overview, (subject, order), output))?;
             fleet.warnings.iter().for_each(|warning| output::remark(warning));
         }
         if !watch {
@@ -138,9 +162,21 @@ fn narrow(
     overview.nodes.retain(|node| !node.cards.is_empty());
 }
 
+/// Unlike `narrow`, it needs what the agents say.
+fn keep_idle(overview: &mut Overview, least: Duration) {
+    for node in &mut overview.nodes {
+        for card in &mut node.cards {
+            card.pods.retain(|pod| pod.idle() >= Some(least.as_secs()));
+        }
+        node.cards.retain(|card| !card.pods.is_empty());
+    }
+    overview.nodes.retain(|node| !node.cards.is_empty());
+    overview.waiting.clear();
+}
+
 fn print(
     Overview { nodes, waiting, stranded }: &Overview,
-    subject: Subject,
+    (subject, order): (Subject, Order),
     format: Format,
 ) -> io::Result<()> {
     let cards = nodes.iter().flat_map(|node| node.cards.iter().map(move |card| (node, card)));
@@ -158,15 +194,23 @@ fn print(
             (header, cards.flat_map(|it| card_rows(it, format)).collect())
         }
         (Subject::Pods, _) => {
-            let mut rows: Vec<_> = cards
-                .flat_map(|it| it.1.pods.iter().flat_map(move |pod| pod_rows(it, pod, format)))
-                .collect();
-            rows.sort_by(|one, other| one.first().cmp(&other.first()));
+            let mut pods: Vec<_> =
+                cards.flat_map(|it| it.1.pods.iter().map(move |pod| (it, pod))).collect();
+            pods.sort_by_key(|(_, pod)| {
+                let size = match order {
+                    Order::Name => None,
+                    Order::Idle => pod.idle(),
+                    Order::Booked => Some(pod.booked.memory.0),
+                    Order::Used => pod.used.map(|it| it.memory.0),
+                };
+                (Reverse(size), format!("{}/{}", pod.namespace, pod.name))
+            });
+            let rows = pods.into_iter().flat_map(|(it, pod)| pod_rows(it, pod, format)).collect();
             (
                 if format == Format::Wide {
-                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED,HELD BY"
+                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED,IDLE,HELD BY"
                 } else {
-                    "POD,NODE,CARD,MEMORY,BOOKED,USED"
+                    "POD,NODE,CARD,MEMORY,BOOKED,USED,IDLE"
                 },
                 rows,
             )
@@ -218,6 +262,16 @@ fn figures(memory: Mib, percent: Option<f64>) -> String {
 
 fn amount(Amount { memory, compute }: Amount) -> String {
     figures(memory, Some(compute.as_percent()))
+}
+
+/// As kubectl shows an age.
+fn age(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86_400),
+    }
 }
 
 fn in_use(used: Option<Use>) -> String {
@@ -316,7 +370,14 @@ fn pod_rows(
             container.map_or(pod.places(), |it| it.instances.iter().map(|it| it.place).collect());
         let card = places(own).map_or(card_name(card), |it| format!("{} {it}", card_name(card)));
         let bar = bar(used.map(|it| it.memory), booked.memory, booked.memory);
-        let rest = [node.name.clone(), card, bar, amount(booked), in_use(used)];
+        let rest = [
+            node.name.clone(),
+            card,
+            bar,
+            amount(booked),
+            in_use(used),
+            or_dash(container.map_or(pod.idle(), |it| it.idle).map(age)),
+        ];
         [format!("{}/{}", pod.namespace, pod.name)]
             .into_iter()
             .chain(container.map(|it| it.name.clone()))

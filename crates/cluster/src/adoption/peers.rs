@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_model::request::selection::items;
-use aliquot_model::{Compute, Device, DeviceId, Index, Mib, Minor, Mode, Role, Vendor};
+use aliquot_model::{Compute, Device, DeviceId, Index, Mib, Minor, Role, Vendor};
 
 use crate::dialect::Peer;
 use crate::dialect::set::Dialects;
@@ -117,7 +117,7 @@ impl CardName {
     /// A card that is cut stands for all its instances, as the name does not say which is meant.
     pub fn names(&self, device: &Device) -> bool {
         let is_nvidia = device.vendor == Vendor::Nvidia;
-        device.mode != Mode::Mig
+        !device.stands_for_instances()
             && match self {
                 Self::Id(id) => device.answers_to(id),
                 Self::Index(index) => is_nvidia && device.index == *index,

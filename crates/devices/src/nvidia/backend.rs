@@ -22,8 +22,10 @@ use crate::files::{self, STATE_DIRECTORY};
 use crate::host::HostRoot;
 use crate::scan::Scan;
 
-/// The kernel makes it anew, with another inode, each time that it loads the driver.
-const MODULE: &str = "/sys/module/nvidia";
+/// Another number each time that the kernel loads the driver, as it makes this directory anew.
+pub fn driver_load(host: &HostRoot) -> Option<u64> {
+    fs::metadata(host.locate("/sys/module/nvidia")).ok().map(|it| it.ino())
+}
 
 pub struct Nvidia {
     configured_root: Option<PathBuf>,
@@ -93,8 +95,8 @@ impl Backend for Nvidia {
                 settings.cutting(it).is_some() || cut_cards.contains(&it.id)
             });
         }
-        if let Ok(module) = fs::metadata(host.locate(MODULE)) {
-            self.faults.note_driver_load(module.ino());
+        if let Some(load) = driver_load(host) {
+            self.faults.note_driver_load(load);
         }
         self.mark_faults(&mut scan, events, settings, were_missing);
 
@@ -107,11 +109,17 @@ impl Backend for Nvidia {
         Ok(self.driver.as_ref().context("the driver is down")?.cap(cgroup, &device.id, bytes)?)
     }
 
-    fn change(&mut self, _: &HostRoot, card: &Device, change: Change) -> Result<(), Problem> {
-        let (Some(driver), Change::Mig(change)) = (&self.driver, change) else {
-            return Err(Problem::without_remedy("the driver cannot do that now"));
+    fn change(&mut self, host: &HostRoot, card: &Device, change: Change) -> Result<(), Problem> {
+        let Change::Mig(change) = change else {
+            return Err(Problem::without_remedy("the driver cannot do that"));
         };
-        driver.change_mig(&card.id, change).map_err(|cause| {
+        // Our own watch for faults would keep the card busy, and no handle outlasts the change.
+        let keeps_handles = !matches!(change, MigChange::Mode(_));
+        let open = self.driver.take().filter(|_| keeps_handles);
+        let driver = open.map_or_else(|| self.open(host), Ok)?;
+        let outcome = driver.change_mig(&card.id, change);
+        self.driver = keeps_handles.then_some(driver);
+        outcome.map_err(|cause| {
             let what = match change {
                 MigChange::Mode(is_on) => format!("turn MIG {}", if is_on { "on" } else { "off" }),
                 MigChange::Cut(place) | MigChange::Complete(place) => format!("cut the {place}"),

@@ -6,9 +6,11 @@ mod cordon;
 pub mod defrag;
 mod mirror;
 mod rehearsal;
+mod resize;
 
 pub(crate) use agents::ask_each;
 pub use agents::statuses;
 pub use cordon::set_cordon;
 pub use mirror::Mirror;
 pub use rehearsal::{add_definitions, explain_gang};
+pub use resize::resize;

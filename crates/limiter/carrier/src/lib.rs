@@ -9,8 +9,11 @@ const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/liblimiter.so")
 
 pub const NAME_PREFIX: &str = "aliquot-limiter";
 
+/// That of each library that follows its limits as they change. Those of earlier releases do not.
+pub const LIVE_PREFIX: &str = "aliquot-limiter-live-";
+
 /// It is made from the content, so that no version replaces another.
-pub const FILE_NAME: &str = concat!("aliquot-limiter-", env!("LIMITER_DIGEST"), ".so");
+pub const FILE_NAME: &str = concat!("aliquot-limiter-live-", env!("LIMITER_DIGEST"), ".so");
 
 /// Writes the library into `directory`, unless it is there: running programs have it mapped.
 pub fn install(directory: &Path) -> io::Result<PathBuf> {

@@ -5,9 +5,13 @@ use aliquot_usage::{CardLimit, usage};
 use super::state::Gpu;
 use crate::ffi::kfd::Outcome;
 use crate::ffi::os::Errno;
-use crate::process::{self, Process};
+use crate::live::Live;
+use crate::process::Process;
 
-pub fn limit(process: &Process, gpu: Gpu) -> Option<(&CardLimit, &'static usage::Card)> {
+pub fn limit(
+    process: &Process,
+    gpu: Gpu,
+) -> Option<(&CardLimit, &'static Live, &'static usage::Card)> {
     process.limit(gpu.into(), |it| it.kfd_id == Some(gpu))
 }
 
@@ -23,8 +27,9 @@ pub struct Capped<'a> {
 
 impl<'a> Capped<'a> {
     pub fn of(process: &'a Process, gpu: Gpu) -> Option<Self> {
-        let (limit, row) = limit(process, gpu)?;
-        Some(Self { process, gpu, id: &limit.id, row, cap: process::cap(limit)? })
+        process.reread_limits();
+        let (limit, live, row) = limit(process, gpu)?;
+        Some(Self { process, gpu, id: &limit.id, row, cap: live.share()? })
     }
 
     pub fn lacks(self, bytes: u64) -> bool {

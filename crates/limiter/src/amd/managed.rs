@@ -9,7 +9,7 @@ use super::state::{Gpu, Managed};
 use crate::ffi::kfd::{Attribute, Kfd, Outcome, Svm};
 use crate::ffi::os::{self, Errno};
 use crate::ffi::types::Ptr;
-use crate::process::{self, Process};
+use crate::process::Process;
 use crate::time::MILLISECOND;
 
 const SET: u32 = 0;
@@ -117,8 +117,11 @@ pub fn set_attributes(
 
 /// With XNACK a card pulls in any page that it touches, and no request shows it.
 pub fn keep_xnack_off(process: &Process, mode: Ptr<i32>, call: impl Fn() -> Outcome) -> Outcome {
-    let is_capped =
-        process.limits.cards.iter().any(|it| process::cap(it).is_some() && it.is_for_amd());
+    let is_capped = process
+        .limits
+        .cards
+        .iter()
+        .any(|it| it.memory_mib != aliquot_usage::ALL_MEMORY && it.is_for_amd());
     let Some(wanted) = mode.get().filter(|_| is_capped) else { return call() };
     mode.set(0);
     if call().is_err() {

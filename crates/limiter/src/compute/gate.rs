@@ -4,11 +4,12 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
+use aliquot_usage::DEFAULT_PRIORITY;
 use aliquot_usage::activity::{Terms, WANTED_WORD, WHOLE};
-use aliquot_usage::{CardLimit, DEFAULT_PRIORITY};
 
 use super::rules::account::MAX_DEBT;
 use crate::ffi::os::{self, File};
+use crate::live::Live;
 use crate::time::{MILLISECOND, SECOND};
 
 /// The gate opens within this, unless the sampler is stuck in the driver.
@@ -18,7 +19,7 @@ const LONGEST_HOLD: u64 = MAX_DEBT + 2 * SECOND;
 const WANTED_FOR: u64 = 600 * SECOND;
 
 pub struct Gate {
-    pub terms: Terms,
+    live: &'static Live,
     /// The path of the card's activity.
     pub activity: Vec<u8>,
     pub is_shut: AtomicBool,
@@ -26,18 +27,13 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(limit: &CardLimit, activity: Vec<u8>) -> Self {
-        let terms = Terms {
-            reserved: u64::from(limit.compute_thousandths).min(WHOLE),
-            ceiling: limit.ceiling_thousandths.map_or(WHOLE, u64::from).min(WHOLE),
-            priority: limit.priority.unwrap_or(DEFAULT_PRIORITY),
-        };
-        Self { terms, activity, is_shut: false.into(), waiters: 0.into() }
+    pub fn new(live: &'static Live, activity: Vec<u8>) -> Self {
+        Self { live, activity, is_shut: false.into(), waiters: 0.into() }
     }
 
     /// Among containers that have no terms, the card's own turns are fair already.
     pub fn has_terms(&self) -> bool {
-        let Terms { reserved, ceiling, priority } = self.terms;
+        let Terms { reserved, ceiling, priority } = self.live.terms();
         (1..WHOLE).contains(&reserved) || ceiling < WHOLE || priority != DEFAULT_PRIORITY
     }
 

@@ -105,6 +105,7 @@ fn is_measured(process: &Process, stream: Stream) -> bool {
     fn reconsider(process: &Process, stream: Stream, now: u64) -> bool {
         process.meter.off_until.store(now.saturating_add(RECONSIDERED_AFTER), Relaxed);
         driver::device_of(stream).and_then(|device| process.card(device));
+        process.reread_limits();
         let is_needed = process.cards().any(|card| card.gate.needs_measuring(now));
         process.meter.is_on.fetch_or(is_needed, Relaxed) || is_needed
     }

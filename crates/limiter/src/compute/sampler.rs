@@ -37,6 +37,7 @@ pub fn run(process: &'static Process) {
             // From a quarter to three quarters of a millisecond, so as to keep step with no loop.
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             os::sleep(((random >> 32) % (MILLISECOND / 2)).saturating_add(MILLISECOND / 4));
+            process.reread_limits();
             let now = os::now();
             if !look(process, &mut cards, now) {
                 return;
@@ -81,7 +82,7 @@ fn look(process: &Process, cards: &mut Vec<Watched>, now: u64) -> bool {
 impl Watched {
     fn new(card: &'static Card, who: Identity) -> Self {
         let (account, file) =
-            (Account::new(who, card.gate.terms), KeptFile::new(card.gate.activity.clone()));
+            (Account::new(who, card.live.terms()), KeptFile::new(card.gate.activity.clone()));
         Self { card, account, file, activity: Box::default(), found: Found::default() }
     }
 
@@ -95,6 +96,7 @@ impl Watched {
         let sample =
             Sample { now, wall_clock: os::wall_clock(), gap, is_busy, has_progressed, is_held };
         let others = self.activity.others(who, now);
+        self.account.terms = self.card.live.terms();
         let (seat, is_shut) = self.account.update(sample, &others, &self.card.row.deadline);
         gate.is_shut.store(is_shut, Relaxed);
         if let Some(file) = file {

@@ -6,15 +6,21 @@ use super::pool::Pool;
 use super::registry::Serial;
 use super::tracker::Tracker;
 use crate::card::Card;
-use crate::ffi::driver;
 use crate::ffi::types::{Code, Device, OUT_OF_MEMORY, SUCCESS};
+use crate::ffi::{driver, os};
 use crate::process::{self, Process};
+use crate::time::{MILLISECOND, SECOND};
+
+/// What a borrower leaves free, for what its neighbours take by no call that could wait, such as a launch.
+const NOT_LENT: u64 = 256 << 20;
 
 /// A card whose memory is capped.
 #[derive(Clone, Copy)]
 pub struct Capped {
     pub process: &'static Process,
     pub card: &'static Card,
+    pub share: u64,
+    /// More than the share, for a container that may borrow.
     pub cap: u64,
 }
 
@@ -22,7 +28,8 @@ impl Capped {
     pub fn of(device: Option<Device>) -> Option<Self> {
         let process = process::current()?;
         let card = process.card(device?)?;
-        Some(Self { process, card, cap: card.cap? })
+        process.reread_limits();
+        Some(Self { process, card, share: card.live.share()?, cap: card.live.cap()? })
     }
 
     /// Those that the tracker has an account for.
@@ -34,26 +41,57 @@ impl Capped {
     pub fn take(
         self,
         expected: u64,
-        call: impl FnOnce() -> Code,
+        call: impl Fn() -> Code,
         record: impl FnOnce(&mut Tracker),
     ) -> Code {
         if !self.persist(|tracker| self.set_aside(tracker, expected)) {
             return self.refuse(expected);
         }
-        in_flight(self.process, call, |tracker, code| {
-            let account = tracker.account(self.card);
-            account.pending = account.pending.saturating_sub(expected);
-            if code == SUCCESS {
-                record(tracker);
+        in_flight(
+            self.process,
+            || self.among_borrowers(expected, call),
+            |tracker, code| {
+                let account = tracker.account(self.card);
+                account.pending = account.pending.saturating_sub(expected);
+                if code == SUCCESS {
+                    record(tracker);
+                }
+            },
+        )
+    }
+
+    /// A borrower gets only what is free. Anyone else has the agent evict borrowers, and waits for that.
+    fn among_borrowers(self, expected: u64, call: impl Fn() -> Code) -> Code {
+        let row = self.card.row;
+        if self.cap > self.share && row.used() > self.share {
+            let is_short =
+                driver::free_memory().is_some_and(|it| it < expected.saturating_add(NOT_LENT));
+            return if expected > 0 && is_short { OUT_OF_MEMORY } else { call() };
+        }
+        let mut began = None;
+        loop {
+            let code = call();
+            let Some(need) =
+                (code == OUT_OF_MEMORY).then(|| self.process.usage.need(row)).flatten()
+            else {
+                return code;
+            };
+            self.process.reread_limits();
+            let now = os::now();
+            if now.saturating_sub(*began.get_or_insert(now)) >= self.card.live.patience() {
+                return code;
             }
-        })
+            let lack = expected.saturating_sub(driver::free_memory().unwrap_or(0));
+            need.publish(lack.max(1), os::wall_clock().saturating_add(SECOND));
+            os::sleep(100 * MILLISECOND);
+        }
     }
 
     /// For a call whose cost shows only afterwards. If that passes the cap, `undo` takes it back.
     pub fn take_on_trial(
         self,
         expected: u64,
-        call: impl FnOnce() -> Code,
+        call: impl Fn() -> Code,
         record: impl FnOnce(&mut Tracker),
         undo: impl FnOnce(),
     ) -> Code {
@@ -163,7 +201,7 @@ pub fn after(call: impl FnOnce() -> Code, record: impl FnOnce(&mut Tracker, Seri
 
 /// For a call whose cost only NVML shows. Until that is next asked, the fall in the card's free
 /// memory stands for it.
-pub fn unseen_growth(call: impl FnOnce() -> Code, undo: impl FnOnce()) -> Code {
+pub fn unseen_growth(call: impl Fn() -> Code, undo: impl FnOnce()) -> Code {
     let Some(capped) = Capped::of(driver::device()) else { return call() };
     let undo = || {
         undo();

@@ -1,4 +1,5 @@
 //! What a program is told of the card's memory, so that it sizes itself to its share.
+//! What it may borrow is left out, or a program that fills its card at the start would borrow it all.
 
 use super::capped::{Capped, edit};
 use crate::ffi::types::{Call, Code, Device, Handle, NvmlMemory, NvmlMemory2, Ptr, SUCCESS};
@@ -42,7 +43,7 @@ pub fn free_and_total(free: Ptr<u64>, total: Ptr<u64>, call: Call<impl Fn() -> C
         free: free.get().unwrap_or(0),
         used: 0,
     };
-    let [cap, used] = [capped.cap, capped.card.row.used()].map(|it| it.saturating_sub(overhead));
+    let [cap, used] = [capped.share, capped.card.row.used()].map(|it| it.saturating_sub(overhead));
     let share = as_share(real, cap, used);
     free.set(share.free);
     total.set(share.total);
@@ -54,14 +55,14 @@ pub fn total(total: Ptr<u64>, device: Device, call: Call<impl Fn() -> Code>) -> 
     if let Some((capped, real)) =
         (code == SUCCESS).then(|| Capped::of(Some(device)).zip(total.get())).flatten()
     {
-        total.set(real.min(capped.cap));
+        total.set(real.min(capped.share));
     }
     code
 }
 
 fn share_of(card: Handle, real: NvmlMemory) -> Option<NvmlMemory> {
     let process = process::current()?;
-    let (cap, row) = process.cap_of(driver::nvml_id(card, &mut [0; 96])?)?;
+    let (cap, row) = process.share_of(driver::nvml_id(card, &mut [0; 96])?)?;
     process.reap(row);
     Some(as_share(real, cap, row.used()))
 }

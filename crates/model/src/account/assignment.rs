@@ -1,4 +1,4 @@
-//! The cards that the scheduler gave a pod. It is written once, with the Binding.
+//! The cards that the scheduler gave a pod. It is written with the Binding, and again only in a resize.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,14 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{Compute, Device, DeviceId, Mib, MigProfile, Place, Profile, Record};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Amounts {
+    #[serde(rename = "memoryMiB")]
+    pub memory: Mib,
+    #[serde(rename = "computeThousandths")]
+    pub compute: Compute,
+}
 
 /// An amount of one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,19 +36,34 @@ pub struct Share {
     pub start: Option<u8>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slices: Option<u8>,
+    /// While it is being resized: what the container is to be held to. The larger of this and its
+    /// earlier size stays booked until its agent says that it is.
+    #[serde(rename = "resizeTo", default, skip_serializing_if = "Option::is_none")]
+    pub resize_to: Option<Amounts>,
+    /// How often the scheduler has rewritten it, so that no old word of the agent's passes for new.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub revision: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 impl Share {
     pub fn new(memory: Mib, compute: Compute) -> Self {
-        Self {
-            memory,
-            compute,
-            ceiling: None,
-            alone: false,
-            profile: None,
-            start: None,
-            slices: None,
-        }
+        let (ceiling, alone, profile, start, slices, resize_to, revision) = Default::default();
+        Self { memory, compute, ceiling, alone, profile, start, slices, resize_to, revision }
+    }
+
+    /// What its container is to be held to.
+    pub fn cap(self) -> Amounts {
+        self.resize_to.unwrap_or(Amounts { memory: self.memory, compute: self.compute })
+    }
+
+    /// As it will be once its resize is over.
+    pub fn resized(self) -> Self {
+        let Amounts { memory, compute } = self.cap();
+        Self { memory, compute, resize_to: None, ..self }
     }
 
     /// An instance that is cut for the pod.
@@ -84,6 +107,17 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    pub fn shares(&self) -> impl Iterator<Item = Share> {
+        self.containers.values().flatten().map(|grant| grant.share)
+    }
+
+    pub fn revision(&self) -> u32 {
+        self.shares().map(|it| it.revision).max().unwrap_or(0)
+    }
+
+    pub fn is_being_resized(&self) -> bool {
+        self.shares().any(|it| it.resize_to.is_some())
+    }
     /// The instances that are cut for the pod. One that several containers have in turn comes once.
     pub fn cuts(&self) -> impl Iterator<Item = (&Grant, Place)> {
         let grants = self.containers.values().flatten();
@@ -97,8 +131,11 @@ impl Record for Assignment {
     const VERSION: u32 = 1;
 
     fn flaw(&self) -> Option<String> {
-        let mut shares = self.containers.values().flatten().map(|grant| grant.share);
-        if shares.any(|it| it.start.is_some() && it.place().is_none_or(|it| it.mask() == 0)) {
+        if self.shares().any(|it| it.cap().memory > it.memory || it.cap().compute > it.compute) {
+            return Some("a share is to be resized to more than is booked".to_owned());
+        }
+        if self.shares().any(|it| it.start.is_some() && it.place().is_none_or(|it| it.mask() == 0))
+        {
             return Some("a MIG instance has a start, and no profile or no slices".to_owned());
         }
         let empty = |grants: &[Grant]| {

@@ -110,6 +110,8 @@ pub struct Settings {
     pub ignored_xids: Vec<u64>,
     /// Where shares are booked, and not enforced.
     pub uncapped_namespaces: Vec<String>,
+    /// Where no pod may borrow memory beyond its share. `*` stands for all.
+    pub no_burst_namespaces: Vec<String>,
     /// Whether a share is held to its compute on an idle card too.
     pub hard_compute_cap: bool,
     cards: Vec<CardRule>,
@@ -124,6 +126,7 @@ impl Default for Settings {
             vendor_labels: true,
             ignored_xids: APPLICATION_XIDS.into(),
             uncapped_namespaces: Vec::new(),
+            no_burst_namespaces: Vec::new(),
             hard_compute_cap: false,
             cards: Vec::new(),
             nodes: Vec::new(),
@@ -181,6 +184,19 @@ impl Settings {
                 found.extend(missing.map(|card| {
                     format!("{path}.cards[{at}] names the card {card}, which none of its nodes has")
                 }));
+                let cuts = matches!(rule.mode, Some(Use::Mig | Use::Auto));
+                let keys = [
+                    (cuts, Vendor::Nvidia, "cuts MIG instances"),
+                    (rule.compute_partition.is_some(), Vendor::Amd, "sets computePartition"),
+                ];
+                for (_, vendor, what) in keys.into_iter().filter(|it| it.0) {
+                    let matched = || devices().filter(|it| rule.matches(it));
+                    if matched().next().is_some() && matched().all(|it| it.vendor != vendor) {
+                        found.push(format!(
+                            "{path}.cards[{at}] {what}, and matches no {vendor} card"
+                        ));
+                    }
+                }
             }
             found
         };
@@ -420,7 +436,7 @@ mod tests {
 
     #[test]
     fn a_rule_that_names_nothing_is_found() {
-        let settings = json!({"cards": [{"ids": ["0", "GPU-gone"]}], "nodes": [
+        let settings = json!({"cards": [{"ids": ["0", "GPU-gone"]}, {"mode": "mig", "computePartition": "cpx"}], "nodes": [
             {"names": ["ash", "ahs"], "cards": [{"indexes": [1, 2]}]},
             {"selector": {"pool": "none"}},
         ]});
@@ -430,6 +446,7 @@ mod tests {
             serde_json::from_value::<Settings>(settings).unwrap().idle_rules(&[ash]),
             [
                 "gpus.cards[0] names the card GPU-gone, which none of its nodes has",
+                "gpus.cards[1] sets computePartition, and matches no AMD card",
                 "gpus.nodes[0] names the node ahs, which does not exist",
                 "gpus.nodes[0].cards[0] names the card 2, which none of its nodes has",
                 "gpus.nodes[1] selects no node",

@@ -18,7 +18,18 @@ pub struct Cut {
 pub struct Cuts {
     /// The kernel's id of the boot. No instance outlasts it, and the same places may then be others'.
     pub boot: String,
+    /// Nor does one outlast the driver.
+    #[serde(default, rename = "driverLoad", skip_serializing_if = "Option::is_none")]
+    pub driver_load: Option<u64>,
     pub instances: Vec<Cut>,
+}
+
+impl Cuts {
+    pub fn note_driver_load(&mut self, load: u64) {
+        if self.driver_load.replace(load).is_some_and(|before| before != load) {
+            self.instances.clear();
+        }
+    }
 }
 
 impl Record for Cuts {

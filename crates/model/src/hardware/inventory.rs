@@ -145,6 +145,11 @@ impl Device {
         }
     }
 
+    /// Whether whoever names this card means the instances that an administrator has cut from it.
+    pub fn stands_for_instances(&self) -> bool {
+        self.mode == Mode::Mig && self.slicing.as_ref().is_none_or(|it| !it.taken.is_empty())
+    }
+
     /// The same card, for Aliquot to cut. `mode` is `Mig` or `Auto`.
     pub fn cut_on_demand(&mut self, mode: Mode, slicing: Slicing) {
         self.mode = if slicing.taken.is_empty() { mode } else { Mode::Mig };

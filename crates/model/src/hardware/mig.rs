@@ -66,7 +66,7 @@ impl MigProfile {
         Place { start, slices: self.slices, profile: self.name }
     }
 
-    fn left_of_limit(&self, taken: &[Place]) -> usize {
+    pub fn left_of_limit(&self, taken: &[Place]) -> usize {
         let own = taken.iter().filter(|it| it.profile == self.name);
         usize::from(self.limit).saturating_sub(own.count())
     }

@@ -29,9 +29,9 @@ pub struct CardUse {
     pub absent: Use,
     /// By pod and container.
     pub pods: BTreeMap<Uid, BTreeMap<String, Use>>,
-    /// The start and the id of each MIG instance that is cut for a pod. The rest includes their use.
+    /// The pod, the start and the id of each MIG instance that is cut. The rest includes their use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub instances: Vec<(u8, DeviceId)>,
+    pub instances: Vec<(Uid, u8, DeviceId)>,
 }
 
 /// What holds a container to its share.
@@ -60,6 +60,9 @@ pub struct LiveUsage {
     /// By pod and container, for each running one that has a share.
     #[serde(rename = "heldBy", default, skip_serializing_if = "BTreeMap::is_empty")]
     pub held_by: BTreeMap<Uid, BTreeMap<String, Vec<Enforcer>>>,
+    /// By pod and container, the seconds for which a running one has not computed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle: BTreeMap<Uid, BTreeMap<String, u64>>,
 }
 
 impl Record for LiveUsage {

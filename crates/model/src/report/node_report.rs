@@ -26,6 +26,30 @@ pub struct NodeReport {
     /// Why the agent cannot prepare containers, though it runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stuck: Option<String>,
+    /// For the pods that ask for other sizes, or are being given them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resizes: BTreeMap<Uid, ResizeProgress>,
+    /// The pods that must be evicted, as they have borrowed memory that its owner needs.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub borrowers: BTreeSet<Uid>,
+    /// The pods that have been idle for as long as they allow, and have been warned.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub idle: BTreeSet<Uid>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResizeProgress {
+    /// That of the assignment that the agent speaks of.
+    pub revision: u32,
+    /// Whether every container is held to its new size, and uses no more.
+    #[serde(rename = "isApplied")]
+    pub is_applied: bool,
+    /// What that waits for, if it is more than a moment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub obstacle: Option<String>,
+    /// The containers that cannot be resized, each with why.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub fixed: BTreeMap<String, String>,
 }
 
 impl Record for NodeReport {

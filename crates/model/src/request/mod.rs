@@ -4,5 +4,6 @@ pub mod ask;
 pub mod constraints;
 pub mod policy;
 pub mod quota;
+pub mod resize;
 pub mod selection;
 pub mod selector;

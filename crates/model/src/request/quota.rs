@@ -28,7 +28,7 @@ impl Meter {
     pub fn spell(self, amount: u128) -> String {
         match self.dimension {
             Dimension::Memory => format!("{amount} MiB"),
-            Dimension::Compute => format!("{}% of a card", amount / 10),
+            Dimension::Compute => format!("{}% of a card", amount as f64 / 10.0),
             Dimension::Count if amount == 1 => "1 GPU".to_owned(),
             Dimension::Count => format!("{amount} GPUs"),
             Dimension::CountOf(profile) => format!("{amount} × {profile}"),

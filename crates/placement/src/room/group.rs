@@ -14,7 +14,7 @@ pub enum Means {
     Overtake,
     /// Also what is kept for any long wait, and the room of the pods that are on their way out.
     Leaving,
-    /// By evicting pods of lower priority.
+    /// By evicting pods of lower priority, and idle ones.
     Preempt,
     /// Also by evicting borrowers, for a group that stays within its namespace's guarantee.
     Reclaim,
@@ -25,7 +25,7 @@ pub enum Means {
 }
 
 impl Means {
-    /// How a group may have others evicted, the stronger way first. It `outranks` if any pod has a lower priority.
+    /// How a group may have others evicted, the stronger way first. It `outranks` if any pod has a lower priority, or is idle.
     pub fn of<'a>(
         cluster: &ClusterState,
         mut requests: impl Iterator<Item = &'a Request> + Clone,
@@ -85,6 +85,8 @@ pub struct Resident {
     pub is_spared: bool,
     /// Its eviction counts as a breach, whatever its budgets allow.
     pub is_guarded: bool,
+    /// It has been idle for as long as it allows, and so gives way to any pod.
+    pub is_idle: bool,
     /// Whether it runs to completion, as a Job's pod does.
     pub ends: bool,
     /// In seconds.

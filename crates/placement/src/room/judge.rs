@@ -111,7 +111,9 @@ impl<'a> Judge<'a> {
 
     /// Whether victims that were chosen a while ago are still all borrowed, where they must be.
     pub fn keeps_guarantees(&self, cluster: &ClusterState, victims: &[Uid]) -> bool {
-        let holders = victims.iter().filter_map(|uid| Some((uid, cluster.holder(uid)?.1)));
+        let busy =
+            victims.iter().filter(|uid| self.residents.resident(uid).is_none_or(|it| !it.is_idle));
+        let holders = busy.filter_map(|uid| Some((uid, cluster.holder(uid)?.1)));
         let candidate = |(uid, holder)| Candidate {
             repayments: self.loans(cluster).repayments(&[holder]),
             ..Candidate::new(uid, holder, Rank::Priority(0), 0)
@@ -149,7 +151,7 @@ impl<'a> Judge<'a> {
             Means::Preempt if is_kept => is_lower,
             Means::Wait | Means::Move => !is_reserved,
             _ if is_reserved => may_be_displaced(),
-            Means::Preempt => is_lower || is_doomed && is_leaving,
+            Means::Preempt => is_lower || (is_doomed || resident.is_idle) && is_leaving,
             Means::Leaving | Means::Reclaim => true,
         }
     }
@@ -231,6 +233,10 @@ impl<'a> Judge<'a> {
         let created = all.iter().map(|(_, it)| it.created).min()?;
         let is_lower = priority < self.priority;
         (candidate.rank, candidate.created) = (Rank::Priority(priority), created);
+        let mut with_gpus = all.iter().filter(|(uid, _)| cluster.holds(uid)).peekable();
+        if with_gpus.peek().is_some() && with_gpus.all(|(_, it)| it.is_idle) {
+            return self.charge(Candidate { rank: Rank::Idle, ..candidate }, all);
+        }
         let holders = all
             .iter()
             .filter(|_| cluster.has_guarantees())

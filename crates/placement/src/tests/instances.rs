@@ -92,6 +92,17 @@ fn a_place_is_taken_that_leaves_the_most_room() {
 }
 
 #[test]
+fn a_refusal_names_a_profiles_limit() {
+    let (cluster, mut three) = (&mut node(1, Mode::Mig), named("3g.20gb"));
+    three.asks[0].ask.count = 3;
+    assert!(start(cluster, &three).ends_with("can have only 2 of that size"));
+    start(cluster, &named("1g.5gb.me"));
+    assert!(
+        start(cluster, &named("1g.5gb.me")).ends_with("can have only 1 × 1g.5gb.me, and has that")
+    );
+}
+
+#[test]
 fn what_pods_have_been_asking_for_decides_the_place() {
     let after_asks_for = |name| {
         // Each card has one slice free, and only the first can still have a 1g.5gb.me.

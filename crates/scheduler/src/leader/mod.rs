@@ -8,10 +8,12 @@ mod removal;
 
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::elastic::{ResizeState, ResizeStatus};
 use aliquot_cluster::pod_state::{PodRef, PodState};
 use aliquot_model::{Assignment, Record};
 use anyhow::Context;
 use futures::{StreamExt, stream};
+use kube::runtime::events::EventType;
 use pods::{CALLS_AT_ONCE, patch_metadata, read_back, tell};
 use serde_json::json;
 use tokio::task::yield_now;
@@ -20,6 +22,7 @@ use tokio::time::{sleep, timeout};
 use crate::context::Scheduler;
 use crate::pod_groups;
 use crate::state::Action;
+use crate::state::store::ResizeWrite;
 
 /// Any change to a waiting pod makes kube-scheduler try it again.
 const RETRY_ANNOTATION: &str = "aliquot.dev/retry";
@@ -102,6 +105,8 @@ async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
             let note = "evicted, as the rest of its gang has found no room for a minute, and half a gang only holds GPUs";
             tell(scheduler, pod, "GangIncomplete", note).await
         }
+        Action::Resize(write) => resize(scheduler, write).await,
+        Action::EvictBorrower(pod) => removal::evict_borrower(scheduler, pod).await,
         Action::ClearNomination(pod) => pods::nominate(scheduler, pod, None).await,
         Action::UndoOverQuota { pod, reason } => {
             removal::delete(scheduler, pod).await?;
@@ -138,6 +143,31 @@ async fn assign(
         }
     }
     Ok(())
+}
+
+async fn resize(
+    scheduler: &Scheduler,
+    ResizeWrite { pod, version, assignment, status }: &ResizeWrite,
+) -> anyhow::Result<()> {
+    let mut annotations = json!({ResizeStatus::NAME: status.encode()});
+    assignment.iter().for_each(|it| annotations[Assignment::NAME] = it.encode().into());
+    let metadata =
+        json!({"uid": pod.uid, "resourceVersion": version.to_string(), "annotations": annotations});
+    match patch_metadata(scheduler, pod, metadata).await {
+        // The watch brings the pod as it is.
+        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+            return Ok(());
+        }
+        written => written.context("resizing the pod")?,
+    }
+    match status.state {
+        ResizeState::Applying => Ok(()),
+        ResizeState::Deferred => tell(scheduler, pod, "GPUResizeDeferred", &status.reason).await,
+        ResizeState::Refused => tell(scheduler, pod, "GPUResizeRefused", &status.reason).await,
+        ResizeState::Done => {
+            pods::record(scheduler, pod, (EventType::Normal, "GPUResized"), &status.reason).await
+        }
+    }
 }
 
 /// kube-scheduler cannot see room appear on our cards, and may see a deletion before we do.

@@ -58,8 +58,17 @@ pub async fn tell(
     reason: &str,
     note: &str,
 ) -> anyhow::Result<()> {
+    record(scheduler, pod, (EventType::Warning, reason), note).await
+}
+
+pub async fn record(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    (type_, reason): (EventType, &str),
+    note: &str,
+) -> anyhow::Result<()> {
     tracing::info!(pod.namespace, pod.name, "{note}");
-    let (type_, note, action) = (EventType::Warning, event_note(note), "Scheduling".into());
+    let (note, action) = (event_note(note), "Scheduling".into());
     let event = Event { type_, reason: reason.into(), note, action, secondary: None };
     let about = ObjectReference {
         api_version: Some("v1".into()),

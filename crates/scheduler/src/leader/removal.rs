@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::elastic::RECLAIM_WHEN_IDLE;
 use aliquot_cluster::pod;
 use aliquot_cluster::pod_state::{PodRef, PodState};
 use anyhow::Context;
@@ -18,6 +19,8 @@ use tokio::time::sleep;
 
 use super::pods::{CALLS_AT_ONCE, nominate, pods, read_back, tell};
 use crate::context::Scheduler;
+
+const BORROWERS_GRACE_SECONDS: u32 = 10;
 
 const RELIST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -46,9 +49,12 @@ pub async fn preempt(
     let whose = if pending.meta.gang.is_some() { "the gang of pod" } else { "pod" };
     let note = &format!("evicted to make GPU room for {whose} {uid}, {title}");
     for_each(victims, |victim| async move {
+                let is_idle = scheduler.state().is_idle(&victim.uid);
+        let idle = format!("evicted to make GPU room for {whose} {uid}, as it was idle for longer than {RECLAIM_WHEN_IDLE} allows");
+        let note = if is_idle { &idle } else { note };
         let note = match ask_to_evict(scheduler, victim, false).await {
             Err(kube::Error::Api(_)) if breaks_budgets => {
-                let outcome = overrule(scheduler, victim).await;
+                                let outcome = overrule(scheduler, victim, "preempted to make room for a GPU pod", None).await;
                 outcome.inspect_err(|_| {
                     scheduler.state().removal_failed(&victim.uid, Instant::now())
                 })?;
@@ -105,11 +111,23 @@ fn report(scheduler: &Scheduler, pod: &PodRef, eviction: kube::Result<()>) -> an
     eviction.with_context(|| format!("evicting {}/{}", pod.namespace, pod.name))
 }
 
+/// As the kubelet evicts under memory pressure: with little grace, whatever the pod's budget.
+pub async fn evict_borrower(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
+    let note = "evicted, as it uses more GPU memory than its share, and a pod that booked that memory needs it";
+    overrule(scheduler, pod, note, Some(BORROWERS_GRACE_SECONDS)).await?;
+    tell(scheduler, pod, "GPUMemoryReclaimed", note).await
+}
+
 /// As kube-scheduler preempts. The condition tells a Job that its pod did not fail by itself.
-async fn overrule(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
+async fn overrule(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    why: &str,
+    grace: Option<u32>,
+) -> anyhow::Result<()> {
     let condition = json!({
         "type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler",
-        "message": "preempted to make room for a GPU pod",
+                "message": why,
         "lastTransitionTime": jiff::Timestamp::now(),
     });
     let mark = Patch::Strategic(
@@ -117,13 +135,22 @@ async fn overrule(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
     );
     let marked = pods(scheduler, pod).patch_status(&pod.name, &PatchParams::default(), &mark).await;
     unless_gone(marked).context("marking a victim")?;
-    delete(scheduler, pod).await
+    delete_within(scheduler, pod, grace).await
 }
 
 pub async fn delete(scheduler: &Scheduler, pod: &PodRef) -> anyhow::Result<()> {
+    delete_within(scheduler, pod, None).await
+}
+
+async fn delete_within(
+    scheduler: &Scheduler,
+    pod: &PodRef,
+    grace_period_seconds: Option<u32>,
+) -> anyhow::Result<()> {
     let same = Preconditions { uid: Some(pod.uid.to_string()), resource_version: None };
-    let deleted =
-        pods(scheduler, pod).delete(&pod.name, &DeleteParams::default().preconditions(same)).await;
+    let parameters =
+        DeleteParams { grace_period_seconds, ..DeleteParams::default().preconditions(same) };
+    let deleted = pods(scheduler, pod).delete(&pod.name, &parameters).await;
     unless_gone(deleted).with_context(|| format!("deleting {}/{}", pod.namespace, pod.name))
 }
 

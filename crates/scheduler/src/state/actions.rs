@@ -1,7 +1,7 @@
 //! What the leader must ask of the API server. An action that fails or is lost comes up again.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aliquot_cluster::defrag::Moves;
 use aliquot_cluster::pod_state::{Nomination, PodRef, UnassignedPod};
@@ -10,7 +10,10 @@ use aliquot_model::{Assignment, Uid};
 use super::gangs::GangQuery;
 use super::reservation::{REPRIEVE, REST, Reservation, Stage, Waiter};
 use super::room::most_deserving_first;
-use super::store::SchedulerState;
+use super::store::{ResizeWrite, SchedulerState};
+
+/// For how long the controller of a pod that was evicted as idle has nobody evicted for its own.
+const HUMILITY: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
@@ -40,6 +43,10 @@ pub enum Action {
     ClearNomination(PodRef),
     /// Evict a pod that its node keeps from starting, so that its controller makes another.
     EvictOverbooked(PodRef),
+    /// Write it to the pod, and tell the pod unless it is only applying.
+    Resize(ResizeWrite),
+    /// Delete a pod that has borrowed memory that its owner waits for. No budget may keep it.
+    EvictBorrower(PodRef),
     /// Delete a pod that a deposed leader placed past a quota. No budget of its own may keep it.
     UndoOverQuota { pod: PodRef, reason: String },
 }
@@ -50,6 +57,7 @@ impl SchedulerState {
         self.tombstones.retain(|_, until| *until > now);
         self.sweep_non_gpu_pods(now);
         self.guarded.retain(|_, until| *until > now);
+        self.reclaimed.retain(|_, until| *until > now);
         let spared = self.spared.len();
         self.spared.retain(|_, until| *until > now);
         self.roomier.has_more_victims |= self.spared.len() < spared;
@@ -99,7 +107,12 @@ impl SchedulerState {
     }
 
     pub fn actions(&mut self, now: Instant) -> Vec<Action> {
-        let mut actions: Vec<_> = self.sweep(now).into_iter().map(Action::ReadBack).collect();
+        let unsettled = self.sweep(now);
+        // First, as a program waits for it.
+        let mut actions: Vec<_> =
+            self.borrowers(now).into_iter().map(Action::EvictBorrower).collect();
+        actions.extend(unsettled.into_iter().map(Action::ReadBack));
+        actions.extend(self.tend_resizes(now).into_iter().map(Action::Resize));
         self.tend_rounds(now);
         self.resume(now);
         self.choose_again_where_stale(now);
@@ -118,6 +131,12 @@ impl SchedulerState {
                 true => self.assign_late(pod, now),
                 false => self.preempt(pod),
             };
+            if let Some(Action::Preempt { victims, .. }) = &action {
+                let idle = victims.iter().filter(|it| self.idle.contains(&it.uid));
+                let controllers =
+                    idle.filter_map(|it| self.holders.get(&it.uid)?.controller.clone());
+                self.reclaimed.extend(controllers.map(|it| (it, now + HUMILITY)));
+            }
             if let (Some(action), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {
                 // kube-scheduler clears the field at each try, unless the victims have a lower priority.
                 let only_renames = matches!(action, Action::Preempt { victims, .. } if victims.is_empty())
@@ -190,6 +209,22 @@ impl SchedulerState {
         };
         let told = self.waiters.get_mut(&pod.uid)?.told.replace(reason.clone());
         (told.as_ref() != Some(&reason)).then_some(Action::Explain { pod, reason })
+    }
+
+    /// An agent can name only the pods of its own node.
+    fn borrowers(&mut self, now: Instant) -> Vec<PodRef> {
+        let named = self
+            .reports
+            .iter()
+            .flat_map(|(node, it)| it.borrowers.iter().map(move |uid| (node, uid)));
+        let named = named
+            .filter(|(node, uid)| self.cluster.holder(uid).is_some_and(|(own, _)| own == *node));
+        let due = named
+            .filter(|(_, uid)| !self.spared.contains_key(uid))
+            .filter_map(|(_, uid)| self.holders.get(uid));
+        let due: Vec<_> = due.map(|it| it.pod.clone()).collect();
+        self.spared.extend(due.iter().map(|it| (it.uid.clone(), now + REPRIEVE)));
+        due
     }
 
     /// Those that their node refuses, unless the scheduler knows that their cards have room.

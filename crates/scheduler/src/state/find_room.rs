@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Instant;
 
-use aliquot_model::{NodeAccount, Request, Uid};
+use aliquot_model::{Card, NodeAccount, Profile, Request, Uid};
 use aliquot_placement::room::{self, Group, Means, Member, Room, Seat, Shortfall};
 
 use super::reservation::{RESERVATION_LIFE, Reservation, Stage, Waiter};
@@ -24,10 +24,18 @@ pub(super) enum Reach<'a> {
 
 /// Whether kube-scheduler would pass the node over for what its pods have taken.
 fn is_crowded(account: &NodeAccount, request: &Request) -> bool {
-    let free = account.cards().iter().map(|it| it.device.slots.saturating_sub(it.load.slots));
-    !account.has_host_for(request.host)
-        || free.sum::<u32>()
-            < request.asks.iter().map(|it| it.ask.count).fold(0, u32::saturating_add)
+    // Each profile is a resource of its own.
+    let lacks = |profile: Option<Profile>| {
+        let free = |card: &Card| match profile.and_then(|it| card.slicing()?.profile(it)) {
+            Some(cut) => cut.left_of_limit(&card.places).try_into().unwrap_or(u32::MAX),
+            None if profile.is_some() && card.device.profile() != profile => 0,
+            None => card.device.slots.saturating_sub(card.load.slots),
+        };
+        let asks = request.asks.iter().filter(|it| it.ask.profile == profile);
+        account.cards().iter().map(free).sum::<u32>()
+            < asks.map(|it| it.ask.count).fold(0, u32::saturating_add)
+    };
+    !account.has_host_for(request.host) || request.asks.iter().any(|it| lacks(it.ask.profile))
 }
 
 impl SchedulerState {
@@ -152,10 +160,16 @@ impl SchedulerState {
         let is_ours = all().all(|it| !it.is_foreign)
             && members.iter().all(|uid| !self.unassigned_pods.contains_key(uid));
         let outranks = all().all(|it| it.meta.priority > self.lowest_priority);
-        match is_ours {
-            true if all().all(|it| it.may_preempt) => {
-                Means::of(&self.cluster, all().map(|it| &it.request), outranks)
-            }
+        // Or it would evict the pod that it gave way to, or the next idle one, and so on in a circle.
+        let has_given_way = all()
+            .filter_map(|it| it.meta.controller.as_ref())
+            .any(|it| self.reclaimed.contains_key(it));
+        match is_ours && !has_given_way {
+            true if all().all(|it| it.may_preempt) => Means::of(
+                &self.cluster,
+                all().map(|it| &it.request),
+                outranks || !self.idle.is_empty(),
+            ),
             true if outranks && !self.long_waits.is_empty() => vec![Means::Overtake],
             _ => Vec::new(),
         }

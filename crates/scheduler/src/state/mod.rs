@@ -19,6 +19,7 @@ pub mod rejection;
 pub mod reservation;
 pub mod reserve;
 mod residents;
+mod resize;
 mod retry;
 pub mod room;
 mod rounds;

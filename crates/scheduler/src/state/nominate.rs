@@ -41,7 +41,13 @@ impl SchedulerState {
             true => self.gang_awaited_by(uid).is_some(),
             false => pending.meta.gang.is_some(),
         };
-        if !self.may_be_unbound(uid) || !self.awaited_by(uid).is_empty() || is_member {
+        let has_given_way =
+            pending.meta.controller.as_ref().is_some_and(|it| self.reclaimed.contains_key(it));
+        if !self.may_be_unbound(uid)
+            || !self.awaited_by(uid).is_empty()
+            || is_member
+            || has_given_way
+        {
             return Vec::new();
         }
         let own = std::slice::from_ref(uid);
@@ -56,6 +62,7 @@ impl SchedulerState {
             );
             let is_plain = |victim: &Uid| {
                 state.gangs.of(victim).is_none_or(|it| it.is_trivial())
+                    && !state.is_idle(victim)
                     && cluster.holder(victim).is_none_or(|(_, it)| !judge.is_shielded(cluster, it))
             };
             let amend = |Offer { node, mut victims, mut breaches }| {

@@ -29,7 +29,11 @@ impl SchedulerState {
         now: Instant,
     ) {
         let has_other_cards = self.cluster.set_inventory(name, inventory);
-        let is_news = self.reports.remove(name).unwrap_or_default() != report;
+        let before = self.reports.remove(name).unwrap_or_default();
+        let is_news = before != report;
+        before.idle.iter().for_each(|uid| _ = self.idle.remove(uid));
+        self.idle.extend(report.idle.iter().cloned());
+        self.roomier.has_more_victims |= !report.idle.is_subset(&before.idle);
         if report != NodeReport::default() {
             self.reports.insert(name.to_owned(), report);
         }
@@ -132,6 +136,7 @@ impl SchedulerState {
             // A node and an assignment are given once, so news of a pod without them is old.
             PodState::Unbound(_) if is_unassigned || is_assigned => {}
             PodState::Unassigned(_) if is_assigned => {}
+            PodState::Assigned { meta, .. } if self.is_behind_a_resize(&meta) => {}
             PodState::Unbound(pending) => {
                 let PendingPod { request, nomination, selection, meta, is_gated, waited, .. } =
                     pending.clone();
@@ -232,6 +237,8 @@ impl SchedulerState {
         let scope = holder.scope.clone();
         self.latest_start = self.latest_start.max(meta.started.unwrap_or(0));
         self.waiters.remove(&uid);
+        self.resizes.remove(&uid);
+        self.resizes.extend(meta.resize.as_ref().map(|_| (uid.clone(), None)));
         self.roomier.add(self.cluster.hold(&uid, node, holder));
         // Its namespace's older pods may be borrowed from now on.
         self.roomier.has_more_victims |=
@@ -249,6 +256,7 @@ impl SchedulerState {
         self.waiters.remove(uid);
         self.holders.remove(uid);
         self.leaving.remove(uid);
+        self.resizes.remove(uid);
         self.moves.movable.remove(uid);
         self.cluster.set_non_gpu_pod(uid, None);
         self.forget_unassigned(uid);

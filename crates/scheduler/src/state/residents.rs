@@ -48,6 +48,7 @@ impl Residents for View<'_> {
             is_doomed: self.doomed.contains(uid),
             is_spared: state.spared.contains_key(uid) || state.is_about_to_be_bound(uid),
             is_guarded: state.guarded.contains_key(uid),
+            is_idle: state.is_idle(uid),
             ends: meta.ends,
             has_run_for: meta
                 .started

@@ -1,14 +1,15 @@
 //! All that the scheduler knows. The other files here add its methods, by what they are for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
 use aliquot_cluster::autoscaling::identity::Identity;
 use aliquot_cluster::autoscaling::protection::Protection;
+use aliquot_cluster::elastic::ResizeStatus;
 use aliquot_cluster::node_selection::{NodeSelection, NodeTraits};
-use aliquot_cluster::pod_state::{PendingPod, PodMeta, UnassignedPod};
+use aliquot_cluster::pod_state::{PendingPod, PodMeta, PodRef, UnassignedPod};
 use aliquot_model::config::teams::Teams;
-use aliquot_model::{Blocked, Config, NodeAccount, NodeReport, Policy, Request, Uid};
+use aliquot_model::{Assignment, Blocked, Config, NodeAccount, NodeReport, Policy, Request, Uid};
 use aliquot_placement::room::Budget;
 use aliquot_placement::room::moves::place_of;
 use aliquot_placement::{Allowance, ClusterState, Placer, Unfit};
@@ -56,6 +57,13 @@ pub struct SchedulerState {
     pub(super) guarded: HashMap<Uid, Instant>,
     /// Pods that a deposed leader placed past a quota.
     pub(super) latecomers: BTreeSet<Uid>,
+    /// The holders that ask for other sizes or have had some. Each has the write that is yet to be
+    /// seen, if any, and when that is sent again.
+    pub(super) resizes: BTreeMap<Uid, Option<(ResizeWrite, Instant)>>,
+    /// The holders that give way to any pod, as their agents say.
+    pub(super) idle: HashSet<Uid>,
+    /// The controllers whose pods were evicted as idle, and until when their next ones evict nobody.
+    pub(super) reclaimed: HashMap<Uid, Instant>,
     /// Pods with no GPU that were sent to a node, and until when they are counted there unseen.
     pub(super) steered: HashMap<Uid, Instant>,
     pub(super) reports: HashMap<String, NodeReport>,
@@ -72,6 +80,15 @@ pub struct SchedulerState {
     /// The pools' nodes that were in use at the last look, if there was one. Those that got their
     /// first GPU pod a moment ago have the time.
     pub(super) in_use: Option<HashMap<String, Option<Instant>>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ResizeWrite {
+    pub pod: PodRef,
+    /// The only version of the pod that it may replace.
+    pub version: u64,
+    pub assignment: Option<Assignment>,
+    pub status: ResizeStatus,
 }
 
 /// A pod or gang for which freed room is kept.
@@ -111,9 +128,13 @@ impl SchedulerState {
             .collect()
     }
 
-    /// Whether there are gangs or guarantees, which kube-scheduler's own preemption would not heed.
+    pub fn is_idle(&self, pod: &Uid) -> bool {
+        self.idle.contains(pod)
+    }
+
+    /// Whether there are gangs, guarantees or idle pods, which kube-scheduler's own preemption would not heed.
     pub(super) fn has_teams(&self) -> bool {
-        self.cluster.has_guarantees() || !self.gangs.all.is_empty()
+        self.cluster.has_guarantees() || !self.gangs.all.is_empty() || !self.idle.is_empty()
     }
 
     pub(super) fn meta(&self, uid: &Uid) -> Option<&PodMeta> {

@@ -1,3 +1,4 @@
+mod burst;
 mod claims;
 mod containers;
 mod publishing;

@@ -41,7 +41,7 @@ pub struct Sample {
 
 pub struct Account {
     who: Identity,
-    terms: Terms,
+    pub terms: Terms,
     bill: Bill,
     /// How much of `LATELY` it had work.
     appetite: u64,

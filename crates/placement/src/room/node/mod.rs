@@ -29,6 +29,8 @@ pub struct Budget {
 /// The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
+    /// It has offered its room, as it does not use it.
+    Idle,
     /// `over` is how far its namespace is past its guarantee, in thousandths of a card.
     Borrower {
         over: Reverse<u128>,
@@ -113,6 +115,7 @@ impl EvictionCost {
 
     fn of(victims: &[&Candidate], occupancy: &Occupancy) -> Self {
         let priority = |it: &&Candidate| match it.rank {
+            Rank::Idle => 0,
             Rank::Borrower { priority, .. } | Rank::Priority(priority) => i64::from(priority),
         };
         Self {

@@ -1,6 +1,7 @@
 mod autoscaling;
 mod defrag;
 mod gangs;
+mod idle;
 mod lending;
 mod longest_wait;
 mod nominations;

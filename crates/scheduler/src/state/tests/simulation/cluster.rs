@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use aliquot_cluster::defrag::Moves;
+use aliquot_cluster::elastic::{RESIZE, Resize, ResizeStatus};
 use aliquot_cluster::pod_state::{PendingPod, PodState};
 use aliquot_model::Config;
 use aliquot_model::fixtures::{guarantee, quota};
@@ -31,6 +32,8 @@ pub struct Pod {
     /// Whether another plugin gave it the cards of `assignment`, so that the API server shows none.
     pub is_inherited: bool,
     pub has_started: bool,
+    pub wish: Option<String>,
+    pub status: Option<ResizeStatus>,
     pub version: usize,
     /// As the agent's watch gives it, once it has been asked for.
     object: Option<Arc<k8s_openapi::api::core::v1::Pod>>,
@@ -38,8 +41,9 @@ pub struct Pod {
 
 impl Pod {
     pub fn new(pending: PendingPod, node: Option<String>) -> Self {
-        let (assignment, is_inherited, has_started, version, object) = Default::default();
-        Self { pending, node, assignment, is_inherited, has_started, version, object }
+        let (assignment, is_inherited, has_started, wish, status, version, object) =
+            Default::default();
+        Self { pending, node, assignment, is_inherited, has_started, wish, status, version, object }
     }
 
     fn object(&mut self) -> Arc<k8s_openapi::api::core::v1::Pod> {
@@ -53,7 +57,7 @@ impl Pod {
                 .assignment
                 .as_ref()
                 .filter(|_| !self.is_inherited)
-                .map(|it| json!({Assignment::NAME: it.encode()}));
+                .map(|it| json!({Assignment::NAME: it.encode(), RESIZE: self.wish.as_deref().unwrap_or("")}));
             let statuses = self
                 .pending
                 .request
@@ -66,6 +70,18 @@ impl Pod {
         };
         let object = self.object.clone().unwrap_or_else(make);
         self.object.insert(object).clone()
+    }
+
+    fn resize(&self) -> Option<Resize> {
+        let (assignment, request) = (self.assignment.clone()?, self.pending.request.clone());
+        Some(Resize {
+            asked: self.wish.clone().or((assignment.revision() > 0).then(String::new))?,
+            status: self.status.clone(),
+            containers: request.containers().map(|(name, role)| (name.into(), role)).collect(),
+            version: self.version as u64,
+            assignment,
+            request,
+        })
     }
 
     /// Those of its app containers, which all run at once.
@@ -97,6 +113,7 @@ pub struct Cluster {
     /// The events of pods, of nodes, and of the budget and the moves.
     pub logs: [Vec<Event>; 3],
     pub has_teams: bool,
+    pub has_resizes: bool,
     /// The pods that controllers have made, and that kube-scheduler is yet to be told of.
     pub remade: Vec<Uid>,
     pub audit: Option<Audit>,
@@ -118,6 +135,7 @@ impl Cluster {
             moves,
             logs,
             has_teams,
+            has_resizes: false,
             remade,
             audit,
         };
@@ -137,7 +155,13 @@ impl Cluster {
         match (&pod.node, pod.assignment.clone().filter(|_| !pod.is_inherited)) {
             (None, _) => PodState::Unbound(pod.pending.clone()),
             (Some(node), None) => unassigned(pod.pending.clone(), node, pod.has_started),
-            (Some(node), Some(assignment)) => assigned(&pod.pending, node, assignment),
+            (Some(node), Some(assignment)) => {
+                let mut state = assigned(&pod.pending, node, assignment);
+                if let PodState::Assigned { meta, .. } = &mut state {
+                    meta.resize = pod.resize().map(Box::new);
+                }
+                state
+            }
         }
     }
 
@@ -285,6 +309,9 @@ impl Cluster {
         let node = self.nodes.get_mut(name).unwrap();
         node.forget_ended(|uid| self.pods.contains_key(uid));
         node.terminating.retain(|_| faults.one_in(2));
+        if self.has_resizes {
+            node.use_memory(&mut faults);
+        }
         if !faults.one_in(4) {
             node.watched = self
                 .pods

@@ -5,11 +5,13 @@
 mod cluster;
 mod node;
 mod replica;
+mod resizes;
 mod teams;
 
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::defrag::Goal;
+use aliquot_cluster::elastic::ResizeState;
 use aliquot_model::fixtures::pod;
 use aliquot_model::{Health, Problem, Role};
 use cluster::{Cluster, NODES, Pod, QUOTA};
@@ -35,6 +37,7 @@ enum Omitted {
     ReadingBack,
     Waking,
     EvictingHalfGangs,
+    WaitingForTheAgent,
 }
 
 /// What a run has been through.
@@ -51,6 +54,9 @@ struct Tally {
     reclaimed: usize,
     moved: usize,
     of_half_gangs: usize,
+    resized: usize,
+    deferred: usize,
+    refused: usize,
 }
 
 struct World {
@@ -102,6 +108,7 @@ impl World {
         let replica = deposed.map_or(&mut self.leader, |(replica, _)| replica);
         let (cluster, random) = (&mut self.cluster, &mut self.random);
         match random.u16(..1000) {
+            60..120 if cluster.has_resizes => cluster.ask_for_any_size(random),
             0..90 if cluster.pods.len() < MOST_PODS => {
                 let is_of_a_team = cluster.has_teams && random.u8(..4) > 0;
                 let number = cluster.logs[0].len();
@@ -219,7 +226,7 @@ impl World {
         );
         self.tally.started += self.cluster.sync(node, obeys_agent, self.now, faults);
         assert_eq!(
-            self.cluster.uncapped(node).filter(|_| obeys_agent),
+            self.cluster.uncapped(node).filter(|_| obeys_agent && !self.cluster.has_resizes),
             None,
             "it runs without its limits"
         );
@@ -230,8 +237,8 @@ impl World {
         let replica = deposed.map_or(&mut self.leader, |(replica, _)| replica);
         let mut writes = Vec::new();
         self.cluster.audit_namespaces();
-        for action in replica.scheduler.actions(self.now) {
-            match &action {
+        for mut action in replica.scheduler.actions(self.now) {
+            match &mut action {
                 _ if is_faulty && self.random.u8(..8) == 0 => continue,
                 Action::ReadBack(_) if self.omitted == Some(Omitted::ReadingBack) => continue,
                 Action::Assign { .. } => self.tally.assigned_late += 1,
@@ -247,7 +254,20 @@ impl World {
                 Action::Move { pods, .. } => self.tally.moved += pods.len(),
                 Action::EvictFromHalfGang(_) => self.tally.of_half_gangs += 1,
                 Action::EvictOverbooked(_) => self.tally.overbooked += 1,
+                Action::Resize(write) if self.omitted == Some(Omitted::WaitingForTheAgent) => {
+                    write.assignment =
+                        write.assignment.as_ref().map(aliquot_placement::resize::finish);
+                }
+                Action::Resize(write) => match write.status.state {
+                    ResizeState::Done => {
+                        self.tally.resized += usize::from(write.assignment.is_some())
+                    }
+                    ResizeState::Deferred => self.tally.deferred += 1,
+                    ResizeState::Refused => self.tally.refused += 1,
+                    ResizeState::Applying => {}
+                },
                 Action::ReadBack(_)
+                | Action::EvictBorrower(_)
                 | Action::ReadGangs(_)
                 | Action::Explain { .. }
                 | Action::ClearNomination(_)
@@ -306,14 +326,23 @@ impl World {
             self.pass(Duration::from_secs(if is_quiet { 11 } else { 1 }));
         }
         self.leader.scheduler.teams.keep_room_after_seconds = patience;
-        self.cluster.flaw_of_teams().map_or_else(|| self.check_rest(), Err)
+        self.cluster
+            .flaw_of_teams()
+            .or(self.cluster.flaw_of_answers())
+            .map_or_else(|| self.check_rest(), Err)
     }
 
     fn check_cards(&self) -> Result<(), String> {
         // With one leader there is no excuse even for a pod that never starts.
         let booked = self.cluster.overbooked(|_| !self.has_failover, false);
-        if let Some(card) = booked.or(self.cluster.overbooked(|pod| pod.has_started, true)) {
+        // Two leaders can book the same room for growth, and only the caps then show who has it.
+        let started = || self.cluster.overbooked(|pod| pod.has_started, true);
+        if let Some(card) = booked.or(started().filter(|_| !self.cluster.has_resizes)) {
             return Err(format!("{card:?} is overbooked"));
+        }
+        if let Some(flaw) = self.cluster.has_resizes.then(|| self.cluster.flaw_of_caps()).flatten()
+        {
+            return Err(flaw);
         }
         if !self.has_failover && self.cluster.spent_of_quota() > QUOTA {
             return Err("the quota is exceeded".into());
@@ -422,8 +451,25 @@ fn no_half_gang_outlasts_recovery_nobody_is_evicted_in_vain_and_no_two_teams_evi
     assert!(counts.iter().all(|count| *count >= 10), "the run shows too little: {tally:?}");
 }
 
+fn with_resizes() -> Cluster {
+    let mut cluster = Cluster::new(false);
+    cluster.has_resizes = true;
+    cluster
+}
+
+#[test]
+fn through_resizes_no_cap_is_above_its_booking_and_each_wish_gets_a_true_answer() {
+    for (seed, has_failover) in [(4, true), (5, false)] {
+        let tally = run_in(with_resizes(), seed, has_failover, None).unwrap();
+        let counts = [tally.resized, tally.deferred, tally.refused];
+        assert!(counts.iter().all(|count| *count >= 100), "the run shows too little: {tally:?}");
+    }
+}
+
 #[test]
 fn each_check_can_fail() {
+    let found = run_in(with_resizes(), 4, true, Some(Omitted::WaitingForTheAgent)).unwrap_err();
+    assert!(found.contains("a cap above its booking"), "{found}");
     let cases = [
         (Omitted::TheNodesCheck, "is overbooked"),
         (Omitted::ReadingBack, "a share has leaked"),
@@ -454,5 +500,13 @@ fn many_seeds() {
 fn many_seeds_with_teams() {
     for seed in 0..40 {
         run_in(Cluster::new(true), seed, seed % 2 == 1, None).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn many_seeds_with_resizes() {
+    for seed in 0..40 {
+        run_in(with_resizes(), seed, seed % 2 == 1, None).unwrap();
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aliquot_agent::container::Token;
 use aliquot_agent::container::running::Cgroups;
+use aliquot_agent::container::usage::Held;
 use aliquot_agent::discovery::hardware::Hardware;
 use aliquot_agent::discovery::runtime::Runtime;
 use aliquot_agent::kubelet::checkpoint::{Checkpoint, Entry, Foreign};
@@ -12,9 +13,9 @@ use aliquot_agent::node_pods::{NodePods, Pods};
 use aliquot_agent::reconcile::action::{Action, FileAction, Job};
 use aliquot_agent::reconcile::call::{Call, OpenCall, Verdict};
 use aliquot_agent::reconcile::reconcile;
-use aliquot_agent::reconcile::state::{Observed, State};
+use aliquot_agent::reconcile::state::{Inspection, Observed, State};
 use aliquot_devices::scan::Gpu;
-use aliquot_model::{Grant, Inventory, LiveUsage, NodeReport, Record, Uid};
+use aliquot_model::{Grant, Inventory, LiveUsage, Mib, NodeReport, Record, Uid};
 use aliquot_usage::Limits;
 use fastrand::Rng;
 use serde_json::json;
@@ -50,6 +51,8 @@ pub struct Node {
     is_registered: bool,
     /// Each token's limits file, which stands for its spec too.
     pub files: BTreeMap<Token, Limits>,
+    /// What each container has allocated, on each of its cards.
+    pub used: BTreeMap<Token, u64>,
     /// The containers of pods that were deleted by force.
     pub terminating: Vec<(Token, Vec<Grant>)>,
     pub failed_writes: usize,
@@ -88,6 +91,7 @@ impl Node {
             calls,
             cleared,
             is_registered: true,
+            used: BTreeMap::new(),
             files,
             terminating,
             failed_writes,
@@ -180,6 +184,15 @@ impl Node {
         self.entries.iter().filter(|it| it.pod == *pod).all(|it| self.cleared.contains(&it.token))
     }
 
+    /// Now and then a container allocates or frees, within its cap.
+    pub fn use_memory(&mut self, faults: &mut Faults) {
+        self.used.retain(|token, _| self.files.contains_key(token));
+        let Some(random) = faults.0.as_mut() else { return };
+        if let Some((token, limits)) = random.choice(&self.files) {
+            self.used.insert(token.clone(), random.u64(..=limits.cards[0].memory_mib));
+        }
+    }
+
     /// One pass of the agent's loop. Each of its writes may fail, also after it has been made.
     pub fn run_agent(&mut self, now: Instant, faults: &mut Faults) {
         self.is_registered |= !faults.one_in(2);
@@ -200,6 +213,11 @@ impl Node {
             is_plugin_registered: self.is_registered,
             ..Observed::default()
         };
+        for (token, limits) in &self.files {
+            let held = Held { used: Mib(*self.used.get(token).unwrap_or(&0)), need: Mib(0) };
+            let cards = limits.cards.iter().map(|it| ((token.clone(), it.id.clone()), held));
+            agent.observed.held.extend(cards);
+        }
         if agent.has_departures() {
             agent.observed.running =
                 self.terminating.iter().map(|it| (Some(it.0.clone()), Cgroups::new(""))).collect();
@@ -232,7 +250,12 @@ impl Node {
                     self.failed_writes += usize::from(has_failed);
                     agent.publication.end(!has_failed, now);
                 }
+                Action::Start(Job::Inspect(_)) => {
+                    let has_live_limiter = self.files.keys().map(|it| (it.clone(), true)).collect();
+                    agent.inspected(Inspection { has_live_limiter, ..Inspection::default() }, now);
+                }
                 Action::Start(_) => {}
+                Action::Kill(_) => unreachable!("no pod borrows memory"),
             }
         }
         self.agent = Some(agent);

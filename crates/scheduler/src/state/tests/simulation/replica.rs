@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use aliquot_cluster::elastic::ResizeStatus;
 use aliquot_cluster::pod_state::{Nomination, PodMeta, PodRef, PodState};
 use aliquot_model::Uid;
 
@@ -10,14 +11,15 @@ use super::super::*;
 use super::cluster::{Cluster, Event, NODES};
 use super::teams::GUARANTEES;
 use crate::state::rejection::Rejection;
-use crate::state::store::SchedulerState;
+use crate::state::store::{ResizeWrite, SchedulerState};
 
-/// A Binding, or a late assignment with the version of the pod that it may replace.
+/// A Binding, or a late assignment or a resize with the version of the pod that it may replace.
 pub struct Write {
     uid: Uid,
     node: String,
     assignment: Assignment,
     version: Option<usize>,
+    status: Option<ResizeStatus>,
 }
 
 impl Write {
@@ -29,6 +31,7 @@ impl Write {
             cluster.edit(&self.uid, |pod| {
                 assert!(!pod.is_inherited, "a predecessor's pod was assigned anew");
                 (pod.node, pod.assignment) = (Some(self.node), Some(self.assignment));
+                pod.status = self.status;
             });
             cluster.audit_binding(&self.uid);
         }
@@ -105,7 +108,7 @@ impl Replica {
         let node = self.chosen.remove(uid)?;
         self.active.insert(uid.clone());
         let assignment = self.scheduler.bind(uid, &node, now).ok()?;
-        Some(Write { uid: uid.clone(), node, assignment, version: None })
+        Some(Write { uid: uid.clone(), node, assignment, version: None, status: None })
     }
 
     pub fn read_back(&mut self, uid: &Uid, cluster: &Cluster, now: Instant) -> PodState {
@@ -133,8 +136,22 @@ impl Replica {
                     node: unassigned.node,
                     assignment,
                     version,
+                    status: None,
                 });
             }
+            Action::Resize(ResizeWrite {
+                pod: PodRef { uid, .. },
+                version,
+                assignment,
+                status,
+            }) => {
+                let pod = cluster.pods.get(&uid)?;
+                let (node, assignment) =
+                    (pod.node.clone()?, assignment.or(pod.assignment.clone())?);
+                let (version, status) = (version.try_into().ok(), Some(status));
+                return Some(Write { uid, node, assignment, version, status });
+            }
+            Action::EvictBorrower(_) => unreachable!("no pod borrows memory"),
             Action::ReadGangs(query) => self.scheduler.observe_gangs(&query, &GangFacts::default()),
             Action::Move { record, pods } => {
                 for entry in record.moves.iter().filter(|it| pods.contains(&it.pod)) {
