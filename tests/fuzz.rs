@@ -142,7 +142,7 @@ fn the_annotations_of_a_node_and_its_pod() {
             "spec": {"nodeName": "ash", "containers": [{"name": "main", "resources": {"limits": limits}}]}});
         let (node, pod) =
             (serde_json::from_value(node).unwrap(), serde_json::from_value(pod).unwrap());
-        NodeView::new(&Dialects::default(), &node, [&pod], &[], None).closed.is_none()
+        NodeView::new(&Dialects::default(), &node, [&pod], &[]).closed.is_none()
     });
 }
 

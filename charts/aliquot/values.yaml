@@ -88,6 +88,9 @@ agent:
   nodeSelector: {}
   tolerations:
     - operator: Exists
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
   priorityClassName: system-node-critical
   # No memory limit is set, because usage grows with the number of cards and pods.
   resources:
@@ -104,12 +107,26 @@ scheduler:
     tag: ""
   # Also place the pods that are waiting for `hami-scheduler`. Do not set it while HAMi's scheduler runs.
   serveHamiSchedulerName: false
+  # These five are also the inspector's.
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podLabels: {}
   priorityClassName: system-cluster-critical
   # For each of the pod's two containers.
   resources:
     requests: {cpu: 50m, memory: 64Mi}
+
+# The pod that answers `top`, `explain` and the page. Without it they list the whole cluster
+# themselves, which tenants may not.
+inspector:
+  enabled: true
+  # Who may ask it. Each sees only the pods that Kubernetes lets them list.
+  groups: [system:authenticated]
+  # It keeps every pod of the cluster in memory.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
 
 metrics:
   # Also publish the metrics under the names that HAMi's dashboards use.

@@ -40,8 +40,12 @@ fn one_command_shows_what_is_free_of_each_card_and_who_holds_the_rest() {
         lines.array_windows().find(|[_, it]| it.contains("  default/small  ▒▒▒ ")).unwrap();
     assert!(
         card.contains("▒▒▒·············")
-            && card.ends_with("20000Mi  75%")
-            && holder.contains("4000Mi  25%"),
+            && [card, holder]
+                .map(|it| Vec::from_iter(it.split_whitespace()))
+                .iter()
+                .all(|it| it.contains(&"4000Mi") && it.contains(&"25%"))
+            && card.contains(" 20000Mi ")
+            && card.ends_with(" 75%"),
         "{table}"
     );
     let nodes = testbed.aliquot("top nodes").read().unwrap();
@@ -74,7 +78,11 @@ fn one_command_shows_what_is_free_of_each_card_and_who_holds_the_rest() {
     let cut_short = "{ aliquot top --watch 2>&3; echo ended with $? >&3; } | head -n 1";
     assert!(testbed.shell(&format!("exec 3>&1; {cut_short}")).ends_with("FREE\nended with 0\n"));
 
-    // The chart's two roles are all that a person needs.
+    // With no inspector, the chart's two roles are all that a person needs.
+    let through_inspector =
+        testbed.aliquot_json("top nodes")["nodes"][0]["cards"][0]["free"].take();
+    testbed.kubectl(&["delete", "clusterrole", "aliquot.dev:ask"]).unwrap();
+    assert_eq!(cards(&testbed, "top nodes")[0]["free"], through_inspector);
     let viewer = "kubectl config view --raw -o json | sed 's/\"client-key\"/\"as\": \"viewer\", &/' > /tmp/$$.json
         aliquot top --kubeconfig /tmp/$$.json 2>&1; rm /tmp/$$.json".replace("/tmp/$$", "$KUBECONFIG");
     assert!(testbed.shell(&viewer).contains("User \"viewer\" cannot list"));
@@ -104,7 +112,11 @@ fn a_wait_is_explained_with_numbers_and_the_change_that_it_names_works() {
 
     let yew = testbed.aliquot_json("explain yew");
     assert!(yew["refusals"][0]["cause"].as_str().unwrap().contains("has 12000 MiB"), "{yew:#}");
-    let remedies = ["ask for at most 12000 MiB in container main", "wait for default/oak to end"];
+    let remedies = [
+        "have an operator lift a cordon, with `aliquot uncordon ash 0`",
+        "ask for at most 12000 MiB in container main",
+        "wait for default/oak to end",
+    ];
     assert_eq!(yew["remedies"], json!(remedies.map(|it| json!({"change": it, "node": "ash"}))));
     assert_eq!(testbed.aliquot_json("top")["waiting"][0]["name"], "yew");
     let oak = testbed.aliquot("explain pod/oak").read().unwrap();

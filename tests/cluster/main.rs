@@ -4,6 +4,8 @@
 
 mod admission;
 mod adoption;
+mod agreement;
+mod answers;
 mod autoscaling;
 mod browser;
 mod bypass;

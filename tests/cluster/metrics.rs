@@ -50,7 +50,7 @@ fn start_prometheus(testbed: &Testbed) {
     let (program, rig) = (tools::prometheus().unwrap().join("prometheus"), rig.display());
     testbed.shell(&format!(
         "setsid {} --config.file={rig}/prometheus.json --storage.tsdb.path={rig}/series \
-         --web.listen-address=127.0.0.1:9090 >{rig}/log/prometheus.log 2>&1 &",
+         --web.listen-address=0.0.0.0:9090 >{rig}/log/prometheus.log 2>&1 &",
         program.display()
     ));
 }
@@ -74,6 +74,36 @@ fn await_values(testbed: &Testbed, expression: &str, expected: &[f64]) {
         Ok(Some(()))
     };
     testbed.until(&format!("{expression} to be {expected:?}"), check).unwrap();
+}
+
+/// `busy` has a third of a card.
+fn gpu_seconds_are_right_across_a_restart_of_the_agent(testbed: &Testbed) {
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "prometheus"}, "spec": {"ports": [{"port": 9090}]}});
+    let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "prometheus"},
+        "subsets": [{"addresses": [{"ip": "10.200.0.1"}], "ports": [{"port": 9090}]}]});
+    testbed.apply(&crate::pods::list(&[service, endpoints])).unwrap();
+    let pod = serde_json::from_value(testbed.get(&["pod", "busy"]).unwrap()).unwrap();
+    let bound = aliquot_cluster::pod::bound_at(&pod).unwrap();
+    let age = || (k8s_openapi::jiff::Timestamp::now().as_second() - bound) as f64;
+    let agent =
+        testbed.get(&["pods", "-n=aliquot", "-l=app.kubernetes.io/component=agent"]).unwrap();
+    let agent = &agent["items"][0]["status"]["containerStatuses"][0];
+    testbed.signal(agent, "SIGSTOP");
+    let stopped = age();
+    testbed.until("a gap that would show", || Ok((age() > stopped + 12.0).then_some(()))).unwrap();
+    testbed.kill_container(agent);
+    // Between two looks of the agent it falls behind by up to five seconds, and never gets ahead.
+    let is_right = || {
+        let report = testbed.aliquot("usage --since=1h --by=workload -o=json").read()?;
+        let rows = serde_json::from_str::<Value>(&report)?["rows"].take();
+        let own = rows.as_array().unwrap().iter().find(|it| it["keys"][0] == "default/Pod/busy");
+        let (seconds, age) =
+            (own.map_or(0.0, |it| it["bookedGpuHours"].as_f64().unwrap() * 3600.0 * 3.0), age());
+        assert!(seconds < age + 2.0, "{seconds} s are counted of {age}");
+        anyhow::ensure!(seconds > age - 4.0, "{seconds} s are counted of {age}");
+        Ok(Some(()))
+    };
+    testbed.until("the count to be right", is_right).unwrap();
 }
 
 #[test]
@@ -126,6 +156,9 @@ fn each_container_has_its_own_figures_and_every_panel_has_data() {
             == json!({"memoryMiB": 6000, "computePercent": 80})
     });
 
+    gpu_seconds_are_right_across_a_restart_of_the_agent(&testbed);
+
+    testbed.kubectl(&["create", "quota", "gpus", "--hard=limits.nvidia.com/gpumem=90000"]).unwrap();
     let dashboard: Value =
         serde_json::from_slice(&fs::read(shipped("dashboard.json")).unwrap()).unwrap();
     let targets = dashboard["panels"]
@@ -148,7 +181,7 @@ fn each_container_has_its_own_figures_and_every_panel_has_data() {
     }
 
     testbed.kubectl(&["delete", "pods", "--all"]).unwrap();
-    await_values(&testbed, "count({pod!=''})", &[]);
+    await_values(&testbed, "count({pod!='', since=''})", &[]);
     testbed.stop("kubelet").unwrap();
     testbed.kubectl(&["delete", "node", "ash"]).unwrap();
     await_values(&testbed, "count({node='ash'})", &[]);

@@ -93,6 +93,14 @@ fn the_page_draws_searches_and_follows_a_thousand_nodes_and_keeps_text_as_text()
         json!(["8001", 1 + 47 * 8]),
     );
     sees(&mut browser, "/needs 50000 MiB/.test(all('.waiting dd')[0].textContent)", json!(true));
+    let cells = |table: &str| format!("all('#{table} td').map(it => it.textContent)");
+    sees(&mut browser, &cells("teams"), json!(["default", "2", "0.75", "0.00", "1"]));
+    testbed.kubectl(&["create", "quota", "gpus", "--hard=limits.nvidia.com/gpumem=90000"]).unwrap();
+    sees(
+        &mut browser,
+        &cells("quotas"),
+        json!(["default/gpus", "NVIDIA memoryMiB", "–", "90000", "30000"]),
+    );
     browser.evaluate("document.querySelector('nav button:last-child').click()");
     sees(&mut browser, &format!("{names}[0]"), json!("gpu-047"));
 

@@ -75,7 +75,7 @@ fn a_tenant_can_neither_bind_nor_write_a_record_and_a_garbled_one_is_not_free_ro
     annotate(AS_SCHEDULER, "aliquot.dev/assignment={").unwrap();
     testbed.kubectl(&["delete", "pods", "elm", "squatter"]).unwrap();
     testbed.apply(&simple("fir", "nvidia.com/gpumem=100").to_string()).unwrap();
-    testbed.await_event("fir", "default/oak may be using any GPU");
+    testbed.await_event("fir", "a pod may be using any GPU");
     pods::assert_is_undisturbed(&oak, &testbed.pods().unwrap());
 }
 

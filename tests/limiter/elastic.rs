@@ -22,7 +22,8 @@ fn need(host: &Host, tenant: &Tenant) -> u64 {
     let words = |offset: usize, count| {
         file[offset..].as_chunks().0.iter().take(count).map(|it| u64::from_ne_bytes(*it)).collect()
     };
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64;
+    let now =
+        u64::try_from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos()).unwrap();
     Reading::of(aliquot_usage::uuid(&host.ids[0]).unwrap(), now, words).need / MIB
 }
 

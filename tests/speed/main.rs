@@ -1,6 +1,7 @@
 //! `cargo xtask bench scheduler`: the scheduler on a real control plane, beside kube-scheduler
 //! alone and HAMi's scheduler. The nodes are only objects. Give it an idle machine.
 
+mod answers;
 mod backlog;
 mod contenders;
 mod fleet;
@@ -30,7 +31,7 @@ struct Arguments {
     aliquot: PathBuf,
     #[arg(long)]
     hami: Option<PathBuf>,
-    #[arg(long, default_values = ["pace", "scale", "backlog", "gang"])]
+    #[arg(long, default_values = ["pace", "scale", "backlog", "gang", "answers"])]
     part: Vec<String>,
     /// Runs one part, from inside the network of a control plane that is up.
     #[arg(long)]
@@ -44,6 +45,10 @@ fn main() -> anyhow::Result<()> {
     let Arguments { aliquot, hami, part: parts, inside, .. } = Arguments::parse();
     let Some(part) = inside else {
         for part in &parts {
+            if part == "answers" {
+                answers::run()?;
+                continue;
+            }
             if part == "gang" {
                 gang::run()?;
                 continue;

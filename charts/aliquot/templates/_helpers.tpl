@@ -19,8 +19,20 @@ nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (last .).nodeSelector |
 {{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
+{{- with (last .).affinity }}
+affinity: {{ toJson . }}
+{{- end }}
 {{- with (last .).tolerations }}
 tolerations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* It takes the chart's root, the pod's values and the component's name. */}}
+{{- define "aliquot.podMetadata" -}}
+{{- $values := index . 1 -}}
+labels: {{ merge (dict "app.kubernetes.io/component" (last .)) (include "aliquot.labels" (first .) | fromYaml) ($values.podLabels | default dict) | toJson }}
+{{- with $values.podAnnotations }}
+annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 

@@ -21,9 +21,7 @@ spec:
     # Two agents would each let pods into the same room.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
-    metadata:
-      labels: {{- include "aliquot.labels" . | nindent 8 }}
-        app.kubernetes.io/component: agent
+    metadata: {{- include "aliquot.podMetadata" (list . .Values.agent "agent") | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}
       {{- include "aliquot.nodePod" . | nindent 6 }}

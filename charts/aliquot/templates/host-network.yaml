@@ -15,9 +15,7 @@ spec:
     matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
       app.kubernetes.io/component: webhook
   template:
-    metadata:
-      labels: {{- include "aliquot.labels" . | nindent 8 }}
-        app.kubernetes.io/component: webhook
+    metadata: {{- include "aliquot.podMetadata" (list . .Values.scheduler "webhook") | nindent 6 }}
     spec:
       hostNetwork: true
       {{- include "aliquot.replicaPod" (list . "webhook") | nindent 6 }}

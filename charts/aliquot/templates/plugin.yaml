@@ -37,9 +37,7 @@ spec:
     # A new one takes the kubelet's connections over from the old one, which must still run.
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
   template:
-    metadata:
-      labels: {{- include "aliquot.labels" . | nindent 8 }}
-        app.kubernetes.io/component: plugin
+    metadata: {{- include "aliquot.podMetadata" (list . .Values.agent "plugin") | nindent 6 }}
     spec:
       serviceAccountName: {{ .Release.Name }}-plugin
       automountServiceAccountToken: false

@@ -66,9 +66,7 @@ spec:
     matchLabels: {{- include "aliquot.labels" . | nindent 6 }}
       app.kubernetes.io/component: scheduler
   template:
-    metadata:
-      labels: {{- include "aliquot.labels" . | nindent 8 }}
-        app.kubernetes.io/component: scheduler
+    metadata: {{- include "aliquot.podMetadata" (list . .Values.scheduler "scheduler") | nindent 6 }}
     spec:
       {{- include "aliquot.replicaPod" (list . "scheduler") | nindent 6 }}
       containers:

@@ -1,4 +1,4 @@
-# What `top`, `explain`, `plan --live`, `dashboard` and a plain `defrag` need. The chart binds neither to anyone.
+# What `plan --live` and a plain `defrag` need, and the inspector. The chart binds neither to any person.
 # They show every pod's spec, variables included, so they are for operators and not for tenants.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -6,7 +6,7 @@ metadata:
   name: {{ .Release.Name }}-viewer
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [nodes, pods, resourcequotas], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods, resourcequotas], verbs: [get, list, watch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   - {apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh], resources: [priorityclasses, podgroups, workloads], verbs: [list]}

@@ -90,10 +90,10 @@ impl NodePods {
         )
     }
 
-    pub fn view(&self, node: &Node, usage: Option<&LiveUsage>) -> NodeView {
+    pub fn view(&self, node: &Node, usage: &LiveUsage) -> NodeView {
         let claims = self.claims.iter().map(|(token, it)| (token.uid(), it.clone()));
         let pods = self.pods.values().map(Arc::as_ref);
-        NodeView::new(&self.dialects, node, pods, &claims.collect::<Vec<_>>(), usage)
+        NodeView::new(&self.dialects, node, pods, &claims.collect::<Vec<_>>()).with_use(usage)
     }
 
     /// Each prepared claim, once for each pod that uses it.

@@ -1,4 +1,4 @@
-//! `aliquot agent`, `aliquot plugin` and `aliquot scheduler`, and the runtime that all daemons share.
+//! The chart's daemons, and the runtime that they share.
 
 use std::io::{IsTerminal, stderr};
 use std::net::SocketAddr;
@@ -93,6 +93,37 @@ pub struct SchedulerArguments {
     requests: Requests,
     #[command(flatten)]
     policies: Policies,
+}
+
+#[derive(Args)]
+pub struct InspectorArguments {
+    /// The name of the Helm release
+    #[arg(long, default_value = "aliquot")]
+    name: String,
+    /// Its namespace
+    #[arg(long)]
+    namespace: String,
+    /// Where to answer, over HTTPS
+    #[arg(long, default_value = "0.0.0.0:9398", value_name = "ADDRESS")]
+    address: SocketAddr,
+    #[command(flatten)]
+    installed: Installed,
+}
+
+pub fn inspector(
+    InspectorArguments { name, namespace, address, installed }: InspectorArguments,
+) -> anyhow::Result<()> {
+    let rules = aliquot_cluster::rules::Rules::new(installed.into())?;
+    let options = aliquot_inspect::inspector::Options { name, namespace, rules, address };
+    let mut builder = Builder::new_multi_thread();
+    // One works out an answer, while the other follows the watches.
+    builder.worker_threads(2);
+    block_on(builder, async {
+        tokio::select! {
+            outcome = aliquot_inspect::inspector::run(options) => outcome,
+            () = stop_signal()? => Ok(()),
+        }
+    })
 }
 
 pub fn agent(flags: AgentArguments) -> anyhow::Result<()> {

@@ -40,7 +40,11 @@ enum Command {
     /// Keep new pods off one card. The pods that it has keep running
     Cordon(cluster::cordon::Arguments),
     /// Let one card take pods again
-    Uncordon(cluster::cordon::Arguments),
+    Uncordon(cluster::cordon::Card),
+    /// Cordon one card, and move its pods off. It exits with 1 if any stays
+    Drain(cluster::drain::Arguments),
+    /// Show the GPU-hours that were booked and used, from Prometheus, or the shares that would have done
+    Usage(cluster::usage::Arguments),
     /// Change a running container's share, with no restart. It exits with 1 unless that is done
     Resize(cluster::resize::Arguments),
     /// Show the fewest moves that would start the waiting pods or empty a node, or make them
@@ -66,6 +70,8 @@ enum Command {
     Plugin(daemons::PluginArguments),
     /// Serve kube-scheduler's extender and the admission webhook (run by the chart)
     Scheduler(daemons::SchedulerArguments),
+    /// Answer top, explain and the page for operators and tenants (run by the chart)
+    Inspector(daemons::InspectorArguments),
     /// Remove the agents' labels, inventories and resources from every Node (run by the chart)
     #[command(hide = true)]
     Withdraw {
@@ -97,8 +103,11 @@ fn main() -> ExitCode {
         Command::Top(arguments) => cluster::block_on(cluster::top::run(arguments)),
         Command::Explain(arguments) => cluster::block_on(cluster::explain::run(arguments)),
         Command::Doctor(arguments) => cluster::block_on(cluster::doctor::run(arguments)),
-        Command::Cordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, true)),
-        Command::Uncordon(arguments) => cluster::block_on(cluster::cordon::run(arguments, false)),
+        Command::Cordon(arguments) => cluster::block_on(cluster::cordon::run(arguments)),
+        Command::Uncordon(card) => cluster::block_on(cluster::cordon::lift(card)),
+        Command::Drain(arguments) => cluster::block_on(cluster::drain::run(arguments)),
+        Command::Usage(arguments) => cluster::block_on(cluster::usage::run(arguments)),
+        Command::Inspector(arguments) => daemons::inspector(arguments),
         Command::Resize(arguments) => cluster::block_on(cluster::resize::run(arguments)),
         Command::Defrag(arguments) => cluster::block_on(cluster::defrag::run(arguments)),
         Command::Dashboard(arguments) => cluster::block_on(cluster::dashboard::run(arguments)),

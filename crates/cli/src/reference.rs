@@ -75,7 +75,7 @@ fn the_reference_is_what_the_code_says() {
         table("## Commands\n\nThe exit status is 0, 1 for a failure or bad input, and 2 for bad usage. Those that ask a cluster take:", "Flag", access.map(flag)),
         shown.map(command).collect(),
         table("## What doctor checks", "Check", checks.map(|it| pair((&it.to_string(), it.get_documentation().unwrap())))),
-        table("## The agent's metrics", "Gauge", aliquot_agent::publish::metrics::catalogue().map(pair)),
+        table("## The agent's metrics", "Metric", aliquot_agent::publish::metrics::catalogue().map(pair)),
         table("## The scheduler's metrics", "Metric", scheduler.map(pair)),
     ]
     .concat();

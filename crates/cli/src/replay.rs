@@ -81,7 +81,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let nodes = read(&arguments.nodes, trace::nodes)?;
     let Some(pods) = &arguments.pods else { return play_jobs(arguments, &nodes) };
-    let pods = read(pods, |bytes| trace::pods(bytes, &nodes))?;
+    let (pods, times) =
+        read(pods, |bytes| Ok((trace::pods(bytes, &nodes)?, trace::time_columns(bytes))))?;
+    if !times.is_empty() {
+        output::remark(&format!(
+            "not read: {}. Pods come in the file's order and stay, unless --churn ends them; --jobs replays times",
+            times.join(", ")
+        ));
+    }
     let trace = Trace::new(nodes, pods);
     let churn = arguments.churn.map(|load| Churn { load, seed: arguments.seed });
     if let Some(churn) = churn {

@@ -99,7 +99,7 @@ fn a_file_from_a_spreadsheet_reads_as_a_clean_one() {
 #[test]
 fn a_broken_file_is_refused_with_its_line_and_the_remedy() {
     let cases = [
-        (NODES.replace(',', ";"), "a,1,1,1,1,", "nodes.csv:1: the header has 0 columns named sn"),
+        (NODES.replace(',', ";"), "a,1,1,1,1,", "nodes.csv:1: the columns have semicolons"),
         (
             NODES.replace("birch", "ash"),
             "a,1,1,1,1,",

@@ -90,6 +90,17 @@ impl Record for ResizeStatus {
     const VERSION: u32 = 1;
 }
 
+/// The workloads that have lately lost an idle pod, each with the second until which it has nobody evicted.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GaveWay {
+    pub workloads: std::collections::BTreeMap<String, i64>,
+}
+
+impl Record for GaveWay {
+    const NAME: &'static str = "gave-way";
+    const VERSION: u32 = 1;
+}
+
 /// All that the scheduler needs of a pod that asks for other sizes, or has had some.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Resize {
@@ -142,6 +153,8 @@ mod tests {
             [read(json!({"labels": {RECLAIM_WHEN_IDLE: "2h"}})), read(json!({}))],
             [hours(2), Ok(None)]
         );
+        let sample = r#"{"version":1,"workloads":{"ml/notebook":1798675200}}"#;
+        assert_eq!(GaveWay::decode(sample).unwrap().encode(), sample);
         assert!(["2", "-2h", "0s", "true"].into_iter().all(|it| of(it).is_err()));
     }
 }

@@ -12,6 +12,7 @@ pub mod elastic;
 pub mod gang;
 pub mod kubelet;
 pub mod labels;
+pub mod memo;
 pub mod mistakes;
 pub mod mobility;
 pub mod names;

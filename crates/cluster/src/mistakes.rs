@@ -92,18 +92,19 @@ fn is_constraint(key: &str) -> bool {
 
 fn of_annotation(dialects: &Dialects, key: &str) -> Option<String> {
     let limits = "a container's resources.limits";
-    let advice = if is_constraint(key) {
-        return None;
-    } else if let Some((_, ours)) = KAI.iter().find(|(kais, _)| *kais == key) {
-        format!("it is KAI Scheduler's, and books no GPU here; in {limits}, write {ours}")
-    } else if dialects.has(key) {
-        format!("it is a resource, and does nothing as an annotation; move it to {limits}")
-    } else if let Some(proper) = meant(key, annotations()) {
-        format!("it is ignored; write {proper}")
-    } else {
-        let resource = meant_resource(dialects, key).filter(|_| key.contains('/'))?;
-        format!("it is ignored; in {limits}, write {resource}")
-    };
+    let advice =
+        if is_constraint(key) || key == <elastic::ResizeStatus as aliquot_model::Record>::NAME {
+            return None;
+        } else if let Some((_, ours)) = KAI.iter().find(|(kais, _)| *kais == key) {
+            format!("it is KAI Scheduler's, and books no GPU here; in {limits}, write {ours}")
+        } else if dialects.has(key) {
+            format!("it is a resource, and does nothing as an annotation; move it to {limits}")
+        } else if let Some(proper) = meant(key, annotations()) {
+            format!("it is ignored; write {proper}")
+        } else {
+            let resource = meant_resource(dialects, key).filter(|_| key.contains('/'))?;
+            format!("it is ignored; in {limits}, write {resource}")
+        };
     Some(format!("annotation {key}: {advice}"))
 }
 

@@ -166,7 +166,7 @@ fn gpu_containers(dialects: &Dialects, pod: &Pod, spec: &PodSpec) -> Vec<GpuCont
     pod_spec::members(spec).filter_map(gpu_container).collect()
 }
 
-/// `agent`, `plugin` or `scheduler`, for a pod that is labelled as one of the chart's.
+/// Such as `agent` or `scheduler`, for a pod that is labelled as one of the chart's.
 pub fn component(pod: &Pod) -> Option<&str> {
     let label = |key| Some(pod.metadata.labels.as_ref()?.get(key)?.as_str());
     label("app.kubernetes.io/component")
@@ -194,6 +194,12 @@ fn is_running_agent(pod: &Pod) -> bool {
 
 pub fn node_name(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref().filter(|name| !name.is_empty())
+}
+
+/// When it was given its node, in seconds since the epoch.
+pub fn bound_at(pod: &Pod) -> Option<i64> {
+    let scheduled = condition(pod, "PodScheduled").and_then(|it| it.last_transition_time.as_ref());
+    Some(scheduled.or(pod.metadata.creation_timestamp.as_ref())?.0.as_second())
 }
 
 /// Its scheduler's latest account of why it has no node.

@@ -92,7 +92,9 @@ pub fn requested(spec: &PodSpec, resource: &str) -> u128 {
         by_stage[span].iter_mut().for_each(|sum| *sum = sum.saturating_add(amount));
     }
     let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref()?.get(resource));
-    let peak = own.map(thousandths).or(by_stage.into_iter().max()).unwrap_or(0);
+    let limit = spec.resources.as_ref().and_then(|it| it.limits.as_ref()?.get(resource));
+    let of_containers = by_stage.into_iter().max().filter(|it| *it > 0);
+    let peak = own.map(thousandths).or(of_containers).or(limit.map(thousandths)).unwrap_or(0);
     peak.saturating_add(
         spec.overhead.as_ref().and_then(|it| it.get(resource)).map_or(0, thousandths),
     )
@@ -137,9 +139,40 @@ pub fn pod_terms(spec: &PodSpec) -> impl Iterator<Item = PodTerm<'_>> {
     })
 }
 
+/// One that a pod takes of its node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    /// `None` for all of the node's.
+    address: Option<String>,
+    protocol: String,
+    pub number: i32,
+}
+
+impl HostPort {
+    pub fn collides_with(&self, other: &Self) -> bool {
+        (&self.protocol, self.number) == (&other.protocol, other.number)
+            && self
+                .address
+                .as_ref()
+                .zip(other.address.as_ref())
+                .is_none_or(|(one, other)| one == other)
+    }
+}
+
+pub fn host_ports(spec: &PodSpec) -> impl Iterator<Item = HostPort> {
+    let lasting = members(spec).filter(|it| it.role != Role::Init);
+    lasting.flat_map(|it| it.container.ports.iter().flatten()).filter_map(|port| {
+        let implied = (spec.host_network == Some(true)).then_some(port.container_port);
+        Some(HostPort {
+            address: port.host_ip.clone().filter(|it| !it.is_empty() && it != "0.0.0.0"),
+            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".to_owned()),
+            number: port.host_port.filter(|it| *it > 0).or(implied)?,
+        })
+    })
+}
+
 /// Whether a node can have only one pod like it, by its host ports or its anti-affinity.
 pub fn is_solitary(pod: &ObjectMeta, spec: &PodSpec) -> bool {
-    let mut ports = members(spec).flat_map(|it| it.container.ports.iter().flatten());
     let repels_itself = |PodTerm { term, repels, weight }: PodTerm| {
         let selector = term.label_selector.clone().and_then(|it| it.try_into().ok());
         repels
@@ -147,8 +180,7 @@ pub fn is_solitary(pod: &ObjectMeta, spec: &PodSpec) -> bool {
             && term.topology_key == HOSTNAME
             && selector.is_some_and(|it| Labels::of(pod.labels.as_ref()).meet(&it))
     };
-    ports.any(|it| it.host_port > Some(0) || spec.host_network == Some(true))
-        || pod_terms(spec).any(repels_itself)
+    host_ports(spec).next().is_some() || pod_terms(spec).any(repels_itself)
 }
 
 /// Whether the pod itself says which nodes it would rather have.

@@ -48,6 +48,15 @@ pub struct PodMeta {
 }
 
 impl PodMeta {
+    /// What its replacements have in common, also after a rollout of its Deployment.
+    pub fn lineage(&self) -> Option<String> {
+        let (controller, PodRef { namespace, name, .. }) = (self.controller.as_ref()?, &self.pod);
+        let deployment = self
+            .labels
+            .get("pod-template-hash")
+            .and_then(|hash| name.split_once(&format!("-{hash}-")));
+        Some(deployment.map_or(controller.to_string(), |(name, _)| format!("{namespace}/{name}")))
+    }
     /// For a pod of which no more is known.
     pub fn new(pod: PodRef) -> Self {
         let (priority, created, started, labels, is_leaving, is_daemon, ends, controller, gang) =

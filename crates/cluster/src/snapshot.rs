@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use aliquot_model::{Blocked, Config, LiveUsage, Record, RecordError, Uid};
-use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
 
@@ -21,6 +21,8 @@ pub struct Snapshot {
     /// Those that have not ended, the oldest first.
     pub pods: Vec<Arc<Pod>>,
     pub quotas: Vec<Arc<ResourceQuota>>,
+    /// Empty for whoever may not list them. Only their labels matter, to pod affinity.
+    pub namespaces: Vec<Arc<Namespace>>,
     /// By namespace and name: those that have cards of ours, or ask for them.
     claims: HashMap<(String, String), Arc<ResourceClaim>>,
     agents: HashMap<Uid, Arc<Pod>>,
@@ -34,15 +36,22 @@ impl Snapshot {
         mut claims: Vec<Arc<ResourceClaim>>,
     ) -> Self {
         nodes.sort_by(|one, other| one.metadata.name.cmp(&other.metadata.name));
-        pods.sort_by_cached_key(|it| {
-            (it.metadata.creation_timestamp.clone(), it.metadata.name.clone())
+        let age = |it: &Pod| it.metadata.creation_timestamp.as_ref().map(|it| it.0.as_second());
+        let mut aged: Vec<_> = pods.drain(..).map(|it| (age(&it), it)).collect();
+        aged.sort_unstable_by(|one, other| {
+            (one.0, &one.1.metadata.name).cmp(&(other.0, &other.1.metadata.name))
         });
+        pods.extend(aged.into_iter().map(|(_, pod)| pod));
         let agents = pods.iter().filter(|it| pod::component(it) == Some("agent"));
         let agents = agents.map(|it| (pod::uid(it), it.clone())).collect();
         claims.retain(|it| claim::node(it).is_some() || !claim::wanted(it).is_empty());
         let key = |it: &ResourceClaim| (crate::object::namespace(&it.metadata), it.name_any());
         let claims = claims.into_iter().map(|it| (key(&it), it)).collect();
-        Self { nodes, pods, quotas, claims, agents }
+        Self { nodes, pods, quotas, namespaces: Vec::new(), claims, agents }
+    }
+
+    pub fn namespace_labels(&self) -> BTreeMap<String, BTreeMap<String, String>> {
+        self.namespaces.iter().map(|it| (it.name_any(), it.labels().clone())).collect()
     }
 
     pub fn claims_of<'a>(&'a self, pod: &'a Pod) -> Vec<(Use<'a>, &'a ResourceClaim)> {
@@ -87,12 +96,10 @@ impl Snapshot {
         Blocked::by_report(&node::report(&node.metadata).ok()?, is_up)
     }
 
-    pub fn pods_by_node(&self) -> HashMap<&str, Vec<&Pod>> {
+    pub fn pods_by_node(&self) -> HashMap<&str, Vec<&Arc<Pod>>> {
         let mut all = HashMap::<_, Vec<_>>::new();
         for pod in &self.pods {
-            pod::node_name(pod)
-                .into_iter()
-                .for_each(|node| all.entry(node).or_default().push(&**pod));
+            pod::node_name(pod).into_iter().for_each(|node| all.entry(node).or_default().push(pod));
         }
         all
     }

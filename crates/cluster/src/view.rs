@@ -3,26 +3,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_model::hardware::siblings::{self, Scale};
 use aliquot_model::{
     Allocation, Assignment, Card, CardUse, Claim, Compute, DeviceId, Enforcer, Grant, Health,
     Index, LiveUsage, Load, Mib, Mode, Place, Profile, Uid, Use, Vendor,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::dialect::set::Dialects;
 use crate::pod_state::{PodRef, PodState};
 use crate::{account, claim, cordon, elastic, node, pod};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amount {
     #[serde(rename = "memoryMiB")]
     pub memory: Mib,
-    #[serde(rename = "computePercent", serialize_with = "Compute::serialize_percent")]
+    #[serde(
+        rename = "computePercent",
+        serialize_with = "Compute::serialize_percent",
+        deserialize_with = "Compute::deserialize_percent"
+    )]
     pub compute: Compute,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeView {
     pub name: String,
     /// Why it takes no GPU pods.
@@ -30,9 +35,13 @@ pub struct NodeView {
     pub cards: Vec<CardView>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CardView {
     pub uuid: DeviceId,
+    /// Unlike the index, it is no other's on the node.
+    pub name: String,
+    #[serde(skip)]
+    pub scale: Scale,
     pub index: Index,
     pub vendor: Vendor,
     pub product: String,
@@ -40,11 +49,13 @@ pub struct CardView {
     pub mode: Mode,
     pub slots: u32,
     /// Why it is in `host` mode, if no rule says so.
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unoffered: Option<String>,
     /// Why it is unhealthy.
     pub fault: Option<String>,
     pub cordoned: bool,
+    #[serde(rename = "cordonReason", skip_serializing_if = "Option::is_none")]
+    pub cordon_reason: Option<String>,
     #[serde(rename = "memoryMiB")]
     pub memory: Mib,
     /// What is kept from pods, as processes that Aliquot did not place use it.
@@ -61,7 +72,7 @@ pub struct CardView {
     pub mig: Option<SlicesView>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SlicesView {
     pub slices: u32,
@@ -83,7 +94,7 @@ impl SlicesView {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InstanceView {
     #[serde(flatten)]
     pub place: Place,
@@ -91,17 +102,21 @@ pub struct InstanceView {
     pub uuid: Option<DeviceId>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodView {
     pub namespace: String,
     pub name: String,
+    #[serde(skip)]
+    pub uid: Option<Uid>,
+    /// What it has booked, where a whole physical card is 1.
+    pub gpus: f64,
     /// Its peak, so an init container's share is not added to the others'.
     pub booked: Amount,
     pub used: Option<Use>,
     pub containers: Vec<ContainerView>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ContainerView {
     pub name: String,
     /// The card's place among the container's.
@@ -120,7 +135,7 @@ pub struct ContainerView {
     #[serde(rename = "memoryLimitMiB")]
     pub memory_limit: Option<Mib>,
     /// Those that are cut for it from the card.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub instances: Vec<InstanceView>,
 }
 
@@ -146,7 +161,7 @@ impl CardView {
 
     /// It has no pod, and is open to one.
     pub fn is_idle(&self) -> bool {
-        self.pods.is_empty() && !self.free.memory.is_zero()
+        self.booked.memory.is_zero() && !self.free.memory.is_zero()
     }
 
     pub fn badge(&self) -> Option<String> {
@@ -165,7 +180,11 @@ impl CardView {
     /// Why it takes no new pods, whatever room it has.
     pub fn hindrance(&self) -> Option<String> {
         let fault = self.fault.as_ref().map(|fault| format!("unhealthy: {fault}"));
-        fault.or(self.cordoned.then(|| "cordoned".to_owned())).or(match self.mode {
+        let cordon = self
+            .cordon_reason
+            .as_ref()
+            .map_or("cordoned".to_owned(), |it| format!("cordoned: {it}"));
+        fault.or(self.cordoned.then_some(cordon)).or(match self.mode {
             Mode::Shared | Mode::Whole | Mode::Auto | Mode::Dra => None,
             Mode::Mig if self.mig.is_some() => None,
             Mode::Draining => Some("changing mode, once it is empty".to_owned()),
@@ -179,13 +198,12 @@ impl CardView {
 }
 
 impl NodeView {
-    /// `pods` and `claims` are the node's, and `status` is its agent's.
+    /// `pods` and `claims` are the node's.
     pub fn new<'a>(
         dialects: &Dialects,
         node: &Node,
         pods: impl IntoIterator<Item = &'a Pod> + Clone,
         claims: &[(Uid, Claim)],
-        status: Option<&LiveUsage>,
     ) -> Self {
         let (name, metadata) = (node.metadata.name.clone().unwrap_or_default(), &node.metadata);
         let inventory = node::inventory(metadata).unwrap_or_default();
@@ -220,13 +238,15 @@ impl NodeView {
             has_instances && device.slicing.is_none() && load.cuts == 0
         };
         let view = |card @ Card { device, load, .. }: &Card| {
-            let used = status.and_then(|status| status.cards.get(&device.id));
+            let scale = Scale::of(device, inventory.devices.iter());
             let largest =
                 || card.room_for_instances().last().map(|(it, _)| (it.memory, it.compute));
             let (memory, compute) = card.room().or_else(largest).unwrap_or_default();
             let instances = account.devices().filter(|it| it.parent() == Some(&device.id));
             CardView {
                 uuid: device.id.clone(),
+                name: siblings::name(device, inventory.devices.iter()),
+                scale,
                 index: device.index,
                 vendor: device.vendor,
                 product: device.product.clone(),
@@ -239,13 +259,14 @@ impl NodeView {
                     _ => None,
                 },
                 cordoned: cordon::holds(metadata, device),
+                cordon_reason: cordon::reason(metadata, device),
                 memory: instances.fold(device.memory, |left, it| left.saturating_sub(it.memory)),
                 mig: SlicesView::of(card),
                 foreign: device.taken_by_others(),
                 booked: Amount { memory: load.memory, compute: load.compute },
                 free: Amount { memory, compute },
-                used: used.map(|used| used.all),
-                pods: residents.iter().filter_map(|it| holder(it, &device.id, status)).collect(),
+                used: None,
+                pods: residents.iter().filter_map(|it| holder(it, &device.id, scale)).collect(),
             }
         };
         let cards = account.cards().iter().filter(|card| !is_stood_for(card)).map(view).collect();
@@ -255,6 +276,20 @@ impl NodeView {
             view.close("node is cordoned");
         }
         view
+    }
+
+    /// Adds what the node's agent says.
+    pub fn with_use(mut self, status: &LiveUsage) -> Self {
+        for card in &mut self.cards {
+            let used = status.cards.get(&card.uuid);
+            card.used = used.map(|it| it.all);
+            for PodView { uid, containers, used: of_pod, .. } in &mut card.pods {
+                let Some(uid) = uid else { continue };
+                containers.iter_mut().for_each(|it| it.add_use(uid, used, status));
+                *of_pod = containers.iter().filter_map(|it| it.used).reduce(Use::plus);
+            }
+        }
+        self
     }
 
     /// Nothing is free on a node that takes no pods.
@@ -293,9 +328,8 @@ fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<Resident> {
 fn holder(
     (pod, allocation, assignment, limit): &Resident,
     card: &DeviceId,
-    status: Option<&LiveUsage>,
+    scale: Scale,
 ) -> Option<PodView> {
-    let used = status.and_then(|it| it.cards.get(card));
     let load = Some(allocation.on(card)).filter(|load| !load.is_idle())?;
     let occupant = |(name, grants): (&String, &Vec<Grant>)| {
         let position = grants.iter().position(|it| it.id == *card)?;
@@ -304,19 +338,12 @@ fn holder(
             0 => grants[position].share.into(),
             _ => shares.clone().map(Load::from).fold(Load::default(), Load::plus),
         };
-        let instance = |place: Place| {
-            let mut cut = used.iter().flat_map(|it| &it.instances);
-            let own = cut.find(|(uid, start, _)| (uid, *start) == (&pod.uid, place.start));
-            InstanceView { place, uuid: own.map(|(.., id)| id.clone()) }
-        };
+        let instance = |place| InstanceView { place, uuid: None };
         let (booked, instances) = (
             Amount { memory, compute },
             shares.filter_map(|it| it.place()).map(instance).collect(),
         );
-        let used = used.map(|used| of_container(used, &pod.uid, name));
-        let unenforced = status.and_then(|it| it.unenforced.get(&pod.uid)?.get(name)).cloned();
-        let held_by =
-            status.and_then(|it| it.held_by.get(&pod.uid)?.get(name).cloned()).unwrap_or_default();
+        let (used, unenforced, held_by, idle) = Default::default();
         Some(ContainerView {
             name: name.clone(),
             position,
@@ -324,7 +351,7 @@ fn holder(
             used,
             unenforced,
             held_by,
-            idle: status.and_then(|it| it.idle.get(&pod.uid)?.get(name).copied()),
+            idle,
             memory_limit: limit.filter(|it| *it > booked.memory),
             instances,
         })
@@ -334,11 +361,31 @@ fn holder(
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         booked: Amount { memory: load.memory, compute: load.compute },
-        used: containers.iter().filter_map(|it| it.used).reduce(Use::plus),
+        uid: Some(pod.uid.clone()),
+        gpus: scale.booked(load, allocation.places_on(card)),
+        used: None,
         containers,
     })
 }
 
-fn of_container(card: &CardUse, pod: &Uid, container: &str) -> Use {
-    card.pods.get(pod).and_then(|all| all.get(container)).copied().unwrap_or(card.absent)
+impl ContainerView {
+    fn add_use(&mut self, pod: &Uid, card: Option<&CardUse>, status: &LiveUsage) {
+        fn own<T: Clone>(
+            all: &BTreeMap<Uid, BTreeMap<String, T>>,
+            pod: &Uid,
+            name: &str,
+        ) -> Option<T> {
+            all.get(pod)?.get(name).cloned()
+        }
+        self.used = card.map(|it| own(&it.pods, pod, &self.name).unwrap_or(it.absent));
+        self.unenforced = own(&status.unenforced, pod, &self.name);
+        self.held_by = own(&status.held_by, pod, &self.name).unwrap_or_default();
+        self.idle = own(&status.idle, pod, &self.name);
+        for InstanceView { place, uuid } in &mut self.instances {
+            let mut cut = card.iter().flat_map(|it| &it.instances);
+            *uuid = cut
+                .find(|(uid, start, _)| (uid, *start) == (pod, place.start))
+                .map(|(.., id)| id.clone());
+        }
+    }
 }

@@ -7,22 +7,22 @@ use aliquot_cluster::claim::{self, Use, Wanted};
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node;
 use aliquot_cluster::pod::{self, own_part};
-use aliquot_cluster::rules::Rules;
-use aliquot_cluster::snapshot::{Snapshot, Statuses};
+use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_model::{Compute, Mode, Vendor};
 use aliquot_plan::output::CardPlan;
-use aliquot_plan::{Explanation, Refusal};
+use aliquot_plan::{Explanation, Question, Readings, Refusal};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::overview::Overview;
 
-pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Explanation> {
+    let Question { snapshot, rules, pod, .. } = question;
     let has_limits = pod::extended_resources(pod).any(|name| rules.dialects.covers(name));
     let by_claims =
         (!has_limits && !pod::has_ended(pod)).then(|| of_claims(snapshot, &rules.dialects, pod));
-    by_claims.flatten().map_or_else(|| aliquot_plan::explain(snapshot, rules, pod), Ok)
+    by_claims.flatten().map_or_else(|| aliquot_plan::explain(question, readings), Ok)
 }
 
 /// `None` for a pod with no claim of ours.
@@ -57,7 +57,9 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
         }
     };
     let mut causes = BTreeMap::<_, Vec<_>>::new();
-    for view in Overview::new(snapshot, dialects, &Statuses::new()).nodes {
+    for mut view in Overview::new(snapshot, dialects).nodes {
+        // An operator's words may name another tenant.
+        view.cards.iter_mut().for_each(|it| it.cordon_reason = None);
         if let Some(cause) = unmet.iter().find_map(|wanted| shortfall(wanted, &view)) {
             causes.entry(cause).or_default().push(view.name);
         }

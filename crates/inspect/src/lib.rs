@@ -1,9 +1,11 @@
-//! What the operator's commands work out. The `aliquot` binary only prints it.
+//! What the commands work out about a live cluster. The `aliquot` binary only prints it.
 
 pub mod doctor;
 pub mod explain;
+pub mod fleet;
+pub mod inspector;
 pub mod live;
 pub mod overview;
 pub mod page;
-pub mod quotas;
 pub mod stranded;
+pub mod usage;

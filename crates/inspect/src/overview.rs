@@ -1,29 +1,31 @@
 //! Every card of a cluster, and every pod that waits for one.
 
-use std::collections::HashSet;
+use std::sync::{Arc, Weak};
 
 use aliquot_cluster::dialect::set::Dialects;
+use aliquot_cluster::memo::Memo;
 use aliquot_cluster::pod::{self, own_part};
 use aliquot_cluster::pod_state::{PodRef, PodState};
-use aliquot_cluster::snapshot::{Snapshot, Statuses};
+use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_cluster::{claim, node};
 use aliquot_model::{Mib, Uid, Vendor};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::stranded::{self, Stranded};
+use crate::stranded::{self, HostLoad, Stranded};
 
 /// Its JSON is a contract with users' programs.
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Overview {
     pub nodes: Vec<NodeView>,
     pub waiting: Vec<Waiting>,
     pub stranded: Vec<Stranded>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Waiting {
     pub namespace: String,
     pub name: String,
@@ -78,53 +80,115 @@ impl Totals {
     }
 }
 
-impl Overview {
-    pub fn new(snapshot: &Snapshot, dialects: &Dialects, statuses: &Statuses) -> Self {
+/// All that is worked out from one node and its pods.
+struct Digest {
+    pods: Vec<Weak<Pod>>,
+    /// Nothing tells of a change to one, so such a digest is not used again.
+    has_claims: bool,
+    view: NodeView,
+    load: Option<HostLoad>,
+    waiting: Vec<Waiting>,
+}
+
+impl Waiting {
+    fn new(pod: &Pod, reason: &str) -> Self {
+        let PodRef { namespace, name, .. } = pod::reference(pod);
+        Self { namespace, name, reason: reason.to_owned() }
+    }
+}
+
+impl Digest {
+    fn new(
+        dialects: &Dialects,
+        node: &Node,
+        pods: &[&Arc<Pod>],
+        claims: &[&ResourceClaim],
+    ) -> Self {
+        let read = |it: &&ResourceClaim| {
+            let inventory = node::inventory(&node.metadata).unwrap_or_default();
+            (Uid(it.uid().unwrap_or_default().into()), claim::read(it, &inventory))
+        };
+        let own = pods.iter().map(|it| Arc::as_ref(it));
+        let view =
+            NodeView::new(dialects, node, own.clone(), &Vec::from_iter(claims.iter().map(read)));
+        let lacks_cards = |it: &&Pod| {
+            pod::assignment(it).is_none()
+                && matches!(pod::state(dialects, it), PodState::Unassigned(it) if !it.adoption.has_run())
+        };
+        let reason = format!("it is on {}, and has been given no cards", view.name);
+        Self {
+            pods: pods.iter().copied().map(Arc::downgrade).collect(),
+            has_claims: !claims.is_empty(),
+            load: HostLoad::of(node, &view, own.clone()),
+            waiting: own.filter(lacks_cards).map(|it| Waiting::new(it, &reason)).collect(),
+            view,
+        }
+    }
+
+    fn is_of(&self, pods: &[&Arc<Pod>]) -> bool {
+        !self.has_claims
+            && self.pods.iter().map(Weak::as_ptr).eq(pods.iter().map(|it| Arc::as_ptr(it)))
+    }
+}
+
+/// Spares the next overview the nodes on which nothing has changed.
+#[derive(Default)]
+pub struct Digests(Memo<Node, Option<Arc<Digest>>>);
+
+impl Digests {
+    /// It has only what `narrow` makes of each node, and no figures of use.
+    pub fn overview(
+        &mut self,
+        snapshot: &Snapshot,
+        dialects: &Dialects,
+        narrow: impl Fn(&NodeView) -> Option<NodeView>,
+    ) -> Overview {
+        self.0.forget_the_gone();
         let (pods, claims) = (snapshot.pods_by_node(), snapshot.claims_by_node());
-        let view = |node: &Node| {
+        let mut digests = Vec::new();
+        for node in snapshot.nodes.iter().filter(|node| node::has_inventory(&node.metadata)) {
             let name = node.name_any();
-            let status = statuses.get(&name).and_then(|status| status.as_ref().ok());
-            let pods = pods.get(&*name).into_iter().flatten().copied();
-            let claims = claims.get(&*name).map_or(Vec::new(), |claims| {
-                let inventory = node::inventory(&node.metadata).unwrap_or_default();
-                claims
-                    .iter()
-                    .map(|it| {
-                        (Uid(it.uid().unwrap_or_default().into()), claim::read(it, &inventory))
-                    })
-                    .collect()
-            });
-            let mut view = NodeView::new(dialects, node, pods, &claims, status);
-            snapshot
-                .blocked(node)
-                .and_then(|blocked| blocked.against(&[]))
-                .into_iter()
-                .for_each(|it| view.close(it));
-            view
+            let (pods, claims) = (
+                pods.get(&*name).map_or(&[][..], |it| it),
+                claims.get(&*name).map_or(&[][..], |it| it),
+            );
+            let kept = self.0.get(node, |_| None);
+            kept.take_if(|it| !it.is_of(pods) || !claims.is_empty());
+            let digest =
+                kept.get_or_insert_with(|| Digest::new(dialects, node, pods, claims).into());
+            digests.push((digest.clone(), snapshot.blocked(node).and_then(|it| it.against(&[]))));
+        }
+        let mut nodes = Vec::new();
+        for (digest, blocked) in &digests {
+            let Some(mut view) = narrow(&digest.view) else { continue };
+            blocked.iter().for_each(|it| view.close(it));
+            nodes.push(view);
+        }
+        let open = digests
+            .iter()
+            .filter(|(_, blocked)| blocked.is_none())
+            .filter_map(|(it, _)| Some((&it.view, it.load.as_ref()?)));
+        let is_ours = |it: &&Arc<Pod>| {
+            pod::node_name(it).is_none()
+                && (matches!(pod::state(dialects, it), PodState::Unbound(_))
+                    || !snapshot.claims_of(it).is_empty())
         };
-        let ours = snapshot.nodes.iter().filter(|node| node::has_inventory(&node.metadata));
-        let nodes: Vec<_> = ours.clone().map(|node| view(node)).collect();
-        let stranded = stranded::find(ours.map(|it| &**it).zip(&nodes), &pods);
-        let names: HashSet<_> = nodes.iter().map(|node| node.name.as_str()).collect();
-        let waiting = |it: &Pod| {
-            let refusal =
-                || pod::last_refusal(it).map_or("no scheduler has tried it yet", own_part);
-            let reason = match pod::state(dialects, it) {
-                PodState::Unbound(_) => refusal().to_owned(),
-                _ if pod::node_name(it).is_none() && !snapshot.claims_of(it).is_empty() => {
-                    refusal().to_owned()
-                }
-                PodState::Unassigned(unassigned)
-                    if !unassigned.adoption.has_run() && names.contains(&*unassigned.node) =>
-                {
-                    format!("it is on {}, and has been given no cards", unassigned.node)
-                }
-                _ => return None,
-            };
-            let PodRef { namespace, name, .. } = pod::reference(it);
-            Some(Waiting { namespace, name, reason })
-        };
-        let waiting = snapshot.pods.iter().filter_map(|it| waiting(it)).collect();
-        Self { nodes, waiting, stranded }
+        let unbound = snapshot.pods.iter().filter(is_ours);
+        let unbound = unbound.map(|it| {
+            Waiting::new(
+                it,
+                pod::last_refusal(it).map_or("no scheduler has tried it yet", own_part),
+            )
+        });
+        let waiting =
+            unbound.chain(digests.iter().flat_map(|(it, _)| it.waiting.clone())).collect();
+        Overview { nodes, waiting, stranded: stranded::find(&Vec::from_iter(open)) }
+    }
+}
+
+impl Overview {
+    /// With no figures of use.
+    pub fn new(snapshot: &Snapshot, dialects: &Dialects) -> Self {
+        Digests::default().overview(snapshot, dialects, |it| Some(it.clone()))
     }
 }

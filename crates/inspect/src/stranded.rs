@@ -1,54 +1,57 @@
 //! Idle GPUs that pods cannot use, because their node has no CPU or memory left for them.
 
-use std::collections::HashMap;
-
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_cluster::{node, pod, pod_spec};
 use aliquot_model::{Host, Mib, Problem};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Its JSON is a contract with users' programs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stranded {
     pub node: String,
     pub cards: u64,
     /// `cpu` or `memory`.
-    pub lacks: &'static str,
+    pub lacks: String,
     /// Whether the node would have enough for more of them without its pods that have no GPU.
     #[serde(rename = "byPodsWithoutGpus")]
     pub by_pods_without_gpus: bool,
 }
 
-pub fn find<'a>(
-    nodes: impl Iterator<Item = (&'a Node, &'a NodeView)>,
-    pods: &HashMap<&str, Vec<&Pod>>,
-) -> Vec<Stranded> {
-    let (mut per_card, mut loads) = (Vec::new(), Vec::new());
-    for (node, view) in nodes {
-        let (Some(mut free), mut non_gpu) = (node::allocatable(node), Host::default()) else {
-            continue;
-        };
-        for pod in pods.get(&*view.name).into_iter().flatten() {
-            let (host, own) =
-                (pod.spec.as_ref().map(pod_spec::host).unwrap_or_default(), pod::reference(pod));
-            let is_on = |card: &&CardView| {
-                card.pods.iter().any(|it| (&it.namespace, &it.name) == (&own.namespace, &own.name))
-            };
-            free = free.saturating_sub(host);
+/// What a node's pods request of its CPU and memory.
+#[derive(Default)]
+pub struct HostLoad {
+    free: Host,
+    non_gpu: Host,
+    /// For each GPU pod.
+    per_card: Vec<Host>,
+}
+
+impl HostLoad {
+    pub fn of<'a>(
+        node: &Node,
+        view: &NodeView,
+        pods: impl Iterator<Item = &'a Pod>,
+    ) -> Option<Self> {
+        let mut load = Self { free: node::allocatable(node)?, ..Self::default() };
+        for pod in pods {
+            let (host, uid) =
+                (pod.spec.as_ref().map(pod_spec::host).unwrap_or_default(), Some(pod::uid(pod)));
+            let is_on = |card: &&CardView| card.pods.iter().any(|it| it.uid == uid);
+            load.free = load.free.saturating_sub(host);
             match view.cards.iter().filter(is_on).count() {
-                0 => non_gpu = non_gpu.saturating_add(host),
-                cards => per_card.push(host.divided_by(cards)),
+                0 => load.non_gpu = load.non_gpu.saturating_add(host),
+                cards => load.per_card.push(host.divided_by(cards)),
             }
         }
-        loads.push((view, free, non_gpu));
+        Some(load)
     }
-    let usual = usual(&per_card);
-    loads
-        .into_iter()
-        .filter_map(|(view, free, non_gpu)| Stranded::on(view, free, non_gpu, usual))
-        .collect()
+}
+
+pub fn find(nodes: &[(&NodeView, &HostLoad)]) -> Vec<Stranded> {
+    let usual = usual(&Vec::from_iter(nodes.iter().flat_map(|(_, it)| &it.per_card).copied()));
+    nodes.iter().filter_map(|(view, it)| Stranded::on(view, it.free, it.non_gpu, usual)).collect()
 }
 
 /// The median of what the GPU pods request for each of their cards.
@@ -73,7 +76,7 @@ impl Stranded {
         let (usable, lacks) = fed(free);
         let by_pods_without_gpus = fed(free.saturating_add(non_gpu)).0 > usable;
         let (node, cards) = (node.name.clone(), idle - usable);
-        (cards > 0).then_some(Self { node, cards, lacks, by_pods_without_gpus })
+        (cards > 0).then_some(Self { node, cards, lacks: lacks.to_owned(), by_pods_without_gpus })
     }
 
     /// `None` if there are none. It names at most `most` nodes.

@@ -4,8 +4,8 @@ use aliquot_cluster::defrag::Outcome;
 use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
 use aliquot_inspect::doctor::notes::Located;
 use aliquot_inspect::doctor::{Diagnosis, Shares};
+use aliquot_inspect::fleet::QuotaView;
 use aliquot_inspect::overview::{Overview, Waiting};
-use aliquot_inspect::quotas::{QuotaView, Quotas};
 use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Check, Compute, DeviceId, Enforcer, Index, Mib, Mode, Use, Vendor};
 use aliquot_plan::output::CardPlan;
@@ -36,9 +36,20 @@ fn top_has_the_documented_fields() {
         unenforced: None,
         held_by: vec![Enforcer::Kernel, Enforcer::Limiter],
     }];
-    let pod = PodView { namespace: "ml".into(), name: "notebook".into(), booked, used, containers };
+    let pod = PodView {
+        namespace: "ml".into(),
+        name: "notebook".into(),
+        uid: None,
+        gpus: 0.333,
+        booked,
+        used,
+        containers,
+    };
     let card = CardView {
         uuid: DeviceId(CARD.into()),
+        name: "0".into(),
+        scale: Default::default(),
+        cordon_reason: None,
         index: Index(0),
         vendor: Vendor::Nvidia,
         product: "NVIDIA A10".into(),
@@ -59,8 +70,12 @@ fn top_has_the_documented_fields() {
     let nodes = vec![NodeView { name: "ash".into(), closed: None, cards: vec![card] }];
     let waiting =
         vec![Waiting { namespace: "ml".into(), name: "trainer".into(), reason: SENTENCE.into() }];
-    let stranded =
-        vec![Stranded { node: "ash".into(), cards: 2, lacks: "cpu", by_pods_without_gpus: true }];
+    let stranded = vec![Stranded {
+        node: "ash".into(),
+        cards: 2,
+        lacks: "cpu".into(),
+        by_pods_without_gpus: true,
+    }];
     assert_eq!(Some(json!(Overview { nodes, waiting, stranded })), documented("top"));
 }
 
@@ -114,7 +129,7 @@ fn top_quotas_and_defrag_have_the_documented_fields() {
         used,
         borrowed,
     };
-    assert_eq!(Some(json!(Quotas { quotas: vec![quota] })), documented("top quotas"));
+    assert_eq!(Some(json!({"quotas": [quota]})), documented("top quotas"));
     let outcome: Outcome = serde_json::from_value(documented("defrag").unwrap()).unwrap();
     assert_eq!(Some(json!(outcome)), documented("defrag"));
 }

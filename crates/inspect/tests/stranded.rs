@@ -32,7 +32,7 @@ fn problem(cores: u32, plain_cores: u32) -> Option<String> {
         Vec::new(),
         Vec::new(),
     );
-    let overview = Overview::new(&snapshot, &Default::default(), &Default::default());
+    let overview = Overview::new(&snapshot, &Default::default());
     Stranded::problem(&overview.stranded, 3).map(|it| it.to_string())
 }
 

@@ -65,6 +65,17 @@ impl Compute {
         f64::from(self.0) / 10.0
     }
 
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_sign_loss,
+        reason = "the cast saturates"
+    )]
+    pub fn deserialize_percent<'de, D: serde::Deserializer<'de>>(
+        from: D,
+    ) -> Result<Self, D::Error> {
+        Ok(Self((f64::deserialize(from)? * 10.0).round() as u32))
+    }
+
     /// `30`, not `30.0`, which some JSON readers refuse as an integer.
     pub fn serialize_percent<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if self.0.is_multiple_of(10) {

@@ -15,6 +15,9 @@ const MOST_NODES: usize = 200;
 /// Where a change that has no size ranks: after one that keeps half of what the pod asks for.
 const UNSIZED: f64 = 0.5;
 
+/// A program that lost any more of its memory or its cards would be of no use.
+const LARGEST_DIVISOR: u64 = 3;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// The most that a container can ask for. What is `None` stays as it is.
@@ -99,9 +102,13 @@ fn with_less(
         let percent = |it: u64| Compute::from_percent(it.try_into().unwrap_or(100));
         most(0, asked_percent.into(), |it| attempt(None, memory, Some(percent(it))))
     };
-    let less_memory = |compute| most(1, asked_memory.0, |it| attempt(None, Some(Mib(it)), compute));
-    let mut found =
-        Vec::from_iter(most(1, asked.count.into(), |it| attempt(it.try_into().ok(), None, None)));
+    let least = |asked: u64| asked.div_ceil(LARGEST_DIVISOR).max(1);
+    let less_memory = |compute| {
+        most(least(asked_memory.0), asked_memory.0, |it| attempt(None, Some(Mib(it)), compute))
+    };
+    let mut found = Vec::from_iter(most(least(asked.count.into()), asked.count.into(), |it| {
+        attempt(it.try_into().ok(), None, None)
+    }));
     // An instance or a partition comes in one size.
     if asked.profile.is_none() {
         let either: Vec<_> = less_memory(None).into_iter().chain(less_compute(None)).collect();
@@ -130,11 +137,16 @@ fn forgoing(constraints: &Constraints) -> impl Iterator<Item = (&'static str, Co
         let lists = constraints.lists.iter().filter(|other| *other != list).cloned().collect();
         (list.annotation, Constraints { lists, ..constraints.clone() })
     });
+    // Whoever asks for MIG needs its isolation.
+    let instances = match constraints.instances {
+        Instances::Only => Instances::Only,
+        _ => Instances::default(),
+    };
     let others = [
         (NUMA_BIND, Constraints { numa_bound: false, ..constraints.clone() }),
         (GROUP_POLICY, Constraints { apart: false, ..constraints.clone() }),
         ("gpu-scheduler-policy: mutex", Constraints { exclusive: false, ..constraints.clone() }),
-        ("vgpu-mode", Constraints { instances: Instances::default(), ..constraints.clone() }),
+        ("vgpu-mode", Constraints { instances, ..constraints.clone() }),
     ];
     lists.chain(others).filter(move |(_, changed)| changed != constraints)
 }

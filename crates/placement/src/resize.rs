@@ -37,6 +37,8 @@ pub enum Lack {
         most: Amounts,
         holders: Vec<Uid>,
     },
+    /// The pod's containers together would have more than the card.
+    Card,
     Quota(Box<OverQuota>),
     /// The node takes no bookings, or has lost the card.
     Node,
@@ -117,6 +119,9 @@ pub fn has_room(cluster: &ClusterState, pod: &Uid, grown: &Holder) -> Result<(),
             .iter()
             .find(|it| it.device.id == *id && account.why_blocked().is_none());
         let (card, before) = (card.ok_or(Lack::Node)?, now.allocation.on(id));
+        if !load.fits_beside(Load::default(), &card.device) {
+            return Err(Lack::Card);
+        }
         let holders = || account.holders().filter(|(uid, it)| *uid != pod && it.is_on(id));
         let others =
             holders().map(|(_, it)| it.allocation.on(id)).fold(Load::default(), Load::plus);

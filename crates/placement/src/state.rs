@@ -126,6 +126,13 @@ impl ClusterState {
         self.outlook.learn(&self.nodes);
     }
 
+    /// Spares the next pods from being offered a node that they would refuse. It lasts until the node changes.
+    pub fn bar(&mut self, node: &str, is_barred: bool) {
+        if let Some(class) = self.node(node).and_then(NodeAccount::class) {
+            self.outlook.bar(node, class, is_barred);
+        }
+    }
+
     pub(crate) fn outlook(&self) -> &Outlook {
         &self.outlook
     }

@@ -3,25 +3,34 @@
 use std::collections::BTreeMap;
 
 use aliquot_cluster::autoscaling::{pool, stand_in};
+use aliquot_cluster::elastic::{ResizeState, ResizeStatus};
 use aliquot_cluster::node_selection::NodeSelection;
-use aliquot_cluster::object::abridged;
 use aliquot_cluster::pod::{self, own_part};
 use aliquot_cluster::rules::Rules;
 use aliquot_cluster::snapshot::Snapshot;
 use aliquot_model::{Compute, ContainerAsk, Memory, Packing, Policy, Request};
-use aliquot_placement::{Change, Placer, remedies};
+use aliquot_placement::Placer;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::input::Input;
-use crate::node_filters::{FailedFilter, PlannedNode};
-use crate::output::{CardPlan, Refusal};
-use crate::planner::{Attempt, Planner, resident};
-use crate::workload::{Phase, Workload};
+use crate::input::{Input, Readings};
+use crate::output::{CardPlan, Refusal, Remedy};
+use crate::planner::Planner;
+use crate::remedies;
+use crate::workload::Phase;
+
+#[derive(Clone, Copy)]
+pub struct Question<'a> {
+    pub snapshot: &'a Snapshot,
+    pub rules: &'a Rules,
+    pub pod: &'a Pod,
+    /// Whether the answer must name no pod of another namespace.
+    pub is_tenants: bool,
+}
 
 /// Its JSON is a contract with users' programs. The wording of its sentences is not.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Explanation {
     pub namespace: String,
     pub name: String,
@@ -42,19 +51,19 @@ pub struct Explanation {
     pub remedies: Vec<Remedy>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Remedy {
-    pub change: String,
-    /// Where it would then go.
-    pub node: String,
-}
-
-pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<Explanation> {
+pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Explanation> {
+    let Question { snapshot, rules, pod, is_tenants } = question;
     let mut input = Input::new(rules.dialects.clone());
-    input.add_cluster(snapshot, Some(pod))?;
+    input.namespaces = snapshot.namespace_labels();
+    input.add_cluster(snapshot, Some(pod), readings)?;
+    let subject =
+        input.read_pod(pod).map_err(|flaw| anyhow::anyhow!("{}: {flaw}", pod.name_any()))?;
+    input.workloads.push(subject.into());
+    input.residents += 1;
     let (mut workloads, stage) = Planner::prepare(input);
     let subject = workloads.pop().ok_or_else(|| anyhow::anyhow!("the pod could not be read"))?;
     let mut planner = Planner::new(stage, &rules.config, &workloads);
+    planner.names_pods = !is_tenants;
     let (namespace, name, node) =
         (subject.namespace.clone(), subject.name.clone(), subject.node_name.clone());
     let mut it = Explanation { namespace, name, node, ..Explanation::default() };
@@ -73,14 +82,13 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
     };
     it.asks = request.asks.iter().map(|each| (each.container.clone(), spell_ask(each))).collect();
     it.waiting = matches!(subject.phase, Phase::New);
-    let only = subject.node_name.as_deref().filter(|_| it.waiting);
-    let attempt = planner.attempt(&subject, request, only);
+    let attempt =
+        planner.attempt(&subject, request, subject.node_name.clone().filter(|_| it.waiting));
     let is_open = |name: &str| {
-        only.is_none_or(|only| only == name)
-            && planner.nodes.get(name).is_some_and(|host| attempt.is_open(host))
+        attempt.reaches(name) && planner.nodes.get(name).is_some_and(|host| attempt.is_open(host))
     };
-    let mut placer = Placer::new(request, rules.config.placement, &planner.cluster);
-    let roomy = placer.rank(planner.cluster.nodes().filter(|(name, _)| is_open(name)));
+    let open = planner.cluster.nodes().filter(|(name, _)| is_open(name));
+    let roomy = Placer::new(request, rules.config.placement, &planner.cluster).rank(open);
     it.refusals = planner.refusals(&attempt);
     if let Some(own) = it.node.as_ref().filter(|_| !it.waiting) {
         it.refusals.iter_mut().for_each(|refusal| refusal.nodes.retain(|node| node != own));
@@ -89,6 +97,13 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
     it.summary = match (&subject.phase, &it.node, roomy.first()) {
         (Phase::Running { assignment, .. }, Some(node), _) => {
             it.containers = planner.cards(node, assignment.clone());
+            let resize = match aliquot_cluster::object::record(&pod.metadata) {
+                Some(Ok(ResizeStatus { state: ResizeState::Deferred, reason, .. })) => {
+                    format!(". A resize of it waits: {reason}")
+                }
+                _ if assignment.revision() > 0 => ". It has been resized since".to_owned(),
+                _ => String::new(),
+            };
             placed(
                 pod,
                 rules,
@@ -96,7 +111,7 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
                 node,
                 &roomy,
                 subject.has_preferences,
-            )
+            ) + &resize
         }
         (_, _, Some(node)) => {
             format!("waits, though {node} has room for it: {}", holdup(pod, snapshot, rules))
@@ -107,19 +122,14 @@ pub fn explain(snapshot: &Snapshot, rules: &Rules, pod: &Pod) -> anyhow::Result<
             )
         }
         _ => {
-            let of_cards =
-                remedies(request, rules.config.placement, &planner.cluster, is_open).into_iter();
-            let spell = |it: aliquot_placement::Remedy| Remedy {
-                change: spell_change(it.change, &workloads),
-                node: it.node,
-            };
-            it.remedies =
-                of_cards.map(spell).chain(of_nodes(&planner, &attempt, &mut placer)).collect();
-            let growth = growth(pod, request, snapshot, rules).map(|it| format!(". {it}"));
-            only.map_or(
-                format!("waits, as no node can take it{}", growth.unwrap_or_default()),
-                |node| format!("is tied to {node}, and waits for cards there"),
-            )
+            it.remedies = remedies::find(&mut planner, &attempt, &workloads);
+            let more = remedies::beyond_any_card(&planner, request)
+                .into_iter()
+                .chain(growth(pod, request, snapshot, rules));
+            let more: String = more.map(|it| format!(". {it}")).collect();
+            attempt.only.as_ref().map_or(format!("waits, as no node can take it{more}"), |node| {
+                format!("is tied to {node}, and waits for cards there")
+            })
         }
     };
     Ok(it)
@@ -208,59 +218,6 @@ fn holdup(pod: &Pod, snapshot: &Snapshot, rules: &Rules) -> String {
     }
 }
 
-/// For the nodes whose cards have room, and that one other thing keeps it from.
-fn of_nodes(planner: &Planner, attempt: &Attempt, placer: &mut Placer) -> Vec<Remedy> {
-    let mut best = BTreeMap::<FailedFilter, &PlannedNode>::new();
-    let reachable =
-        planner.nodes.values().filter(|host| attempt.only.is_none_or(|it| it == host.name));
-    for host in reachable.filter(|host| attempt.blocked(host).is_none()) {
-        let failed_filters: Vec<_> = attempt.failed_filters(host).collect();
-        let (&[failed_filter], Some(account)) =
-            (&failed_filters[..], planner.cluster.node(&host.name))
-        else {
-            continue;
-        };
-        let free = |host: &PlannedNode| match failed_filter {
-            FailedFilter::Insufficient(resource) => host.free.get(resource).copied(),
-            _ => None,
-        };
-        if best.get(&failed_filter).is_none_or(|other| free(host) > free(other))
-            && placer.fits(account)
-        {
-            best.insert(failed_filter, host);
-        }
-    }
-    let remedy = |(failed_filter, host): (FailedFilter, &PlannedNode)| {
-        let change = match failed_filter {
-            FailedFilter::Taint("node.kubernetes.io/unschedulable") => {
-                "uncordon the node".to_owned()
-            }
-            // These tell of a node that is sick or going.
-            FailedFilter::Taint(key)
-                if key.starts_with("node.kubernetes.io/") || key.starts_with("ToBeDeleted") =>
-            {
-                return None;
-            }
-            FailedFilter::Taint(key) => format!("tolerate the taint {key}"),
-            FailedFilter::Selector => "widen its node selector or affinity".to_owned(),
-            FailedFilter::Insufficient("pods") | FailedFilter::Repelled => return None,
-            FailedFilter::Insufficient(resource) => {
-                match (resource, host.free.get(resource).copied().unwrap_or(0)) {
-                    ("cpu", free) => format!("request at most {free}m of CPU in all"),
-                    ("memory", _) => format!(
-                        "request at most {}Mi of host memory in all",
-                        host.free_host().memory.0
-                    ),
-                    (_, free) => format!("request at most {} of {resource}", free / 1000),
-                }
-            }
-            FailedFilter::Neighbours(rule) => format!("relax its {rule}"),
-        };
-        Some(Remedy { change, node: host.name.clone() })
-    };
-    best.into_iter().filter_map(remedy).collect()
-}
-
 fn spell_ask(ContainerAsk { ask, .. }: &ContainerAsk) -> String {
     let kind = ask.profile.map_or(format!("{} card", ask.vendor), |it| it.resource(ask.vendor));
     let memory = match ask.memory {
@@ -271,29 +228,5 @@ fn spell_ask(ContainerAsk { ask, .. }: &ContainerAsk) -> String {
         _ if ask.is_whole() => format!("{} × {kind}, whole", ask.count),
         Compute::NONE => format!("{} × {kind}, with {memory}", ask.count),
         compute => format!("{} × {kind}, with {memory} and {compute} of the compute", ask.count),
-    }
-}
-
-fn spell_change(change: Change, workloads: &[Workload]) -> String {
-    match change {
-        Change::Less { container, cards, memory, compute } => {
-            let cards =
-                cards.map(|count| format!("{count} card{}", if count == 1 { "" } else { "s" }));
-            let compute = compute.map(|it| format!("{it} of the compute"));
-            let amounts: Vec<_> =
-                [cards, memory.map(|it| it.to_string()), compute].into_iter().flatten().collect();
-            format!("ask for at most {} in container {container}", amounts.join(" and "))
-        }
-        Change::Forgo(annotation) => format!("do without {annotation}"),
-        Change::TakeInstance => {
-            "take a whole MIG instance, with the annotation nvidia.com/vgpu-mode: mig".to_owned()
-        }
-        Change::MoreQuota => "raise the namespace's quota".to_owned(),
-        Change::Outlast(pods) => {
-            let is_meant = |at: &usize| pods.contains(&resident(*at));
-            let name = |at: usize| format!("{}/{}", workloads[at].namespace, workloads[at].name);
-            let names: Vec<_> = (0..workloads.len()).filter(is_meant).map(name).collect();
-            format!("wait for {} to end", abridged(&names, 8))
-        }
     }
 }

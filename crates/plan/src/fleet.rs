@@ -1,26 +1,103 @@
 //! The `Fleet` shorthand for nodes that do not exist yet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_cluster::node_selection::HOSTNAME;
 use aliquot_model::config::settings::Overcommit;
 use aliquot_model::hardware::foreign::DEFAULT_RESERVE;
 use aliquot_model::hardware::mig_products::{EXAMPLES, Product};
 use aliquot_model::{Device, DeviceId, Index, Inventory, Mib, Minor, Mode, Record, Vendor};
+use k8s_openapi::api::core::v1::Taint;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::limits::{MAX_CARDS, MAX_NODES};
-use crate::node_filters::{PlannedNode, amount, host_of};
-use crate::yaml::Flaw;
+use crate::node_filters::{PlannedNode, amount, amounts};
+use crate::yaml::{FileError, Flaw, Source, typed};
 
 #[derive(Deserialize)]
 pub struct Fleet {
     nodes: Vec<NodeEntry>,
 }
 
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Price(f64);
+
+impl TryFrom<f64> for Price {
+    type Error = &'static str;
+
+    fn try_from(price: f64) -> Result<Self, Self::Error> {
+        let is_sane = (1e-6..=1e8).contains(&price);
+        is_sane.then_some(Self(price)).ok_or("a price is from 0.000001 to 100000000")
+    }
+}
+
+impl From<Price> for f64 {
+    fn from(Price(price): Price) -> Self {
+        price
+    }
+}
+
+impl Price {
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_sign_loss,
+        reason = "its range is checked"
+    )]
+    pub fn millionths(self) -> u64 {
+        (self.0 * 1e6).round() as u64
+    }
+}
+
+/// A kind of node that could be added.
+pub struct Offer {
+    pub name: String,
+    pub price: Option<Price>,
+    pub most: Option<usize>,
+    model: PlannedNode,
+}
+
+impl Offer {
+    pub fn node_name(&self, number: usize) -> String {
+        format!("new-{}-{number}", self.name)
+    }
+
+    pub fn node(&self, number: usize) -> PlannedNode {
+        let mut node = PlannedNode { name: self.node_name(number), ..self.model.clone() };
+        node.labels.insert(HOSTNAME.to_owned(), node.name.clone());
+        for (at, device) in node.inventory.iter_mut().flat_map(|it| &mut it.devices).enumerate() {
+            device.id = made_up_id(&node.name, at);
+        }
+        node
+    }
+}
+
+/// The entries of a file's Fleets.
+pub fn offers(file: &str, bytes: &[u8]) -> Result<Vec<Offer>, FileError> {
+    let mut all = Vec::new();
+    Source::new(file, bytes).for_each(|document| {
+        for (at, entry) in Fleet::read(&document)?.nodes.into_iter().enumerate() {
+            let model =
+                entry.host(entry.name.clone()).map_err(|it| it.inside(&format!("nodes/{at}")))?;
+            all.push(Offer { name: entry.name, price: entry.price, most: entry.count, model });
+        }
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+fn made_up_id(node: &str, position: usize) -> DeviceId {
+    DeviceId(format!("GPU-{node}-{position}"))
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct NodeEntry {
+    price: Option<Price>,
+    resources: Option<BTreeMap<String, Quantity>>,
+    taints: Option<Vec<Taint>>,
     name: String,
     count: Option<usize>,
     cpu: Option<Quantity>,
@@ -57,6 +134,13 @@ enum Use {
 }
 
 impl Fleet {
+    pub fn read(object: &Value) -> Result<Self, Flaw> {
+        if object["apiVersion"] != "aliquot.dev/v1" || object["kind"] != "Fleet" {
+            return Err(Flaw::new("kind", "write `apiVersion: aliquot.dev/v1` and `kind: Fleet`"));
+        }
+        typed(object, &mut BTreeSet::new())
+    }
+
     /// Adds its cards to `card_count`.
     pub fn nodes(&self, card_count: &mut usize) -> Result<Vec<(String, PlannedNode)>, Flaw> {
         let mut nodes = Vec::new();
@@ -104,26 +188,19 @@ impl NodeEntry {
         let size = |key, given: &Option<Quantity>| {
             given.as_ref().map_or(Ok(u128::MAX), |it| Ok(amount(key, it)?.thousandths()))
         };
-        let free = [("cpu", size("cpu", &self.cpu)?), ("memory", size("memory", &self.memory)?)];
-        let mut labels = self.labels.clone().unwrap_or_default();
-        for (key, value) in
-            [("kubernetes.io/hostname", name.as_str()), ("kubernetes.io/os", "linux")]
-        {
-            labels.entry(key.to_owned()).or_insert_with(|| value.to_owned());
+        let mut free = amounts(self.resources.as_ref(), "resources")?;
+        for (key, given) in [("cpu", &self.cpu), ("memory", &self.memory)] {
+            let size = size(key, given)?;
+            free.entry(key.to_owned()).or_insert(size);
         }
-        let free = free.map(|(resource, size)| (resource.to_owned(), size)).into();
-        let (taints, report) = Default::default();
-        Ok(PlannedNode {
-            name,
-            labels,
-            taints,
-            allocatable: host_of(&free),
-            scored: Default::default(),
-            free,
-            inventory: Ok(inventory),
-            report,
-            blocked: None,
-        })
+        let mut labels = aliquot_labeller::labels::presumed::labels(&inventory);
+        labels.extend(
+            [(HOSTNAME, name.as_str()), ("kubernetes.io/os", "linux")]
+                .map(|(key, it)| (key.into(), it.into())),
+        );
+        labels.extend(self.labels.clone().unwrap_or_default());
+        let taints = self.taints.clone().unwrap_or_default();
+        Ok(PlannedNode { labels, taints, ..PlannedNode::new(name, free, Ok(inventory)) })
     }
 }
 
@@ -166,8 +243,10 @@ impl GpuEntry {
             if inventory.of(vendor).any(|device| device.index == index) {
                 return Err(Flaw::new("index", format!("two cards have the index {}", index.0)));
             }
-            let made_up = || format!("GPU-{node}-{}", inventory.devices.len());
-            let id = DeviceId(self.uuid.clone().unwrap_or_else(made_up));
+            let id = self
+                .uuid
+                .clone()
+                .map_or_else(|| made_up_id(node, inventory.devices.len()), DeviceId);
             let minor = Minor(self.minor.map_or(index.0, |first| first.saturating_add(offset)));
             let card = Device::new(id, vendor, index, minor, self.product.clone(), memory);
             let mut card = Device {

@@ -1,9 +1,10 @@
-//! Stands in for kube-scheduler's own checks: resources, selectors, node affinity and taints.
+//! Stands in for kube-scheduler's own checks: resources, ports, selectors, node affinity and taints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node_selection::{self, NodeSelection, SOFT_TAINT};
+use aliquot_cluster::pod_spec::HostPort;
 use aliquot_cluster::{node, pod_spec};
 use aliquot_model::{Blocked, Host, Inventory, Mib, NodeReport, RecordError};
 use k8s_openapi::api::core::v1::{Node, PodSpec, PreferredSchedulingTerm, Taint};
@@ -15,12 +16,52 @@ use crate::yaml::Flaw;
 type Amounts = BTreeMap<String, u128>;
 
 /// What a node does not list is without limit.
-pub fn host_of(amounts: &Amounts) -> Host {
+fn host_of(amounts: &Amounts) -> Host {
     aliquot_cluster::object::host(|resource| amounts.get(resource).copied().unwrap_or(u128::MAX))
         .bounded()
 }
 
+/// In order of name.
+#[derive(Default)]
+pub struct Nodes {
+    all: Vec<PlannedNode>,
+    numbers: HashMap<String, usize>,
+}
+
+impl Nodes {
+    pub fn new(by_name: BTreeMap<String, PlannedNode>) -> Self {
+        let all =
+            by_name.into_values().enumerate().map(|(number, it)| PlannedNode { number, ..it });
+        let all: Vec<_> = all.collect();
+        Self { numbers: all.iter().map(|it| (it.name.clone(), it.number)).collect(), all }
+    }
+
+    pub fn number(&self, name: &str) -> Option<usize> {
+        self.numbers.get(name).copied()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&PlannedNode> {
+        self.all.get(self.number(name)?)
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut PlannedNode> {
+        self.all.get_mut(*self.numbers.get(name)?)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &PlannedNode> + Clone {
+        self.all.iter()
+    }
+}
+
+#[derive(Clone)]
 pub struct PlannedNode {
+    /// Its position in `Nodes`.
+    pub number: usize,
+    pub ports: Vec<HostPort>,
+    /// The inventory as it would be with no card cordoned, if any is.
+    pub uncordoned: Option<Inventory>,
+    /// Whether it offers GPUs, and has no inventory of Aliquot's.
+    pub is_undescribed: bool,
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
@@ -35,8 +76,9 @@ pub struct PlannedNode {
 }
 
 /// What a pod needs of a node, GPUs aside.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Needs {
+    ports: Vec<HostPort>,
     amounts: Amounts,
     selection: NodeSelection,
     preferred: Vec<PreferredSchedulingTerm>,
@@ -50,6 +92,8 @@ pub enum FailedFilter<'a> {
     Selector,
     #[error("node has insufficient {0}")]
     Insufficient(&'a str),
+    #[error("node's port {0} is taken")]
+    Port(i32),
     #[error("node does not meet the pod's {0}")]
     Neighbours(&'static str),
     #[error("another pod's anti-affinity keeps the pod off the node")]
@@ -60,7 +104,10 @@ pub fn amount(key: &str, quantity: &Quantity) -> Result<aliquot_model::Quantity,
     quantity.0.parse().map_err(|error| Flaw::at_key(key, error))
 }
 
-fn amounts(quantities: Option<&BTreeMap<String, Quantity>>, path: &str) -> Result<Amounts, Flaw> {
+pub fn amounts(
+    quantities: Option<&BTreeMap<String, Quantity>>,
+    path: &str,
+) -> Result<Amounts, Flaw> {
     let parse = |(name, it): (&String, _)| Ok((name.clone(), amount(name, it)?.thousandths()));
     quantities
         .into_iter()
@@ -80,8 +127,9 @@ impl Needs {
     }
     /// A flaw's path starts inside the spec.
     pub fn of(dialects: &Dialects, spec: &PodSpec) -> Result<Self, Flaw> {
-        let own = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
-        let mut named = amounts(own, "resources/requests")?;
+        let own = spec.resources.as_ref();
+        let mut named = amounts(own.and_then(|it| it.requests.as_ref()), "resources/requests")?;
+        named.extend(amounts(own.and_then(|it| it.limits.as_ref()), "resources/limits")?);
         named.extend(amounts(spec.overhead.as_ref(), "overhead")?);
         for member in pod_spec::members(spec) {
             let Some(resources) = &member.container.resources else { continue };
@@ -97,6 +145,7 @@ impl Needs {
         let affinity = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
         Ok(Self {
             amounts: named,
+            ports: pod_spec::host_ports(spec).collect(),
             selection: NodeSelection::of(spec),
             preferred: affinity
                 .and_then(|it| it.preferred_during_scheduling_ignored_during_execution.clone())
@@ -106,23 +155,53 @@ impl Needs {
 }
 
 impl PlannedNode {
-    pub fn from_node(node: Node) -> Result<Self, Flaw> {
+    pub fn new(name: String, free: Amounts, inventory: Result<Inventory, RecordError>) -> Self {
+        let (number, ports, uncordoned, is_undescribed, labels, taints, scored, report, blocked) =
+            Default::default();
+        let allocatable = host_of(&free);
+        Self {
+            number,
+            ports,
+            uncordoned,
+            is_undescribed,
+            name,
+            labels,
+            taints,
+            free,
+            allocatable,
+            scored,
+            inventory,
+            report,
+            blocked,
+        }
+    }
+
+    pub fn from_node(dialects: &Dialects, node: &Node) -> Result<Self, Flaw> {
         let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
         let mut free = amounts(allocatable, "status/allocatable")?;
         if allocatable.is_none() {
             free.extend(["cpu", "memory"].map(|name| (name.to_owned(), u128::MAX)));
         }
-        let taints = node_selection::taints(&node);
+        let name = node
+            .metadata
+            .name
+            .clone()
+            .ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?;
+        let (offer, has_gpus) = (
+            node::offer(&node.metadata),
+            free.iter().any(|(name, it)| *it > 0 && dialects.is_count(name)),
+        );
+        let has_cordon = offer
+            .iter()
+            .flat_map(|it| &it.devices)
+            .any(|it| aliquot_cluster::cordon::holds(&node.metadata, it));
         Ok(Self {
-            inventory: node::offer(&node.metadata),
+            uncordoned: has_cordon.then(|| node::inventory(&node.metadata).ok()).flatten(),
+            is_undescribed: has_gpus && !node::has_inventory(&node.metadata),
             report: node::report(&node.metadata).unwrap_or_default(),
-            name: node.metadata.name.ok_or_else(|| Flaw::new("metadata", "a Node needs a name"))?,
-            labels: node.metadata.labels.unwrap_or_default(),
-            taints,
-            allocatable: host_of(&free),
-            scored: Host::default(),
-            free,
-            blocked: None,
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            taints: node_selection::taints(node),
+            ..Self::new(name, free, offer)
         })
     }
 
@@ -168,21 +247,25 @@ impl PlannedNode {
     ) -> impl Iterator<Item = FailedFilter<'a>> {
         let lacks = |(name, size): &(&String, &u128)| match self.free.get(*name) {
             Some(free) => free < *size,
-            // Only an extended resource has a domain, and a node that omits one has none of it.
-            None => name.contains('/'),
+            // Every real node lists the others, so one that is described without them is taken to have enough.
+            None => name.contains('/') || name.starts_with("hugepages-"),
         };
         let lacking =
             needs.amounts.iter().filter(lacks).map(|(name, _)| FailedFilter::Insufficient(name));
-        self.mismatches(needs).chain(lacking)
+        let taken =
+            needs.ports.iter().filter(|own| self.ports.iter().any(|it| it.collides_with(own)));
+        self.mismatches(needs).chain(taken.map(|it| FailedFilter::Port(it.number))).chain(lacking)
     }
 
     pub fn take(&mut self, needs: &Needs) {
         self.scored = self.scored.saturating_add(needs.scored());
+        self.ports.extend(needs.ports.iter().cloned());
         self.change_free(needs, u128::saturating_sub);
     }
 
     pub fn give_back(&mut self, needs: &Needs) {
         self.scored = self.scored.saturating_sub(needs.scored());
+        self.ports.retain(|it| !needs.ports.contains(it));
         self.change_free(needs, u128::saturating_add);
     }
 

@@ -1,31 +1,41 @@
 //! The nodes, the pods that are on them so far, and the placing of one more in free room.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use aliquot_cluster::pod_state::UnassignedPod;
 use aliquot_model::{Assignment, Blocked, Config, Policy, Request, Uid};
 use aliquot_placement::room::{Resident, Residents};
-use aliquot_placement::{ClusterState, Placer};
+use aliquot_placement::{ClusterState, Placer, Unfit};
 
 use crate::input::Input;
-use crate::node_filters::{FailedFilter, PlannedNode};
+use crate::neighbours::{AffinityCheck, PlacedPods, Strictness};
+use crate::node_filters::{FailedFilter, Nodes, PlannedNode};
 use crate::output::{CardPlan, Refusal};
-use crate::pod_affinity::{AffinityCheck, PlacedPods};
+use crate::pod_affinity::Namespaces;
 use crate::preferences::{favourites, spread};
 use crate::workload::{Phase, Workload};
 
 /// A reason tells of this many kinds of node, the commonest first.
 const CAUSES_SHOWN: usize = 3;
 
+const UNDESCRIBED: &str = "node offers GPUs, but has no Aliquot inventory of them; run Aliquot's agent there, or describe it in a Fleet";
+
 /// The nodes and quotas, before any pod.
 pub struct Stage {
-    nodes: BTreeMap<String, PlannedNode>,
+    nodes: Nodes,
+    namespaces: Namespaces,
     cluster: ClusterState,
     pub notes: BTreeSet<String>,
 }
 
 pub struct Planner<'a> {
-    pub nodes: BTreeMap<String, PlannedNode>,
+    pub nodes: Nodes,
+    /// The nodes that the policy is not offering, as the last pods' neighbours rule them out.
+    barred: (Strictness<'a>, Vec<String>),
+    /// Whether a refusal may name a pod of any namespace.
+    pub names_pods: bool,
     pub cluster: ClusterState,
     pub policy: Policy,
     arrivals: i64,
@@ -51,6 +61,10 @@ pub struct Settled<'a> {
 }
 
 impl<'a> Settled<'a> {
+    pub fn workload(&self, uid: &Uid) -> Option<&'a Workload> {
+        Some(self.pods.get(uid)?.workload)
+    }
+
     /// The node of each member of the workload's gang.
     pub fn gang_nodes(&self, workload: &'a Workload) -> Vec<&str> {
         let members = workload.gang().and_then(|key| self.gangs.get(&key));
@@ -87,11 +101,11 @@ impl Residents for Settled<'_> {
 
 /// One pod's turn.
 pub struct Attempt<'a> {
-    workload: &'a Workload,
-    request: &'a Request,
+    pub workload: &'a Workload,
+    pub request: &'a Request,
     affinity: AffinityCheck<'a>,
     /// The node to which it is tied.
-    pub only: Option<&'a str>,
+    pub only: Option<String>,
 }
 
 impl Attempt<'_> {
@@ -99,7 +113,8 @@ impl Attempt<'_> {
         &'a self,
         host: &'a PlannedNode,
     ) -> impl Iterator<Item = FailedFilter<'a>> {
-        let of_placed_pods = std::iter::once_with(|| self.affinity.failed_filter(host)).flatten();
+        let of_placed_pods =
+            std::iter::once_with(|| self.affinity.failed_filter(host.number)).flatten();
         let all = host.failed_filters(&self.workload.needs).chain(of_placed_pods);
         all.take(if self.workload.has_arrived { 0 } else { usize::MAX })
     }
@@ -119,6 +134,10 @@ impl Attempt<'_> {
         self.failed_filters(host)
             .all(|it| matches!(it, FailedFilter::Insufficient("cpu" | "memory")))
             && self.blocked(host).is_none()
+    }
+
+    pub fn reaches(&self, node: &str) -> bool {
+        self.only.as_ref().is_none_or(|it| it == node)
     }
 
     pub fn is_open(&self, host: &PlannedNode) -> bool {
@@ -144,12 +163,22 @@ fn adopt(unassigned: &UnassignedPod, host: Option<&PlannedNode>) -> Phase {
 }
 
 impl<'a> Planner<'a> {
-    pub fn prepare(input: Input) -> (Vec<Workload>, Stage) {
-        let Input { nodes, mut workloads, quotas, mut notes, residents, definitions, .. } = input;
+    pub fn prepare(input: Input) -> (Vec<Arc<Workload>>, Stage) {
+        let Input {
+            nodes,
+            mut workloads,
+            quotas,
+            mut notes,
+            residents,
+            definitions,
+            namespaces,
+            ..
+        } = input;
         // A controller whose pods are in the input must not be counted again.
         let owners: HashSet<_> =
             workloads[residents..].iter().flat_map(|it| it.owners.clone()).collect();
-        let is_counted = |it: &mut Workload| it.aliases.iter().any(|alias| owners.contains(alias));
+        let is_counted =
+            |it: &mut Arc<Workload>| it.aliases.iter().any(|alias| owners.contains(alias));
         workloads.extract_if(residents.., is_counted).for_each(drop);
         if nodes.is_empty() {
             notes.insert(
@@ -166,45 +195,60 @@ impl<'a> Planner<'a> {
         }
         for (at, workload) in workloads.iter_mut().enumerate() {
             let notes = if at < residents { &mut BTreeSet::new() } else { &mut notes };
-            workload.standing = definitions.resolve(&workload.namespace, &workload.claimed, notes);
+            let standing = definitions.resolve(&workload.namespace, &workload.claimed, notes);
+            if standing != workload.standing {
+                Arc::make_mut(workload).standing = standing;
+            }
             if let Phase::Unassigned(unassigned) = &workload.phase {
-                workload.phase = adopt(unassigned, nodes.get(&unassigned.node));
+                Arc::make_mut(workload).phase = adopt(unassigned, nodes.get(&unassigned.node));
             }
         }
-        (workloads, Stage { nodes, cluster, notes })
+        (workloads, Stage { nodes: Nodes::new(nodes), namespaces, cluster, notes })
     }
 
     /// Running pods are facts, so they are booked at once, wherever they stand in the input.
     pub fn new(
-        Stage { nodes, cluster, .. }: Stage,
+        Stage { nodes, cluster, namespaces, .. }: Stage,
         config: &Config,
-        workloads: &'a [Workload],
+        workloads: &'a [Arc<Workload>],
     ) -> Self {
-        let (policy, (arrivals, placed_pods, settled)) = (config.placement, Default::default());
-        let mut planner = Self { nodes, cluster, policy, arrivals, placed_pods, settled };
+        let (policy, placed_pods) = (config.placement, PlacedPods::new(namespaces));
+        let (arrivals, settled, barred) = Default::default();
+        let mut planner = Self {
+            nodes,
+            barred,
+            names_pods: true,
+            cluster,
+            policy,
+            arrivals,
+            placed_pods,
+            settled,
+        };
         for (at, workload) in workloads.iter().enumerate() {
-            if let (Phase::Running { holder, .. }, Some(node)) =
-                (&workload.phase, &workload.node_name)
-            {
+            if let Phase::Running { .. } = workload.phase {
                 let uid = resident(at);
                 workload.request.iter().for_each(|request| planner.note(&uid, request));
-                holder.iter().for_each(|it| drop(planner.cluster.hold(&uid, node, it.clone())));
-                planner.settle(&uid, workload, node);
+                planner.book_running(&uid, workload);
             }
         }
         planner.cluster.learn();
         planner
     }
 
-    pub fn attempt<'b>(
+    pub fn book_running(&mut self, uid: &Uid, workload: &'a Workload) {
+        if let (Phase::Running { holder, .. }, Some(node)) = (&workload.phase, &workload.node_name)
+        {
+            holder.iter().for_each(|it| drop(self.cluster.hold(uid, node, it.clone())));
+            self.settle(uid, workload, node);
+        }
+    }
+
+    pub fn attempt(
         &mut self,
         workload: &'a Workload,
         request: &'a Request,
-        only: Option<&'b str>,
-    ) -> Attempt<'b>
-    where
-        'a: 'b,
-    {
+        only: Option<String>,
+    ) -> Attempt<'a> {
         let affinity =
             self.placed_pods.affinity(&workload.affinity_terms, &workload.needs, &self.nodes);
         Attempt { workload, request, affinity, only }
@@ -224,8 +268,10 @@ impl<'a> Planner<'a> {
         }
         let Some(host) = self.nodes.get_mut(node) else { return };
         host.take(&workload.needs);
-        let (number, settled) =
-            (self.placed_pods.add(&workload.affinity_terms, host), &mut self.settled);
+        let (number, settled) = (
+            self.placed_pods.add(&workload.affinity_terms, host.number, &self.nodes),
+            &mut self.settled,
+        );
         settled.pods.insert(
             uid.clone(),
             SettledPod { workload, node: node.to_owned(), number, is_lent: false },
@@ -265,13 +311,30 @@ impl<'a> Planner<'a> {
             .for_each(|key| _ = self.settled.gangs.entry(key).or_default().remove(uid));
     }
 
-    pub fn place(&mut self, attempt: &Attempt, uid: &Uid) -> Option<(String, Assignment)> {
+    pub fn offer_all_nodes(&mut self) {
+        std::mem::take(&mut self.barred).1.iter().for_each(|node| self.cluster.bar(node, false));
+    }
+
+    pub fn place(&mut self, attempt: &Attempt<'a>, uid: &Uid) -> Option<(String, Assignment)> {
         let Attempt { workload, request, affinity, only } = attempt;
-        let mut placer = Placer::new(request, self.policy, &self.cluster);
-        let open = |name: &str| self.nodes.get(name).filter(|host| attempt.is_open(host));
+        let strictness = affinity.strictness();
+        if strictness != self.barred.0 {
+            self.offer_all_nodes();
+        }
+        let (mut placer, barred) =
+            (Placer::new(request, self.policy, &self.cluster), RefCell::new(Vec::new()));
+        // Most refusals in a large fleet are the neighbours', and those take the least time to find.
+        let open = |name: &str| {
+            let number = self.nodes.number(name)?;
+            if !workload.has_arrived && affinity.failed_filter(number).is_some() {
+                barred.borrow_mut().extend(affinity.bars(number).then(|| name.to_owned()));
+                return None;
+            }
+            self.nodes.get(name).filter(|host| attempt.is_open(host))
+        };
         let favourites = (workload.has_preferences && only.is_none()).then(|| {
             let roomy = if request.is_empty() {
-                self.nodes.keys().map(String::as_str).collect()
+                self.nodes.iter().map(|it| it.name.as_str()).collect()
             } else {
                 placer.rank(self.cluster.nodes())
             };
@@ -284,12 +347,12 @@ impl<'a> Planner<'a> {
         let allowed = |name: &str| {
             favourites.as_ref().map_or_else(|| open(name).is_some(), |it| it.contains(name))
         };
-        let placement = match *only {
+        let placement = match only.as_deref() {
             Some(node) if request.is_empty() => {
                 return allowed(node).then(|| (node.to_owned(), Assignment::default()));
             }
             None if request.is_empty() => {
-                let node = spread(self.nodes.values(), request.host, allowed)?;
+                let node = spread(self.nodes.iter(), request.host, allowed)?;
                 return Some((node.to_owned(), Assignment::default()));
             }
             Some(node) => self
@@ -300,6 +363,11 @@ impl<'a> Planner<'a> {
             None => placer.best(allowed),
         }?;
         drop(placer);
+        self.barred.0 = strictness;
+        for node in barred.into_inner() {
+            self.cluster.bar(&node, true);
+            self.barred.1.push(node);
+        }
         self.cluster.hold(uid, &placement.node, placement.holder(request));
         Some((placement.node, placement.assignment))
     }
@@ -308,13 +376,13 @@ impl<'a> Planner<'a> {
     pub fn refusals(&self, attempt: &Attempt) -> Vec<Refusal> {
         let mut placer = Placer::new(attempt.request, self.policy, &self.cluster);
         let mut nodes_by_cause = HashMap::<String, Vec<String>>::new();
-        for host in self.nodes.values().filter(|host| attempt.only.is_none_or(|it| it == host.name))
-        {
+        for host in self.nodes.iter().filter(|host| attempt.reaches(&host.name)) {
             let account = self.cluster.node(&host.name);
             let has_no_room =
                 !attempt.request.is_empty() && !account.is_some_and(|it| placer.fits(it));
             let unfit = has_no_room.then(|| placer.explain(account));
             let cause = match (attempt.failed_filters(host).next(), attempt.blocked(host), unfit) {
+                (.., Some(_)) if host.is_undescribed => UNDESCRIBED.to_owned(),
                 // All else about a node with no such cards is beside the point.
                 (.., Some(unfit)) if unfit.cause().is_none() => unfit.to_string(),
                 (Some(lack @ FailedFilter::Insufficient(_)), _, Some(unfit)) => {
@@ -322,6 +390,7 @@ impl<'a> Planner<'a> {
                 }
                 (Some(failed_filter), ..) => failed_filter.to_string(),
                 (_, Some(blocked), _) => blocked.to_string(),
+                (.., Some(Unfit::Blocked(why))) if self.names_pods => why.problem().to_string(),
                 (.., Some(unfit)) => unfit.to_string(),
                 _ => continue,
             };
@@ -340,7 +409,7 @@ impl<'a> Planner<'a> {
         if others > 0 {
             parts.push(format!("{others} more for other causes"));
         }
-        match attempt.only {
+        match &attempt.only {
             Some(node) if refusals.is_empty() => format!("the input has no node {node:?}"),
             None if refusals.is_empty() => "the input has no nodes".to_owned(),
             _ => parts.join("; "),

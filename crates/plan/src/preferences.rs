@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use aliquot_cluster::pod_spec;
 use aliquot_model::Host;
 use aliquot_placement::kube_scheduler;
 
+use crate::neighbours::{AffinityCheck, DomainCounts};
 use crate::node_filters::{Needs, PlannedNode};
-use crate::pod_affinity::{AffinityCheck, Demand, DomainCounts};
+use crate::pod_affinity::Demand;
 
 const TOP: i64 = 100;
 
@@ -21,8 +21,8 @@ pub fn favourites<'a>(
         |raw: &dyn Fn(&PlannedNode) -> i64| nodes.iter().map(|host| raw(host)).collect::<Vec<_>>();
     let affinity_terms = |host: &PlannedNode| {
         let weighed =
-            affinity.censuses.iter().filter_map(|domain_counts| match domain_counts.demand {
-                Demand::Rather(weight) => Some(weight * domain_counts.around(host)?),
+            affinity.censuses.iter().filter_map(|domain_counts| match domain_counts.rule.demand {
+                Demand::Rather(weight) => Some(weight * domain_counts.around(host.number)?),
                 _ => None,
             });
         weighed.sum()
@@ -72,13 +72,14 @@ fn scaled(raw: &[i64], floor: i64) -> Vec<i64> {
 
 #[expect(clippy::cast_possible_truncation, reason = "it is a few times a count of pods")]
 fn evenness(nodes: &[&PlannedNode], affinity: &AffinityCheck) -> Vec<i64> {
-    let soft = affinity.censuses.iter().filter_map(|domain_counts| match domain_counts.demand {
-        Demand::Spread(it) if pod_spec::is_soft(it) => Some((domain_counts, it.max_skew)),
-        _ => None,
-    });
+    let soft =
+        affinity.censuses.iter().filter_map(|domain_counts| match &domain_counts.rule.demand {
+            Demand::Spread(it) if it.is_soft => Some((domain_counts, it.max_skew)),
+            _ => None,
+        });
     // A pod counts for more where there are more domains to choose from.
     let weight = |domain_counts: &DomainCounts| {
-        let domains = nodes.iter().filter_map(|host| host.labels.get(domain_counts.topology_key));
+        let domains = nodes.iter().filter_map(|host| host.label(&domain_counts.rule.topology_key));
         (domains.collect::<HashSet<_>>().len() as f64 + 2.0).ln()
     };
     let soft: Vec<_> = soft
@@ -86,7 +87,7 @@ fn evenness(nodes: &[&PlannedNode], affinity: &AffinityCheck) -> Vec<i64> {
         .collect();
     let crowding = |host: &&PlannedNode| {
         let parts = soft.iter().map(|(domain_counts, weight, slack)| {
-            Some(domain_counts.around(host)? as f64 * weight + slack)
+            Some(domain_counts.around(host.number)? as f64 * weight + slack)
         });
         parts.sum::<Option<f64>>().map(|sum| sum.round() as i64)
     };

@@ -21,6 +21,7 @@ pub struct Standing {
 }
 
 /// What a pod's own manifest says of it.
+#[derive(Clone)]
 pub struct Claimed {
     priority: Option<i32>,
     class: Option<String>,
@@ -35,7 +36,7 @@ impl Claimed {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Definitions {
     classes: BTreeMap<String, PriorityClass>,
     /// By namespace, kind and name.

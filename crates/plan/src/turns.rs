@@ -1,14 +1,16 @@
 //! Takes the pods in order, as if each were applied once those before it had settled. A gang takes
 //! its turn with its first member.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 
 use aliquot_model::{Assignment, Config, NodeAccount, Request, Uid};
 use aliquot_placement::room::{self, Group, Means, Member, Room, Shortfall};
 
 use crate::input::Input;
-use crate::output::{Plan, PodPlan};
+use crate::output::{Plan, PodPlan, Without};
 use crate::planner::{Planner, resident};
+use crate::totals;
 use crate::workload::{Copies, Phase, Workload};
 
 const REFUSALS_KEPT: usize = 256;
@@ -36,27 +38,51 @@ struct Turns<'a> {
     queue: VecDeque<usize>,
     /// Room only shrinks between evictions, so a pod like one that was refused is refused too.
     refused: VecDeque<(&'a Workload, String)>,
+    /// Of the last turn. It changed nothing, so the next replica is refused too, whatever its rules.
+    last_refusal: Option<(&'a Workload, String)>,
+    /// How many pods have been refused or evicted for good, of those that need a node.
+    left: usize,
+    gives_reasons: bool,
 }
 
-pub fn plan(input: Input, config: &Config) -> Plan {
-    let residents = input.residents;
+pub fn plan(mut input: Input, config: &Config) -> Plan {
+    let (residents, skipped) = (input.residents, std::mem::take(&mut input.skipped));
+    let nodes = std::mem::take(&mut input.without);
     let (workloads, mut stage) = Planner::prepare(input);
     let notes = std::mem::take(&mut stage.notes).into_iter().collect();
     let mut turns = Turns::new(Planner::new(stage, config, &workloads), &workloads, config);
-    while let Some(at) = turns.queue.pop_front() {
-        turns.take(at);
-    }
-    let report = |Pod { workload, name, outcome, evicts, .. }: Pod| {
-        let namespace = workload.namespace.clone();
+    turns.take_all(usize::MAX);
+    let Turns { planner, pods, left, .. } = turns;
+    let report = |Pod { workload, name, outcome, evicts, uid, .. }: Pod| {
         let (node, containers, reason) = match outcome.unwrap_or(Err(String::new())) {
-            Ok((node, assignment)) => {
-                (Some(node.clone()), turns.planner.cards(&node, assignment), None)
-            }
+            Ok((node, assignment)) => (Some(node.clone()), planner.cards(&node, assignment), None),
             Err(reason) => (None, Default::default(), Some(reason)),
         };
-        PodPlan { namespace, name, node, containers, reason, evicts }
+        let held = planner.cluster.holder(&uid);
+        let gpus = held.and_then(|(node, it)| Some(totals::gpus(it, planner.cluster.node(node)?)));
+        let (namespace, workload, gpus) =
+            (workload.namespace.clone(), workload.name.clone(), gpus.unwrap_or(0.0));
+        PodPlan { workload, gpus, namespace, name, node, containers, reason, evicts }
     };
-    Plan { pods: turns.pods.into_iter().skip(residents).map(report).collect(), notes }
+    let pods: Vec<_> = pods.into_iter().skip(residents).map(report).collect();
+    let without = (!nodes.is_empty()).then_some(Without { nodes, fits: left == 0 });
+    Plan { totals: totals::of(&planner.cluster, &pods), pods, skipped, add: None, without, notes }
+}
+
+/// How many pods are left with no node, and the nodes that the others need. `None` as soon as more
+/// than `most_left` are.
+pub fn rehearse(
+    input: Input,
+    config: &Config,
+    most_left: usize,
+) -> Option<(usize, HashSet<String>)> {
+    let (workloads, stage) = Planner::prepare(input);
+    let mut turns = Turns::new(Planner::new(stage, config, &workloads), &workloads, config);
+    turns.gives_reasons = false;
+    turns.take_all(most_left);
+    let lasting = turns.pods.into_iter().filter(|it| !it.workload.is_transient);
+    let nodes = lasting.filter_map(|it| Some(it.outcome?.ok()?.0));
+    (turns.left <= most_left).then(|| (turns.left, nodes.collect()))
 }
 
 /// Each pod's name, and the node to which it is tied.
@@ -69,7 +95,7 @@ fn copies(planner: &Planner, workload: &Workload) -> Vec<(String, Option<String>
         }
         Copies::OnEachNode => {
             let matching =
-                planner.nodes.values().filter(|host| host.mismatches(needs).next().is_none());
+                planner.nodes.iter().filter(|host| host.mismatches(needs).next().is_none());
             matching
                 .map(|host| (format!("{name}-{}", host.name), Some(host.name.clone())))
                 .collect()
@@ -78,7 +104,7 @@ fn copies(planner: &Planner, workload: &Workload) -> Vec<(String, Option<String>
 }
 
 impl<'a> Turns<'a> {
-    fn new(planner: Planner<'a>, workloads: &'a [Workload], config: &'a Config) -> Self {
+    fn new(planner: Planner<'a>, workloads: &'a [Arc<Workload>], config: &'a Config) -> Self {
         let (mut pods, mut gangs) = (Vec::new(), HashMap::<_, Vec<_>>::new());
         for (at, workload) in workloads.iter().enumerate() {
             for (name, only) in copies(&planner, workload) {
@@ -88,7 +114,7 @@ impl<'a> Turns<'a> {
                     (Phase::Running { assignment, .. }, Some(node), _) => {
                         (resident(at), Some(Ok((node.clone(), assignment.clone()))))
                     }
-                    (.., Err(refused)) => (new, Some(Err(refused.to_string()))),
+                    (.., Err(refused)) => (new, Some(Err(refused.clone()))),
                     _ => (new, None),
                 };
                 if let Some(gang) = workload.gang().filter(|_| outcome.is_none() && only.is_none())
@@ -100,7 +126,32 @@ impl<'a> Turns<'a> {
         }
         let positions = pods.iter().enumerate().map(|(at, pod)| (pod.uid.clone(), at)).collect();
         let (topology, queue) = (&config.teams.gang_topology[..], (0..pods.len()).collect());
-        Self { planner, topology, pods, positions, gangs, queue, refused: VecDeque::new() }
+        let is_refused =
+            |it: &&Pod| matches!((&it.outcome, &it.workload.phase), (Some(Err(_)), Phase::New));
+        let (left, refused) = (pods.iter().filter(is_refused).count(), VecDeque::new());
+        Self {
+            planner,
+            topology,
+            pods,
+            positions,
+            gangs,
+            queue,
+            refused,
+            last_refusal: None,
+            left,
+            gives_reasons: true,
+        }
+    }
+
+    fn take_all(&mut self, most_left: usize) {
+        while let Some(at) = self.queue.pop_front().filter(|_| self.left <= most_left) {
+            self.take(at);
+        }
+    }
+
+    fn leave(&mut self, at: usize, reason: String) {
+        self.left += usize::from(!self.pods[at].workload.is_transient);
+        self.pods[at].outcome = Some(Err(reason));
     }
 
     fn request(&self, at: usize) -> Option<&'a Request> {
@@ -119,6 +170,9 @@ impl<'a> Turns<'a> {
             self.request(*member).into_iter().for_each(|request| self.planner.note(uid, request));
         }
         self.planner.cluster.learn();
+        let is_free = only.is_none();
+        let repeated =
+            self.last_refusal.take().filter(|(other, _)| is_free && std::ptr::eq(*other, workload));
         let (members, result) = match &workload.standing.gang {
             Some((name, _)) if needed > 0 => {
                 let result = self.seat_gang(&waiting, needed, size);
@@ -127,10 +181,15 @@ impl<'a> Turns<'a> {
                     result.map_err(|reason| format!("the gang {name} does not start: {reason}")),
                 )
             }
-            _ => (vec![at], self.seat_alone(at)),
+            _ => {
+                let result = repeated.map_or_else(|| self.seat_alone(at), |(_, it)| Err(it));
+                self.last_refusal =
+                    result.clone().err().filter(|_| is_free).map(|it| (workload, it));
+                (vec![at], result)
+            }
         };
         if let Err(reason) = result {
-            members.into_iter().for_each(|at| self.pods[at].outcome = Some(Err(reason.clone())));
+            members.into_iter().for_each(|at| self.leave(at, reason.clone()));
         }
     }
 
@@ -138,7 +197,7 @@ impl<'a> Turns<'a> {
         let (workload, uid, only) =
             (self.pods[at].workload, self.pods[at].uid.clone(), self.pods[at].only.clone());
         let request = workload.request.as_ref().map_err(ToString::to_string)?;
-        let attempt = self.planner.attempt(workload, request, only.as_deref());
+        let attempt = self.planner.attempt(workload, request, only);
         // What is borrowed grows as pods come, so one with a guarantee may yet get room.
         let is_plain = attempt.is_plain() && !self.planner.cluster.is_guaranteed(request);
         let is_alike = |other: &Workload| {
@@ -151,17 +210,19 @@ impl<'a> Turns<'a> {
             return Err(reason.clone());
         }
         if let Some((node, assignment)) = self.planner.place(&attempt, &uid) {
+            // Or the counts that it shares would have to be copied.
+            drop(attempt);
             self.planner.settle(&uid, workload, &node);
             self.pods[at].outcome = Some(Ok((node, assignment)));
             return Ok(());
         }
-        let may_evict = only.is_none() && !request.is_empty();
+        let may_evict = attempt.only.is_none() && !request.is_empty();
         if may_evict
             && self.find_victims(&[at]).is_some_and(|room| self.occupy(&[at], room).is_ok())
         {
             return Ok(());
         }
-        let reason = self.planner.reason(&attempt);
+        let reason = if self.gives_reasons { self.planner.reason(&attempt) } else { String::new() };
         if is_plain {
             self.refused.push_front((workload, reason.clone()));
             self.refused.truncate(REFUSALS_KEPT);
@@ -204,6 +265,7 @@ impl<'a> Turns<'a> {
     }
 
     fn find(&mut self, members: &[usize], means: Means) -> Result<Room, Shortfall> {
+        self.planner.offer_all_nodes();
         let (mut shapes, mut seats) = (Vec::<(&Workload, _)>::new(), Vec::new());
         for Pod { workload, uid, .. } in members.iter().map(|at| &self.pods[*at]) {
             let Ok(request) = &workload.request else { continue };
@@ -292,12 +354,15 @@ impl<'a> Turns<'a> {
     fn evict(&mut self, victims: &[Uid], beneficiary: usize) {
         let name = |pod: &Pod| format!("{}/{}", pod.workload.namespace, pod.name);
         let reason = format!("evicted to make room for {}", name(&self.pods[beneficiary]));
-        for (uid, &at) in victims.iter().filter_map(|uid| self.positions.get_key_value(uid)) {
+        for uid in victims {
+            let Some(&at) = self.positions.get(uid) else { continue };
             self.planner.remove(uid);
             let victim = name(&self.pods[at]);
             self.pods[beneficiary].evicts.push(victim);
-            let is_remade = !matches!(self.pods[at].workload.copies, Copies::Itself);
-            self.pods[at].outcome = (!is_remade).then(|| Err(reason.clone()));
+            match self.pods[at].workload.copies {
+                Copies::Itself => self.leave(at, reason.clone()),
+                _ => self.pods[at].outcome = None,
+            }
             self.queue.push_front(at);
             self.refused.clear();
         }

@@ -7,8 +7,8 @@ use aliquot_cluster::gang::{self, Membership, Size};
 use aliquot_cluster::object::namespace;
 use aliquot_cluster::pod_spec::{self, GROUP_NAME};
 use aliquot_cluster::pod_state::{PodState, UnassignedPod};
-use aliquot_cluster::request::Refused;
-use aliquot_cluster::{mistakes, pod};
+use aliquot_cluster::workload::deployment_of;
+use aliquot_cluster::{mistakes, mobility, pod};
 use aliquot_model::{Assignment, Holder, Request};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -16,9 +16,10 @@ use serde_json::Value;
 
 use crate::node_filters::Needs;
 use crate::pod_affinity::PodAffinity;
-use crate::standing::{Claimed, Standing};
+use crate::standing::{Claimed, Definitions, Standing};
 use crate::yaml::{Flaw, typed};
 
+#[derive(Clone)]
 pub enum Copies {
     /// A Pod, under its own name.
     Itself,
@@ -27,6 +28,7 @@ pub enum Copies {
 }
 
 /// Where a Pod from a live cluster stands.
+#[derive(Clone)]
 pub enum Phase {
     New,
     Ended,
@@ -38,6 +40,7 @@ pub enum Phase {
     Unassigned(Box<UnassignedPod>),
 }
 
+#[derive(Clone)]
 pub struct Workload {
     pub namespace: String,
     pub name: String,
@@ -46,7 +49,14 @@ pub struct Workload {
     /// The names by which it refers to its controllers.
     pub owners: Vec<String>,
     pub copies: Copies,
-    pub request: Result<Request, Refused>,
+    /// The error says why it is refused.
+    pub request: Result<Request, String>,
+    /// Whether it goes with its node, or is going anyway, and so needs no other.
+    pub is_transient: bool,
+    /// For a pod that may be moved, whether only its own node is known to suit it.
+    pub is_tied: Option<bool>,
+    /// The name of a pod's Deployment, and the hash of its template.
+    pub deployment: Option<(String, String)>,
     pub needs: Needs,
     /// The extended resources that its limits name.
     pub resources: Vec<String>,
@@ -130,22 +140,22 @@ impl Workload {
         notes.extend(
             unknown.iter().map(|it| format!("ignored the unknown field {it:?} in a pod's spec")),
         );
-        if spec.resource_claims.is_some() {
-            notes.insert(
-                "ResourceClaims are not planned, so their pods are placed as if they had none"
-                    .into(),
-            );
-        }
+        notes.extend(crate::unmodelled::notes(&spec));
         check_containers(&spec).map_err(inside)?;
         let needs = Needs::of(dialects, &spec).map_err(inside)?;
-        let labels = metadata.labels.clone().unwrap_or_default();
-        let affinity_terms = PodAffinity::of(&namespace, labels, &spec).map_err(inside)?;
+        let affinity_terms = PodAffinity::of(&metadata, &spec).map_err(inside)?;
         let misplaced = mistakes::of_workload(dialects, kind, object);
         notes.extend(misplaced.iter().map(|warning| format!("{name}: {warning}")));
         let request = mistakes::review(dialects, &metadata, &spec).map(|reading| {
             notes.extend(reading.warnings.iter().map(|warning| format!("{name}: {warning}")));
             reading.request
         });
+        let request = request.map_err(|refused| refused.to_string());
+        let owner = aliquot_cluster::object::controller(&own).map_or(kind, |it| &it.kind);
+        let is_transient =
+            ["DaemonSet", "Node"].contains(&owner) || own.deletion_timestamp.is_some();
+        let is_tied = mobility::read(dialects, &metadata, &spec).map(|it| it.is_tied);
+        let standing = Definitions::default().resolve(&namespace, &claimed, &mut BTreeSet::new());
 
         let node_name = spec.node_name.clone().filter(|it| !it.is_empty());
         let resources = pod_spec::members(&spec)
@@ -166,7 +176,7 @@ impl Workload {
             own.uid.as_ref().filter(|_| kind == "Deployment").map(|_| by_name(&name));
         let aliases = own.uid.iter().cloned().chain(as_deployment).collect();
         let owners = own.owner_references.iter().flatten().map(|owner| owner.uid.clone());
-        let owners = owners.chain(deployment_of(&own).map(by_name)).collect();
+        let owners = owners.chain(deployment_of(&own).map(|(name, _)| by_name(name))).collect();
         let name = name + &suffix;
         Ok(Self {
             namespace,
@@ -181,7 +191,10 @@ impl Workload {
             has_preferences,
             is_solitary,
             claimed,
-            standing: Standing::default(),
+            standing,
+            is_transient,
+            is_tied,
+            deployment: deployment_of(&own).map(|(name, hash)| (name.to_owned(), hash.to_owned())),
             has_arrived: kind == "Pod" && node_name.is_some() && own.uid.is_some(),
             node_name,
             phase,
@@ -225,16 +238,10 @@ fn check_containers(spec: &PodSpec) -> Result<(), Flaw> {
     }
 }
 
-fn has_finished(job: &Value) -> bool {
+pub fn has_finished(job: &Value) -> bool {
     let mut conditions = job["status"]["conditions"].as_array().into_iter().flatten();
-    conditions
-        .any(|it| (it["type"] == "Complete" || it["type"] == "Failed") && it["status"] == "True")
-}
-
-/// A Deployment's pods name only their ReplicaSet, whose name is the Deployment's and a hash.
-fn deployment_of(pod: &ObjectMeta) -> Option<&str> {
-    let owner = pod.owner_references.as_ref()?.iter().find(|owner| owner.kind == "ReplicaSet")?;
-    owner.name.strip_suffix(pod.labels.as_ref()?.get("pod-template-hash")?)?.strip_suffix('-')
+    let ends = ["Complete", "Completed", "Succeeded", "Failed"];
+    conditions.any(|it| ends.iter().any(|end| it["type"] == *end) && it["status"] == "True")
 }
 
 pub fn count_at(object: &Value, pointer: &str) -> Result<Option<usize>, Flaw> {
@@ -242,22 +249,4 @@ pub fn count_at(object: &Value, pointer: &str) -> Result<Option<usize>, Flaw> {
     typed(value, &mut BTreeSet::new()).map_err(|_| {
         Flaw::new(pointer, format!("{value} is not a count; write a whole number, with no quotes"))
     })
-}
-
-/// How many pods an object has at once.
-pub fn copies(kind: &str, object: &Value) -> Result<Copies, Flaw> {
-    let number = |pointer: &str| count_at(object, pointer);
-    let job = |spec: &str| {
-        let most = number(&format!("{spec}/completions"))?.unwrap_or(usize::MAX);
-        Ok(number(&format!("{spec}/parallelism"))?.unwrap_or(1).min(most))
-    };
-    Ok(Copies::Numbered(match kind {
-        "Pod" => return Ok(Copies::Itself),
-        "DaemonSet" => return Ok(Copies::OnEachNode),
-        "Job" | "CronJob" if object["spec"]["suspend"] == true => 0,
-        "Job" if has_finished(object) => 0,
-        "Job" => job("/spec")?,
-        "CronJob" => job("/spec/jobTemplate/spec")?,
-        _ => number("/spec/replicas")?.unwrap_or(1),
-    }))
 }

@@ -21,7 +21,7 @@ pub struct FileError {
 }
 
 /// Something wrong inside one document.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Flaw {
     /// The keys and list positions that lead to it.
     path: Vec<String>,
@@ -127,7 +127,7 @@ impl<'a> Source<'a> {
         let Some(Ok(root)) = outlines.nth(document) else { return 1 };
         let (mut line, mut outline) = (root.referenced.line(), &root.value);
         for key in path {
-            let Some(child) = outline.0.iter().find(|(name, ..)| name == key) else { break };
+            let Some(child) = outline.0.iter().rfind(|(name, ..)| name == key) else { break };
             (line, outline) = (child.1, &child.2);
         }
         line
@@ -149,7 +149,8 @@ fn options() -> serde_saphyr::Options {
         max_merge_keys: usize::MAX,
         enforce_alias_anchor_ratio: false,
     };
-    serde_saphyr::options! { budget: budget, legacy_octal_numbers: true, with_snippet: false }
+    let duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
+    serde_saphyr::options! { budget: budget, duplicate_keys: duplicate_keys, legacy_octal_numbers: true, with_snippet: false }
 }
 
 /// A document with its values left out: each key or list position, its line, and what is under it.

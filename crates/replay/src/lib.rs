@@ -14,4 +14,4 @@ pub mod trace;
 
 pub use cluster::{Cluster, Outcome};
 pub use policy::{Contender, Policy};
-pub use run::{Churn, arrivals, churn, write_placements};
+pub use run::{Churn, arrivals, churn, inert, write_placements};

@@ -105,8 +105,12 @@ pub fn churn(
 }
 
 /// A spreadsheet would run a field that starts so.
-pub(crate) fn inert(text: &str) -> String {
-    if text.starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.to_owned() }
+pub fn inert(text: &str) -> String {
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{text}")
+    } else {
+        text.to_owned()
+    }
 }
 
 /// One row for each pod of [`arrivals`]: `pod,node,gpus`.

@@ -148,6 +148,17 @@ impl Row<'_> {
     }
 }
 
+/// The columns of a file of pods that say when they came or went. They are not read.
+pub fn time_columns(bytes: &[u8]) -> Vec<String> {
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    let header = csv::Reader::from_reader(text.trim_start().as_bytes())
+        .headers()
+        .cloned()
+        .unwrap_or_default();
+    let names = header.iter().map(|it| it.trim().to_lowercase());
+    names.filter(|it| it.ends_with("_time") || it == "duration").collect()
+}
+
 /// The first of `columns` names each row.
 fn rows<T>(
     bytes: &[u8],
@@ -170,6 +181,14 @@ fn rows<T>(
         cause,
     };
     let header = records.next().unwrap_or_default();
+    for (separator, name) in [(';', "semicolons"), ('\t', "tabs")] {
+        if header.len() == 1 && header.as_slice().contains(separator) {
+            return Err(flaw(
+                &header,
+                format!("the columns have {name} between them; save the file with commas"),
+            ));
+        }
+    }
     for column in columns {
         let found = header.iter().filter(|name| name.eq_ignore_ascii_case(column)).count();
         if found != 1 {

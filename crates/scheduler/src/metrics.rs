@@ -13,7 +13,19 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
 
+use crate::state::quota_use::QuotaView;
+
 type Label = [(&'static str, &'static str); 1];
+type OfQuotas = Family<[(&'static str, String); 4], Gauge>;
+
+const QUOTAS: [(&str, &str); 3] = [
+    (
+        "quota_used",
+        "What a `namespace` has booked under a `quota`, by `vendor` and `unit`; only in the leader",
+    ),
+    ("quota_limit", "What that quota allows"),
+    ("quota_guaranteed", "What that quota guarantees"),
+];
 
 pub struct Metrics {
     registry: Registry,
@@ -22,6 +34,7 @@ pub struct Metrics {
     refusals: Family<Label, Counter>,
     pub(crate) waiting: Gauge,
     pub(crate) leads: Gauge,
+    quotas: [OfQuotas; 3],
 }
 
 impl Default for Metrics {
@@ -51,7 +64,12 @@ impl Default for Metrics {
             waiting.clone(),
         );
         registry.register("leader", "1 in the replica that places pods", leads.clone());
-        Self { registry, filter, bind, refusals, waiting, leads }
+        let quotas = QUOTAS.map(|(name, help)| {
+            let family = OfQuotas::default();
+            registry.register(name, help, family.clone());
+            family
+        });
+        Self { registry, filter, bind, refusals, waiting, leads, quotas }
     }
 }
 
@@ -63,6 +81,21 @@ impl Metrics {
         let commonest = nodes.into_iter().min_by_key(|(_, nodes)| Reverse(*nodes));
         let cause = commonest.map_or(Cause::Cards, |(cause, _)| cause);
         self.refusals.get_or_create(&[("cause", cause.into())]).inc();
+    }
+
+    pub fn set_quotas(&self, all: &[QuotaView]) {
+        self.quotas.iter().for_each(Family::clear);
+        for QuotaView { namespace, name, vendor, unit, guaranteed, limit, used, .. } in all {
+            let vendor = vendor.name().to_lowercase();
+            let labels =
+                [("namespace", namespace), ("quota", name), ("vendor", &vendor), ("unit", unit)];
+            let labels = labels.map(|(key, value)| (key, value.clone()));
+            for (family, amount) in self.quotas.iter().zip([Some(*used), *limit, *guaranteed]) {
+                amount.into_iter().for_each(|it| {
+                    _ = family.get_or_create(&labels).set(it.try_into().unwrap_or(i64::MAX))
+                });
+            }
+        }
     }
 
     pub fn text(&self) -> String {

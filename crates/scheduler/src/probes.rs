@@ -12,6 +12,7 @@ use prometheus_client::encoding::prometheus_text;
 
 use crate::context::Scheduler;
 use crate::lock::Role;
+use crate::state::quota_use;
 
 const KUBE_SCHEDULER: &str = "https://127.0.0.1:10259";
 
@@ -44,6 +45,7 @@ pub(crate) async fn serve(scheduler: Arc<Scheduler>) -> anyhow::Result<()> {
         let waiting = if leads { scheduler.state().waiting() } else { 0 };
         metrics.waiting.set(waiting.try_into().unwrap_or(i64::MAX));
         metrics.leads.set(leads.into());
+        metrics.set_quotas(&if leads { quota_use::views(&scheduler.state()) } else { Vec::new() });
         ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], metrics.text())
     };
     let address = scheduler.options.metrics_address;

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::pin::pin;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use aliquot_cluster::elastic::GaveWay;
 use aliquot_cluster::object::namespace;
 use aliquot_cluster::pod_state::PodState;
 use aliquot_cluster::{budget, defrag, pod};
@@ -133,6 +134,12 @@ async fn moves(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let own = Config::default()
         .fields(&format!("metadata.name={}", defrag::config_map(&scheduler.options.name)));
     let observe = |(): &(), object: Option<&ConfigMap>| {
+        let GaveWay { workloads } = object.and_then(defrag::record).unwrap_or_default();
+        let until = |(workload, second): (String, i64)| {
+            let left = second.saturating_sub(jiff::Timestamp::now().as_second()).try_into().ok()?;
+            Some((workload, Instant::now().checked_add(Duration::from_secs(left))?))
+        };
+        scheduler.state().gave_way().extend(workloads.into_iter().filter_map(until));
         scheduler
             .state()
             .observe_moves(object.and_then(defrag::record).unwrap_or_default(), Instant::now());

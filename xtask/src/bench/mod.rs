@@ -37,7 +37,7 @@ pub enum Bench {
         #[arg(long, value_name = "FILE")]
         hami: Option<PathBuf>,
         /// Run only this part
-        #[arg(long, value_parser = ["pace", "scale", "backlog", "gang"])]
+        #[arg(long, value_parser = ["pace", "scale", "backlog", "gang", "answers"])]
         part: Option<String>,
     },
 }

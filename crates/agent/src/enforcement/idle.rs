@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::elastic::{RECLAIM_WHEN_IDLE, reclaim_after};
+use aliquot_cluster::elastic::{RECLAIM_WHEN_IDLE, memory_limit, reclaim_after};
 use aliquot_cluster::object::namespace;
 use aliquot_model::Uid;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
@@ -16,19 +16,42 @@ use crate::publish::events::warn;
 /// The warning comes a tenth of the time ahead, and at most this long.
 const LONGEST_NOTICE: Duration = Duration::from_secs(600);
 
-/// When each pod was warned, that has stayed idle since.
 #[derive(Default)]
-pub struct Warnings(HashMap<Uid, Instant>);
+pub struct Warnings {
+    /// When each pod was warned, that has stayed idle since.
+    idle: HashMap<Uid, Instant>,
+    /// What each pod has been told is mistaken.
+    mistaken: HashMap<Uid, String>,
+}
 
-/// A value that cannot be read offers nothing.
-fn allowed(pod: &Pod, namespaces: &Store<Namespace>) -> Option<Duration> {
-    let default = || {
-        reclaim_after(&namespaces.get(&ObjectRef::new(&namespace(&pod.metadata)))?.metadata).ok()?
-    };
-    reclaim_after(&pod.metadata).ok()?.or_else(default)?
+fn allowed(pod: &Pod, namespaces: &Store<Namespace>) -> Result<Option<Duration>, String> {
+    let own = reclaim_after(&pod.metadata).map_err(|it| it.to_string())?;
+    let home = namespaces.get(&ObjectRef::new(&namespace(&pod.metadata))).filter(|_| own.is_none());
+    let default = home.map(|it| reclaim_after(&it.metadata)).transpose();
+    Ok(own.or(default.map_err(|it| format!("its Namespace's {it}"))?.flatten()).flatten())
 }
 
 impl Warnings {
+    /// Only a new pod's annotations pass the webhook.
+    async fn tell_of_mistakes(
+        &mut self,
+        agent: &Agent,
+        (pods, namespaces): (&Pods, &Store<Namespace>),
+    ) {
+        self.mistaken.retain(|uid, _| pods.contains_key(uid));
+        for (uid, pod) in
+            pods.iter().filter(|(_, it)| aliquot_cluster::pod::assignment(it).is_some())
+        {
+            let mistake = allowed(pod, namespaces)
+                .err()
+                .or(memory_limit(&pod.metadata).err().map(|it| it.to_string()));
+            if let Some(mistake) = mistake.filter(|it| self.mistaken.get(uid) != Some(it))
+                && warn(agent, pod, "GPUAnnotationIgnored", &mistake).await
+            {
+                self.mistaken.insert(uid.clone(), mistake);
+            }
+        }
+    }
     /// Returns the pods that give way now. `idle` has the seconds of their containers.
     pub async fn tend(
         &mut self,
@@ -36,11 +59,14 @@ impl Warnings {
         (pods, namespaces): (&Pods, &Store<Namespace>),
         idle: &BTreeMap<Uid, BTreeMap<String, u64>>,
     ) -> BTreeSet<Uid> {
-        let (before, mut due) = (std::mem::take(&mut self.0), BTreeSet::new());
+        self.tell_of_mistakes(agent, (pods, namespaces)).await;
+        let (before, mut due) = (std::mem::take(&mut self.idle), BTreeSet::new());
         for (uid, pod) in pods {
             let time =
                 idle.get(uid).and_then(|it| it.values().min()).map(|it| Duration::from_secs(*it));
-            let Some((time, allowed)) = time.zip(allowed(pod, namespaces)) else { continue };
+            let Some((time, allowed)) = time.zip(allowed(pod, namespaces).ok().flatten()) else {
+                continue;
+            };
             let notice = (allowed / 10).min(LONGEST_NOTICE);
             if time + notice < allowed {
                 continue;
@@ -54,7 +80,7 @@ impl Warnings {
                 None if warn(agent, pod, "GPUIdle", &note).await => Instant::now(),
                 None => continue,
             };
-            self.0.insert(uid.clone(), warned);
+            self.idle.insert(uid.clone(), warned);
             due.extend((time >= allowed && warned.elapsed() >= notice).then(|| uid.clone()));
         }
         due

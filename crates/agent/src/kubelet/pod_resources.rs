@@ -52,7 +52,7 @@ impl PodResourcesLister for Service {
             .ask(|it| (it.observed.node.clone(), it.observed.node_pods.clone(), it.live_usage()));
         let (node, node_pods, usage) =
             latest.await.ok_or(Status::unavailable("the agent is stopping"))?;
-        Ok(Response::new(listing(&node_pods.view(&node, Some(&usage)), &node_pods)))
+        Ok(Response::new(listing(&node_pods.view(&node, &usage), &node_pods)))
     }
 }
 

@@ -6,9 +6,12 @@ use std::sync::atomic::AtomicU64;
 use aliquot_cluster::view::{CardView, ContainerView, NodeView, PodView};
 use aliquot_model::{Compute, Mib, Mode, Use};
 use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+
+use super::meter::{Count, Meter};
 
 /// A name, its help, and its value. There is no series for a figure that is not known.
 type Metric<Of> = (&'static str, &'static str, fn(&Of) -> Option<f64>);
@@ -61,6 +64,15 @@ const CONTAINER: [Metric<ContainerView>; 7] = [
     ("aliquot_container_used_compute_ratio", "How busy its processes keep the card", |it| Some(percent(it.used)? / 100.0)),
 ];
 
+#[rustfmt::skip]
+const POD: [Metric<Count>; 2] = [
+    ("aliquot_pod_booked_gpu_seconds_total", "The GPU-seconds that a pod has booked of one `product`, `since` that second", |it| Some(it.booked)),
+    ("aliquot_pod_used_gpu_seconds_total", "The GPU-seconds that it has used", |it| it.used),
+];
+
+const POD_LABEL: [Metric<()>; 1] =
+    [("aliquot_pod_label", "1 for each `key` and `value` of its labels", |()| Some(1.0))];
+
 /// Despite their names, HAMi's ratios of compute run to 100.
 #[rustfmt::skip]
 const HAMIS_CARD: [Metric<CardView>; 8] = [
@@ -89,6 +101,8 @@ pub fn catalogue() -> impl Iterator<Item = (&'static str, &'static str)> {
     of(&CARD)
         .chain(of(&PROFILE))
         .chain(of(&CONTAINER))
+        .chain(of(&POD))
+        .chain(of(&POD_LABEL))
         .chain(of(&HAMIS_CARD))
         .chain(of(&HAMIS_CONTAINER))
 }
@@ -145,8 +159,30 @@ fn containers(
     all
 }
 
-pub(crate) fn text(node: &NodeView, with_hamis: bool) -> String {
+fn register_counts(registry: &mut Registry, node: &str, meter: &Meter) {
+    let of = |it: &Count, more: [(&'static str, &str); 2]| -> Labels {
+        let since = format!("{:.0}", it.since.floor());
+        let own =
+            [("node", node), ("namespace", &it.namespace), ("pod", &it.pod), ("since", &since)];
+        own.into_iter().chain(more).map(|(key, value)| (key, value.to_owned())).collect()
+    };
+    for (name, help, value) in POD {
+        let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        for (product, count) in meter.counts() {
+            let labels = of(count, [("workload", &count.workload), ("product", product)]);
+            value(count).into_iter().for_each(|it| _ = family.get_or_create(&labels).inc_by(it));
+        }
+        registry.register(name.trim_end_matches("_total"), help, family);
+    }
+    let labels = meter.counts().flat_map(|(_, it)| {
+        it.labels.iter().map(move |(key, value)| (of(it, [("key", key), ("value", value)]), &()))
+    });
+    register(registry, &POD_LABEL, &labels.collect::<Vec<_>>());
+}
+
+pub fn text(node: &NodeView, meter: &Meter, with_hamis: bool) -> String {
     let mut registry = Registry::default();
+    register_counts(&mut registry, &node.name, meter);
     let card = |card: &CardView, [id, index, product]: [&'static str; 3]| {
         vec![(id, card.uuid.to_string()), (index, card.index.0.to_string()), (product, card.kind())]
     };
@@ -197,8 +233,9 @@ mod tests {
         let annotations = json!({Inventory::NAME: Inventory { devices: vec![device] }.encode()});
         let node = json!({"metadata": {"name": "ash", "annotations": annotations}});
         let node = serde_json::from_value(node).unwrap();
-        let scrape =
-            |pods: &[_]| text(&NodeView::new(&Dialects::default(), &node, pods, &[], None), true);
+        let scrape = |pods: &[_]| {
+            text(&NodeView::new(&Dialects::default(), &node, pods, &[]), &Meter::default(), true)
+        };
         let idle = scrape(&[]);
         assert!(idle.contains(r#"product="A\"10\"\n\\"} 0"#), "{idle}");
         let mut series = std::collections::BTreeSet::new();

@@ -2,6 +2,7 @@
 
 pub mod events;
 pub mod http;
+pub mod meter;
 pub mod metrics;
 pub mod node;
 pub mod slices;

@@ -49,7 +49,13 @@ pub fn tend(
         all.cards.iter().for_each(|it| cards.entry(&it.id).or_default().push((token, it)));
     }
     cards.retain(|_, users| users.iter().any(|(_, it)| it.burst_mib.is_some()));
-    loans.condemned.retain(|token, _| limits.contains_key(token));
+    // One that has given the memory back, or has been killed, is let off.
+    let is_over = |token: &Token, it: &CardLimit| {
+        state.used(token, &it.id).is_none_or(|used| used.0 > it.memory_mib)
+    };
+    loans.condemned.retain(|token, _| {
+        limits.get(token).is_some_and(|all| all.cards.iter().any(|it| is_over(token, it)))
+    });
     [&mut loans.frozen_until, &mut loans.lent_until]
         .into_iter()
         .for_each(|all| all.retain(|_, it| *it > clock.now));
@@ -64,18 +70,17 @@ pub fn tend(
         let borrowers =
             borrowers(state, admission, card, &users, |it| loans.condemned.contains_key(it));
         let can_all_wait = can_all_wait(state, admission, card, &users);
-        let mut lack = if can_all_wait { need } else { Mib(u64::MAX) };
+        let lack = if can_all_wait { need } else { Mib(u64::MAX) };
         loans
             .frozen_until
             .extend((!lack.is_zero()).then(|| (card.to_owned(), clock.now + FROZEN_FOR)));
         loans
             .lent_until
             .extend(borrowers.first().map(|_| (card.to_owned(), clock.now + RETURNED_WITHIN)));
-        for Borrower { token, used, .. } in borrowers {
-            if !lack.is_zero() {
-                loans.condemned.entry(token.clone()).or_insert(clock.now + KILL_AFTER);
-                lack = lack.saturating_sub(used);
-            }
+        for token in victims(&borrowers, lack) {
+            loans.condemned.entry(token.clone()).or_insert(clock.now + KILL_AFTER);
+        }
+        for Borrower { token, .. } in borrowers {
             if let Some(due) = loans.condemned.get_mut(token).filter(|it| **it <= clock.now) {
                 *due = clock.now + RETURNED_WITHIN;
                 actions.push(Action::Kill(token.clone()));
@@ -89,6 +94,21 @@ pub fn tend(
     let pods = condemned.map(|it| it.pod.clone()).collect();
     state.loans = loans;
     pods
+}
+
+/// The first few that have `lack` between them, but for those that the others make needless.
+fn victims<'a>(borrowers: &[Borrower<'a>], lack: Mib) -> Vec<&'a Token> {
+    let freed = |all: &[&Borrower]| all.iter().map(|it| it.used).fold(Mib(0), Mib::saturating_add);
+    let mut chosen = Vec::new();
+    for borrower in borrowers {
+        chosen.extend((freed(&chosen) < lack).then_some(borrower));
+    }
+    for at in (0..chosen.len()).rev() {
+        if freed(&chosen).saturating_sub(chosen[at].used) >= lack {
+            chosen.remove(at);
+        }
+    }
+    chosen.into_iter().map(|it| it.token).collect()
 }
 
 /// Those that are on their way out come first, and then the lowest priority, and of that the furthest over.

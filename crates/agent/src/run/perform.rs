@@ -68,6 +68,16 @@ impl<'a> Performer<'a> {
                 all.iter()
                     .filter(|it| it.mounts.token.as_ref() == Some(&token))
                     .for_each(|it| it.kill());
+                let node_pods = &state.observed.node_pods;
+                let pod =
+                    node_pods.pods.get(&node_pods.own().find(|it| it.token == token)?.pod)?.clone();
+                let tell = async move {
+                    let note = "its processes are killed, as it uses more GPU memory than its share, and a pod that booked that memory needs it";
+                    crate::publish::events::warn(self.agent, &pod, "GPUMemoryReclaimed", note)
+                        .await;
+                    Ok(Box::new(|_: &mut State| ()) as Update)
+                };
+                return Some(tell.boxed_local());
             }
             Action::Start(job) => {
                 let (node, node_pods) =

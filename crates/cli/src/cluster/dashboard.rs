@@ -4,11 +4,12 @@ use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aliquot_inspect::fleet::{Fleet, Query};
 use aliquot_inspect::page;
 use clap::Args;
 use tokio::sync::watch;
 
-use super::{Access, look_at_fleet};
+use super::Access;
 use crate::output;
 
 const REFRESH: Duration = Duration::from_secs(5);
@@ -26,8 +27,8 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { port, no_open, access }: Arguments) -> anyhow::Result<()> {
-    let mirror = access.mirror().await?;
-    let (latest, readers) = watch::channel(Arc::new(look_at_fleet(&mirror, |_| ()).await?));
+    let ((source, _), all) = (access.source().await?, Query::default());
+    let (latest, readers) = watch::channel(Arc::new(source.fleet(&all).await?));
     let (address, server) = page::listen(port.unwrap_or(0), readers).await?;
     output::lines([&address])?;
     output::remark("the page is at that address until you press Ctrl-C");
@@ -37,7 +38,11 @@ pub async fn run(Arguments { port, no_open, access }: Arguments) -> anyhow::Resu
     let refresh = async {
         loop {
             tokio::time::sleep(REFRESH).await;
-            latest.send_replace(Arc::new(look_at_fleet(&mirror, |_| ()).await?));
+            let fleet = source.fleet(&all).await.unwrap_or_else(|cause| {
+                let warnings = vec![format!("This is out of date: {cause:#}")];
+                Fleet { warnings, ..Fleet::clone(&latest.borrow()) }
+            });
+            latest.send_replace(Arc::new(fleet));
         }
     };
     tokio::select! {

@@ -4,12 +4,13 @@ use std::io;
 
 use aliquot_cluster::defrag::{Goal, Move, Outcome};
 use aliquot_cluster::object::abridged;
+use aliquot_inspect::live::Mirror;
+use aliquot_inspect::live::cordon::{self, Cordon};
 use aliquot_inspect::live::defrag::{self, Desk};
-use aliquot_inspect::live::{Mirror, set_cordon};
 use anyhow::{bail, ensure};
 use clap::Args;
 
-use super::{Access, rules};
+use super::Access;
 use crate::output::{self, Format, counted};
 
 #[derive(Args)]
@@ -17,7 +18,7 @@ pub struct Arguments {
     /// Empty this node of GPU pods, in place of starting the waiting pods
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Empty one card: its id, or with --node its index
+    /// Empty one card: its id, or with --node its name in `aliquot top`
     #[arg(long, value_name = "CARD")]
     card: Option<String>,
     /// Make the moves, and wait for them. A node or card to empty is cordoned first
@@ -35,7 +36,8 @@ pub async fn run(Arguments { node, card, apply, output, access }: Arguments) -> 
     let snapshot = mirror.snapshot();
     let node = node.as_deref().map(|it| it.strip_prefix("node/").unwrap_or(it));
     let goal = defrag::goal(&snapshot, node, card.as_deref())?;
-    let mut outcome = defrag::rehearse(&mirror, (&snapshot, &rules(&snapshot)?), &goal).await?;
+    let mut outcome =
+        defrag::rehearse(&mirror, (&snapshot, &Mirror::rules(&snapshot)?), &goal).await?;
     let target = if let Goal::Empty { node, .. } = &goal { Some(node.as_str()) } else { None };
     let is_refused = |it: &Outcome| target.is_some() && !it.obstacles.is_empty();
     let (node, mut is_ours) = (target.unwrap_or_default(), false);
@@ -91,7 +93,15 @@ async fn cordon(
     match (node, card) {
         (None, _) => Ok(false),
         (Some(node), None) => defrag::set_unschedulable(mirror, node, is_on).await,
-        (Some(node), Some(card)) => set_cordon(&mirror.client, node, card, is_on).await,
+        (Some(node), Some(card)) => {
+            cordon::set(
+                &mirror.client,
+                node,
+                card,
+                if is_on { Cordon::On(None) } else { Cordon::Off },
+            )
+            .await
+        }
     }
 }
 

@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use aliquot_cluster::object::abridged;
 use aliquot_inspect::doctor::notes::Located;
 use aliquot_inspect::doctor::{Diagnosis, Evidence, Shares, diagnose};
+use aliquot_inspect::fleet::Query;
+use aliquot_inspect::inspector::Source;
+use aliquot_inspect::live::Mirror;
 use aliquot_model::Severity;
 use anyhow::ensure;
 use clap::Args;
 
-use super::{Access, rules};
+use super::Access;
 use crate::host::Hardware;
 use crate::output::{self, Format, counted};
 
@@ -30,6 +33,20 @@ pub struct Arguments {
     access: Access,
 }
 
+/// An operator's checks need no part of Aliquot to work.
+async fn of_cluster(access: &Access) -> anyhow::Result<Diagnosis> {
+    let mirror = match access.source().await?.0 {
+        source if source.tenant().is_some() => {
+            return Ok(Diagnosis::of_tenant(&source.fleet(&Query::default()).await?));
+        }
+        Source::Own(observer) => observer.mirror,
+        Source::Inspector(_) => access.mirror().await?,
+    };
+    let snapshot = mirror.snapshot();
+    let rules = Mirror::rules(&snapshot)?;
+    Ok(diagnose(&snapshot, &rules, &Evidence::gather(&mirror, &snapshot, &rules).await))
+}
+
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let Arguments { host, hardware, runtime_socket, output, access } = arguments;
     let diagnosis = if host {
@@ -38,10 +55,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
             aliquot_agent::check_host(&root, hardware.nvidia_driver_root, socket).await,
         )
     } else {
-        let mirror = access.mirror().await?;
-        let snapshot = mirror.snapshot();
-        let rules = rules(&snapshot)?;
-        diagnose(&snapshot, &rules, &Evidence::gather(&mirror, &snapshot, &rules).await)
+        of_cluster(&access).await?
     };
     let [problems, warnings] = [Severity::Problem, Severity::Warning].map(|it| diagnosis.count(it));
     let tally = format!("{}, {}", counted(problems, "problem"), counted(warnings, "warning"));

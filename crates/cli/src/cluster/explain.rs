@@ -3,15 +3,13 @@
 use std::io;
 
 use aliquot_cluster::object::abridged;
-use aliquot_inspect::live::{self, client};
+use aliquot_inspect::inspector::Source;
+use aliquot_inspect::live::Explained;
 use aliquot_model::Compute;
 use aliquot_plan::Explanation;
-use anyhow::anyhow;
 use clap::Args;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 
-use super::{AGENTS_PATIENCE, Access, rules};
+use super::Access;
 use crate::output::{self, Format, or_dash};
 
 #[derive(Args)]
@@ -32,27 +30,15 @@ pub async fn run(Arguments { pod, output, access }: Arguments) -> anyhow::Result
         Some(("pod" | "pods" | "po", name)) => (client.default_namespace(), name),
         Some(qualified) => qualified,
     };
-    let pod = Api::<Pod>::namespaced(client.clone(), namespace).get(name).await;
-    let pod =
-        pod.map_err(|error| anyhow!("in the namespace {namespace}: {}", client::plain(&error)))?;
-    let mirror = live::Mirror::start(client).await?;
-    let snapshot = mirror.snapshot();
-    let rules = rules(&snapshot)?;
-    let mut explanation = aliquot_inspect::explain::explain(&snapshot, &rules, &pod)?;
-    live::explain_gang(&mirror.client, (&snapshot, &rules), &pod, &mut explanation).await?;
-    let is_its_node = |name: &str| {
-        explanation.node.as_deref() == Some(name) && !explanation.containers.is_empty()
-    };
-    for (node, status) in live::statuses(&mirror, &snapshot, is_its_node, AGENTS_PATIENCE).await {
-        match status {
-            Ok(mut status) => explanation.unenforced.extend(
-                status.unenforced.remove(&aliquot_cluster::pod::uid(&pod)).into_iter().flatten(),
+    let source = Source::open(client.clone(), namespace).await?;
+    let Explained { explanation, warnings } =
+        source.explain(namespace, name).await.map_err(|cause| match namespace {
+            "deployment" | "deploy" | "statefulset" | "sts" | "job" => anyhow::anyhow!(
+                "{cause:#}; for a workload, name one of its pods, which `aliquot top` lists"
             ),
-            Err(cause) => output::remark(&format!(
-                "It is not known whether {node} enforces its share: {cause}"
-            )),
-        }
-    }
+            _ => cause,
+        })?;
+    warnings.iter().for_each(|it| output::remark(it));
     output.show(&explanation, || print(&explanation, output))
 }
 

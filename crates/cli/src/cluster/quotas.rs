@@ -2,11 +2,11 @@
 
 use std::io;
 
-use aliquot_inspect::quotas::{QuotaView, Quotas};
+use aliquot_inspect::fleet::QuotaView;
 
 use crate::output::{self, or_dash};
 
-pub fn print(Quotas { quotas }: &Quotas) -> io::Result<()> {
+pub fn print(quotas: &[QuotaView]) -> io::Result<()> {
     if quotas.is_empty() {
         output::remark("no such ResourceQuota has a GPU key");
         return Ok(());

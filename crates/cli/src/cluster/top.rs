@@ -1,21 +1,20 @@
 //! `aliquot top`
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use aliquot_cluster::elastic;
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::view::{Amount, CardView, ContainerView, NodeView, PodView};
-use aliquot_inspect::live::client::selected;
+use aliquot_inspect::fleet::{self, Fleet, Query};
 use aliquot_inspect::overview::{Overview, Totals};
 use aliquot_inspect::stranded::Stranded;
 use aliquot_model::{Mib, Place, Use, Vendor};
 use clap::{Args, ValueEnum};
-use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 
-use super::{Access, look_at_fleet, quotas, rules};
+use super::{Access, quotas};
 use crate::bar::{FREE, bar};
 use crate::output::{self, Format, counted, or_dash};
 
@@ -79,99 +78,68 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
         !is_of_pods || arguments.subject == Subject::Pods,
         "--idle-for and --sort-by are for `aliquot top pods`"
     );
-    let mirror = arguments.access.mirror().await?;
-    let client = &mirror.client;
+    let (source, own) = arguments.access.source().await?;
+    let query = arguments.query(own);
+    let mut fleet = source.fleet(&query).await?;
+    if let Some(own) =
+        source.tenant().filter(|_| arguments.all_namespaces || query.namespace.is_none())
+    {
+        output::remark(&format!(
+            "only the pods of the namespace {own} are shown, as you may not list all"
+        ));
+    }
     loop {
-        let picked = match (&arguments.selector, arguments.subject) {
-            (Some(selector), Subject::Pods) => Some(selected::<Pod>(client, selector).await?),
-            (Some(selector), Subject::Quotas) => {
-                Some(selected::<ResourceQuota>(client, selector).await?)
-            }
-            (Some(selector), _) => Some(selected::<Node>(client, selector).await?),
-            (None, _) => None,
-        };
-        let own = client.default_namespace();
-        let Arguments { subject, watch, output, .. } = arguments;
-        let begin = || match output {
-            Format::Yaml if watch => output::lines(["---"]),
-            Format::Table | Format::Wide if watch && io::stdout().is_terminal() => {
-                write!(io::stdout(), "{CLEAR_SCREEN}")
-            }
-            _ => Ok(()),
-        };
-        if subject == Subject::Quotas {
-            let (snapshot, namespace) = (mirror.snapshot(), arguments.access.namespace.as_ref());
-            let mut all = aliquot_inspect::quotas::of(&snapshot, &rules(&snapshot)?);
-            all.quotas.retain(|it| {
-                namespace.is_none_or(|own| arguments.all_namespaces || *own == it.namespace)
-                    && arguments.picks(picked.as_ref(), &it.namespace, &it.name)
-            });
-            begin()?;
-            output.show(&all, || quotas::print(&all))?;
-        } else {
-            let mut fleet =
-                look_at_fleet(&mirror, |it| narrow(it, &arguments, own, picked.as_ref())).await?;
-            begin()?;
-            arguments.idle_for.into_iter().for_each(|it| keep_idle(&mut fleet.overview, it));
-            let order = arguments.sort_by.unwrap_or(Order::Name);
-            output.show(&fleet.overview, || print(&fleet.overview, (subject, order), output))?;
-            fleet.warnings.iter().for_each(|warning| output::remark(warning));
-        }
-        if !watch {
+        arguments.show(&fleet)?;
+        if !arguments.watch {
             return Ok(());
         }
         tokio::time::sleep(REFRESH).await;
+        match source.fleet(&query).await {
+            Ok(fresh) => fleet = fresh,
+            Err(cause) => fleet.warnings = vec![format!("This is out of date: {cause:#}")],
+        }
     }
 }
 
 impl Arguments {
-    /// `picked` has the namespaces and names that the selector picks.
-    fn picks(
-        &self,
-        picked: Option<&HashSet<(String, String)>>,
-        namespace: &str,
-        name: &str,
-    ) -> bool {
-        self.name.as_ref().is_none_or(|it| it == name)
-            && picked.is_none_or(|all| all.contains(&(namespace.into(), name.into())))
-    }
-}
-fn narrow(
-    overview: &mut Overview,
-    arguments: &Arguments,
-    own_namespace: &str,
-    picked: Option<&HashSet<(String, String)>>,
-) {
-    let is_picked = |namespace: &str, name: &str| arguments.picks(picked, namespace, name);
-    if arguments.subject != Subject::Pods {
-        overview.nodes.retain(|node| is_picked("", &node.name));
-        overview.stranded.retain(|it| is_picked("", &it.node));
-        return;
-    }
-    overview.stranded.clear();
-    let is_kept = |namespace: &str, name: &str| {
-        (arguments.all_namespaces || namespace == own_namespace) && is_picked(namespace, name)
-    };
-    overview.waiting.retain(|pod| is_kept(&pod.namespace, &pod.name));
-    for node in &mut overview.nodes {
-        node.cards
-            .iter_mut()
-            .for_each(|card| card.pods.retain(|pod| is_kept(&pod.namespace, &pod.name)));
-        node.cards.retain(|card| !card.pods.is_empty());
-    }
-    overview.nodes.retain(|node| !node.cards.is_empty());
-}
-
-/// Unlike `narrow`, it needs what the agents say.
-fn keep_idle(overview: &mut Overview, least: Duration) {
-    for node in &mut overview.nodes {
-        for card in &mut node.cards {
-            card.pods.retain(|pod| pod.idle() >= Some(least.as_secs()));
+    fn query(&self, own_namespace: String) -> Query {
+        let (subject, namespace) = match self.subject {
+            Subject::Nodes if matches!(self.output, Format::Table | Format::Wide) => {
+                (fleet::Subject::Totals, None)
+            }
+            Subject::Nodes | Subject::Cards => (fleet::Subject::Cards, None),
+            Subject::Pods => (fleet::Subject::Pods, Some(own_namespace)),
+            Subject::Quotas => (fleet::Subject::Quotas, self.access.namespace.clone()),
+        };
+        Query {
+            subject,
+            name: self.name.clone(),
+            namespace: namespace.filter(|_| !self.all_namespaces),
+            selector: self.selector.clone(),
+            idle_seconds: self.idle_for.map(|it| it.as_secs()),
         }
-        node.cards.retain(|card| !card.pods.is_empty());
     }
-    overview.nodes.retain(|node| !node.cards.is_empty());
-    overview.waiting.clear();
+
+    fn show(&self, Fleet { overview, quotas: all, warnings, .. }: &Fleet) -> anyhow::Result<()> {
+        let Self { subject, watch, output, sort_by, .. } = *self;
+        match output {
+            Format::Yaml if watch => output::lines(["---"])?,
+            Format::Table | Format::Wide if watch && io::stdout().is_terminal() => {
+                write!(io::stdout(), "{CLEAR_SCREEN}")?
+            }
+            _ => {}
+        }
+        match subject {
+            Subject::Quotas => {
+                output.show(&BTreeMap::from([("quotas", all)]), || quotas::print(all))?
+            }
+            _ => output.show(overview, || {
+                print(overview, (subject, sort_by.unwrap_or(Order::Name)), output)
+            })?,
+        }
+        warnings.iter().for_each(|warning| output::remark(warning));
+        Ok(())
+    }
 }
 
 fn print(
@@ -187,9 +155,9 @@ fn print(
         ),
         (Subject::Cards | Subject::Quotas, _) => {
             let header = if format == Format::Wide {
-                "NODE,CARD,MEMORY,BOOKED,USED,FREE,MODE,ID,HELD BY,"
+                "NODE,CARD,MEMORY,MEM BOOKED,MEM USED,MEM FREE,CORES BOOKED,CORES USED,CORES FREE,MODE,ID,HELD BY,"
             } else {
-                "NODE,CARD,MEMORY,BOOKED,USED,FREE,"
+                "NODE,CARD,MEMORY,MEM BOOKED,MEM USED,MEM FREE,CORES BOOKED,CORES USED,CORES FREE,"
             };
             (header, cards.flat_map(|it| card_rows(it, format)).collect())
         }
@@ -208,9 +176,9 @@ fn print(
             let rows = pods.into_iter().flat_map(|(it, pod)| pod_rows(it, pod, format)).collect();
             (
                 if format == Format::Wide {
-                    "POD,CONTAINER,NODE,CARD,MEMORY,BOOKED,USED,IDLE,HELD BY"
+                    "POD,CONTAINER,NODE,CARD,MEMORY,MEM BOOKED,MEM USED,CORES BOOKED,CORES USED,IDLE,HELD BY"
                 } else {
-                    "POD,NODE,CARD,MEMORY,BOOKED,USED,IDLE"
+                    "POD,NODE,CARD,MEMORY,MEM BOOKED,MEM USED,CORES BOOKED,CORES USED,IDLE"
                 },
                 rows,
             )
@@ -218,7 +186,7 @@ fn print(
     };
     if rows.is_empty() {
         output::remark(if subject == Subject::Pods {
-            "no such pod holds a card; -A looks in every namespace"
+            "no such pod holds a card; -A looks in every namespace that you may see"
         } else {
             "no such node has cards"
         });
@@ -255,13 +223,20 @@ fn print(
     output::lines(notes.first().map(|_| String::new()).into_iter().chain(notes))
 }
 
-/// The units and the percentages line up down a column.
-fn figures(memory: Mib, percent: Option<f64>) -> String {
-    format!("{:>6}Mi {:>4}", memory.0, or_dash(percent.map(|it| format!("{it}%"))))
-}
-
-fn amount(Amount { memory, compute }: Amount) -> String {
-    figures(memory, Some(compute.as_percent()))
+/// The memory of each, and then the compute of each, lined up down their columns. `free` is
+/// `Some(None)` for a row that leaves those columns empty.
+fn figures(booked: Amount, used: Option<Use>, free: Option<Option<Amount>>) -> Vec<String> {
+    let memory = |it: Mib| format!("{}Mi", it.0);
+    let compute = |it: Amount| it.compute.to_string();
+    let of_free =
+        |spell: &dyn Fn(Amount) -> String| free.map(|it| it.map(spell).unwrap_or_default());
+    let memories = [memory(booked.memory), or_dash(used.map(|it| memory(it.memory)))].into_iter();
+    let computes =
+        [compute(booked), or_dash(used.and_then(|it| it.percent).map(|it| format!("{it}%")))];
+    let memories = memories.chain(of_free(&|it| memory(it.memory))).map(|it| format!("{it:>8}"));
+    memories
+        .chain(computes.into_iter().chain(of_free(&compute)).map(|it| format!("{it:>5}")))
+        .collect()
 }
 
 /// As kubectl shows an age.
@@ -272,10 +247,6 @@ fn age(seconds: u64) -> String {
         7200..172_800 => format!("{}h", seconds / 3600),
         _ => format!("{}d", seconds / 86_400),
     }
-}
-
-fn in_use(used: Option<Use>) -> String {
-    or_dash(used.map(|it| figures(it.memory, it.percent.map(f64::from))))
 }
 
 /// One for each vendor, as no pod can use the idle cards of both.
@@ -310,7 +281,7 @@ fn held_by(containers: &[ContainerView]) -> String {
 }
 
 fn card_name(card: &CardView) -> String {
-    format!("{} {}", card.index.0, card.kind())
+    format!("{} {}", card.name, card.kind())
 }
 
 fn places(all: impl IntoIterator<Item = Place>) -> Option<String> {
@@ -326,14 +297,8 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
     let of = |booked: Amount, used: Option<Use>| {
         bar(used.map(|it| it.memory), booked.memory, card.memory)
     };
-    let mut own = vec![
-        node.name.clone(),
-        card_name(card),
-        of(card.booked, card.used),
-        amount(card.booked),
-        in_use(card.used),
-        amount(card.free),
-    ];
+    let mut own = vec![node.name.clone(), card_name(card), of(card.booked, card.used)];
+    own.extend(figures(card.booked, card.used, Some(Some(card.free))));
     if format == Format::Wide {
         own.extend([card.mode.to_string(), card.uuid.to_string(), String::new()]);
     }
@@ -344,7 +309,7 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
             of(pod.booked, pod.used).replace(FREE, ""),
         );
         let mut row =
-            vec![String::new(), name, bar, amount(pod.booked), in_use(pod.used), String::new()];
+            [vec![String::new(), name, bar], figures(pod.booked, pod.used, Some(None))].concat();
         if format == Format::Wide {
             let ids = pod
                 .containers
@@ -354,7 +319,8 @@ fn card_rows((node, card): (&NodeView, &CardView), format: Format) -> Vec<Vec<St
             let ids = Vec::from_iter(BTreeSet::from_iter(ids.map(|it| it.0.as_str()))).join(",");
             row.extend([String::new(), ids, held_by(&pod.containers)]);
         }
-        row.extend(places(pod.places()));
+        let limit = pod.containers.iter().filter_map(|it| it.memory_limit).max();
+        row.extend(places(pod.places()).or(limit.map(|it| format!("may borrow up to {it}"))));
         row
     });
     [own].into_iter().chain(pods).collect()
@@ -370,14 +336,11 @@ fn pod_rows(
             container.map_or(pod.places(), |it| it.instances.iter().map(|it| it.place).collect());
         let card = places(own).map_or(card_name(card), |it| format!("{} {it}", card_name(card)));
         let bar = bar(used.map(|it| it.memory), booked.memory, booked.memory);
-        let rest = [
-            node.name.clone(),
-            card,
-            bar,
-            amount(booked),
-            in_use(used),
-            or_dash(container.map_or(pod.idle(), |it| it.idle).map(age)),
-        ];
+        let idle = or_dash(container.map_or(pod.idle(), |it| it.idle).map(age));
+        let rest = [node.name.clone(), card, bar]
+            .into_iter()
+            .chain(figures(booked, used, None))
+            .chain([idle]);
         [format!("{}/{}", pod.namespace, pod.name)]
             .into_iter()
             .chain(container.map(|it| it.name.clone()))

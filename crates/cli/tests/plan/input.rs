@@ -38,7 +38,10 @@ fn pod_with(name: &str, spec: &str, limits: &str) -> String {
 fn the_json_is_the_documented_contract() {
     let card = json!({"uuid": "GPU-a", "index": 0, "memoryMiB": 3000, "computePercent": 30});
     let pod = json!({"namespace": "default", "name": "web", "node": "ash", "containers": {"main": [card]}});
-    assert_eq!(plan(format!("{POD}---\n{FLEET}")), (0, json!({"pods": [pod]}), String::new()));
+    let totals = json!({"products": [{"product": "NVIDIA A10", "gpus": 1.0, "booked": 0.3, "idle": 0.0}],
+        "namespaces": [{"namespace": "default", "pods": 1, "placed": 1, "booked": 0.3}]});
+    let expected = json!({"pods": [pod], "totals": totals, "skipped": []});
+    assert_eq!(plan(format!("{POD}---\n{FLEET}")), (0, expected, String::new()));
 }
 
 #[test]
@@ -48,6 +51,7 @@ fn a_file_as_editors_and_shells_save_it_gives_the_same_plan() {
         format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let variants = [
         clean.replace('\n', "\r\n").into_bytes(),
+        clean.replace("  name: web", "  name: first\n  name: web").into_bytes(),
         format!("\u{feff}{clean}").into_bytes(),
         format!("---\n# empty\n---\n{clean}---\n").into_bytes(),
         [b"# caf\xe9\n", clean.as_bytes()].concat(),
@@ -74,7 +78,8 @@ fn a_broken_file_gets_its_name_line_and_cause() {
         ("  name: web", "\tname: web", 12, "tab"),
         ("    - name: main", "    - image: main", 15, "needs a name"),
         ("gpumem: 3k", "gpumem: 16GB", 18, "not a quantity"),
-        ("gpucores: 30", "gpumem: 30", 19, "duplicate"),
+        ("gpucores: 30", "gpumem: 16GB", 19, "not a quantity"),
+        ("    cpu: 4", "    price: -1", 5, "a price is from"),
         ("gpucores: 30", "gpucores: [30]", 19, "invalid type"),
     ];
     for (good, bad, line, cause) in cases {
@@ -191,4 +196,32 @@ fn what_runs_in_a_dump_of_a_cluster_is_booked_first_and_once() {
     let job = format!("{{kind: Job, metadata: {{name: old}}, spec: {{{template}}}, {done}}}");
     let lines = outcomes(&[FLEET, &pod_with("new", "", "cpu: 2"), &deployment, &job, pods]);
     assert_eq!(lines, ["new ash: node has insufficient cpu", "db-5f-x ash"]);
+}
+
+#[test]
+fn a_fleets_node_has_the_agents_labels_and_any_resources_and_taints() {
+    let more =
+        "    resources: {rdma/ib: 1}\n    taints: [{key: gpu, effect: NoSchedule}]\n    cpu: 4";
+    let selects =
+        |label: &str| format!("tolerations: [{{operator: Exists}}], nodeSelector: {{{label}}},");
+    let pods = [
+        pod_with(
+            "a",
+            &selects("nvidia.com/gpu.product: NVIDIA-A10, nvidia.com/gpu.count: '1'"),
+            "rdma/ib: 1",
+        ),
+        pod_with("b", &selects("aliquot.dev/gpu.memory: '24000'"), "rdma/ib: 1"),
+        pod_with("c", "", "cpu: 1"),
+    ];
+    let found = outcomes(&[&FLEET.replace("    cpu: 4", more), &pods.join("\n---\n")]);
+    assert_eq!(found[..2], ["a ash", "b ash: node has insufficient rdma/ib"]);
+    assert!(found[2].contains("the taint gpu"), "{found:?}");
+}
+
+#[test]
+fn a_node_of_another_stack_is_not_said_to_have_no_gpu() {
+    let node =
+        "{kind: Node, metadata: {name: ash}, status: {allocatable: {cpu: 4, nvidia.com/gpu: 10}}}";
+    let found = outcomes(&[node, POD]);
+    assert!(found[0].contains("no Aliquot inventory") && found[0].contains("Fleet"), "{found:?}");
 }

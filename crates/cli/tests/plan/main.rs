@@ -1,9 +1,11 @@
 //! `aliquot plan`, as a user's program sees it.
 #![cfg(test)]
 
+mod buying;
 mod input;
 mod mig;
 mod mistakes;
+mod operators;
 mod preferences;
 mod rules;
 mod teams;

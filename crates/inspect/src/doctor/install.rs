@@ -47,6 +47,16 @@ pub(super) fn check(case: &Case, notes: &mut Notes) {
             "see `kubectl describe pods -A -l app.kubernetes.io/name=aliquot,app.kubernetes.io/component=scheduler`",
         ));
     }
+    if let Some(it) = case
+        .snapshot
+        .component("inspector")
+        .last()
+        .filter(|_| !case.snapshot.component("inspector").any(pod::is_ready))
+    {
+        let cause =
+            format!("the inspector is not ready, so tenants' commands fail: {}", ailment(it));
+        notes.add(Check::Scheduler.warning(cause, "see its pod's events and log"));
+    }
     webhook(case, notes);
     idle_rules(case, notes);
     autoscaler(case, notes);

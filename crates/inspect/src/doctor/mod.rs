@@ -5,6 +5,7 @@ mod install;
 mod nodes;
 pub mod notes;
 pub mod other_stacks;
+mod tenant;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,6 +17,7 @@ pub use evidence::Evidence;
 use notes::{Case, Located, Notes};
 use serde::Serialize;
 
+use crate::fleet::Fleet;
 use crate::overview::Overview;
 use crate::stranded::Stranded;
 
@@ -65,6 +67,17 @@ impl Diagnosis {
         Self { findings: findings.collect(), ..Self::default() }
     }
 
+    /// For someone who may see only one namespace.
+    pub fn of_tenant(fleet: &Fleet) -> Self {
+        let findings = tenant::check(fleet)
+            .findings
+            .into_iter()
+            .map(|(finding, nodes)| Located { finding, nodes });
+        let rest = "the install and the nodes' drivers: that takes leave to list the pods of every namespace";
+        let unchecked = fleet.warnings.iter().cloned().chain([rest.to_owned()]).collect();
+        Self { findings: findings.collect(), unchecked, shares: Vec::new() }
+    }
+
     pub fn count(&self, severity: Severity) -> usize {
         self.findings.iter().filter(|it| it.finding.severity == severity).count()
     }
@@ -78,7 +91,7 @@ pub fn diagnose(snapshot: &Snapshot, rules: &Rules, evidence: &Evidence) -> Diag
     for check in [install::check, nodes::check, other_stacks::check] {
         check(&case, &mut notes);
     }
-    let stranded = Overview::new(snapshot, &rules.dialects, &evidence.statuses).stranded;
+    let stranded = Overview::new(snapshot, &rules.dialects).stranded;
     if let Some(Problem { cause, remedy }) = Stranded::problem(&stranded, 3) {
         notes.add(Check::Stranded.warning(cause, remedy.unwrap_or_default()));
     }

@@ -50,7 +50,8 @@ pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, not
             )),
             _ => {}
         }
-        let pods = pods.get(&*name).into_iter().flatten().copied().filter(|_| has_cards);
+        let pods =
+            pods.get(&*name).into_iter().flatten().map(|it| it.as_ref()).filter(|_| has_cards);
         let (metadata, inherited) =
             (&node.metadata, node::report(&node.metadata).unwrap_or_default().inherited);
         let account = aliquot_cluster::account::of_node(
@@ -71,7 +72,8 @@ pub(super) fn check(Case { snapshot, rules, evidence, is_installed }: &Case, not
             .filter(|it| aliquot_cluster::cordon::holds(metadata, it) && !is_cut(it));
         found.extend(cordoned.map(|card| {
             let cause = format!("{} card {} is cordoned", card.vendor, card.index.0);
-            Check::Card.warning(cause, "once it is fit again, run `aliquot uncordon NODE CARD`")
+            let remedy = format!("once it is fit again, run `aliquot uncordon {name} {}`", card.id);
+            Check::Card.warning(cause, remedy)
         }));
         match evidence.kubelets.get(&name) {
             Some(Ok(config)) => found.extend(topology_manager(config)),

@@ -45,11 +45,13 @@ pub async fn connect(
 pub async fn selected<K>(
     client: &Client,
     selector: &str,
+    namespace: Option<&str>,
 ) -> anyhow::Result<HashSet<(String, String)>>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
 {
-    let (api, picked) = (Api::<K>::all(client.clone()), ListParams::default().labels(selector));
+    let (api, mut picked) = (Api::<K>::all(client.clone()), ListParams::default().labels(selector));
+    picked.field_selector = namespace.map(|it| format!("metadata.namespace={it}"));
     let list = api
         .list_metadata(&picked)
         .await

@@ -47,14 +47,9 @@ pub fn goal(snapshot: &Snapshot, name: Option<&str>, card: Option<&str>) -> anyh
             .with_context(|| format!("no card has the id {card}; for an index, add --node"))?,
     };
     let (name, inventory) = (found.name_any(), node::inventory(&found.metadata)?);
-    let is_meant = |it: &&aliquot_model::Device| {
-        card.is_some_and(|card| it.id.0 == card || it.index.0.to_string() == card)
-    };
-    let cards: Vec<_> = inventory.devices.iter().filter(is_meant).map(|it| it.id.clone()).collect();
-    ensure!(
-        card.is_none() || !cards.is_empty(),
-        "{name} has no such card; `aliquot top -o wide` lists them"
-    );
+    let meant = card.map(|it| aliquot_cluster::cordon::named(&inventory, it)).transpose();
+    let meant = meant.map_err(|error| anyhow!("node {name}: {error}"))?;
+    let cards: Vec<_> = meant.into_iter().flatten().map(|it| it.id.clone()).collect();
     let claims = snapshot.claims_by_node().remove(name.as_str()).unwrap_or_default();
     let is_in_the_way = |claim| {
         let held = aliquot_cluster::claim::read(claim, &inventory).holder();

@@ -4,10 +4,11 @@
 use std::fmt::Debug;
 use std::pin::pin;
 
+use aliquot_cluster::rules::Rules;
 use aliquot_cluster::snapshot::Snapshot;
 use anyhow::anyhow;
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, Store};
@@ -26,6 +27,7 @@ pub struct Mirror {
     pods: Store<Pod>,
     quotas: Store<ResourceQuota>,
     claims: Option<Store<ResourceClaim>>,
+    namespaces: Option<Store<Namespace>>,
 }
 
 /// Fails if the first list does. After that it tries again for ever.
@@ -58,7 +60,8 @@ where
 
 impl Mirror {
     pub async fn start(client: Client) -> anyhow::Result<Self> {
-        let (nodes, pods, quotas, claims) = tokio::join!(
+        let (namespaces, nodes, pods, quotas, claims) = tokio::join!(
+            follow(&client, Config::default()),
             follow(&client, Config::default()),
             follow(&client, Config::default().fields(aliquot_cluster::pod::NOT_ENDED)),
             follow(&client, Config::default()),
@@ -70,12 +73,33 @@ impl Mirror {
             || pods.state().iter().any(|pod| !aliquot_cluster::claim::uses(pod).is_empty());
         let claims =
             claims.map(Some).or_else(|error| if are_used() { Err(error) } else { Ok(None) })?;
-        Ok(Self { nodes, pods, quotas, claims, client, token: Default::default() })
+        Ok(Self {
+            nodes,
+            pods,
+            quotas,
+            claims,
+            namespaces: namespaces.ok(),
+            client,
+            token: Default::default(),
+        })
     }
 
     pub fn snapshot(&self) -> Snapshot {
         let claims = self.claims.as_ref().map(Store::state).unwrap_or_default();
-        Snapshot::new(self.nodes.state(), self.pods.state(), self.quotas.state(), claims)
+        let mut snapshot =
+            Snapshot::new(self.nodes.state(), self.pods.state(), self.quotas.state(), claims);
+        snapshot.namespaces = self.namespaces.as_ref().map(Store::state).unwrap_or_default();
+        snapshot
+    }
+
+    /// The installed scheduler's, so that no flag has to repeat the chart's values.
+    pub fn rules(snapshot: &Snapshot) -> anyhow::Result<Rules> {
+        let rules = || anyhow::Ok(Rules::new(snapshot.config()?)?);
+        rules().map_err(|cause| {
+            anyhow!(
+                "the installed scheduler's {cause}; use the aliquot command of the chart's release"
+            )
+        })
     }
 
     /// Why the copy may be out of date. A watch can be silent about that for minutes.

@@ -1,16 +1,17 @@
-//! The calls to a cluster, with the user's own credentials.
+//! All that is read from a cluster, or written to it.
 
 mod agents;
 pub mod client;
-mod cordon;
+pub mod cordon;
 pub mod defrag;
 mod mirror;
+mod observer;
 mod rehearsal;
 mod resize;
 
 pub(crate) use agents::ask_each;
 pub use agents::statuses;
-pub use cordon::set_cordon;
 pub use mirror::Mirror;
-pub use rehearsal::{add_definitions, explain_gang};
+pub use observer::{Explained, Observer};
+pub use rehearsal::add_definitions;
 pub use resize::resize;

@@ -24,7 +24,11 @@ pub async fn resize(
     patience: Duration,
 ) -> anyhow::Result<ResizeStatus> {
     let pods = Api::<Pod>::namespaced(client.clone(), namespace);
-    let read = async || pods.get(name).await.map_err(|error| anyhow!(plain(&error)));
+    let read = async || {
+        pods.get(name)
+            .await
+            .map_err(|error| anyhow!("in the namespace {namespace}: {}", plain(&error)))
+    };
     let asked = loop {
         let found = read().await?;
         let asked = wish(&found, container, size).with_context(|| format!("{namespace}/{name}"))?;
@@ -51,7 +55,7 @@ pub async fn resize(
             }
         }
     };
-    timeout(patience, answer).await.context(
+    timeout(patience, answer).await.ok().context(
         "the request stands, and has no answer yet; see the pod's events, or run `aliquot doctor`",
     )?
 }
@@ -67,6 +71,9 @@ fn wish(own: &Pod, container: Option<&str>, size: NewSize) -> anyhow::Result<Str
     let name = match (container, &names[..]) {
         (Some(name), _) if names.contains(&name) => name,
         (None, [only]) => only,
+        (Some(name), _) => {
+            bail!("it has no container {name:?} with a GPU, only {}", names.join(", "))
+        }
         _ => bail!("name one of its containers with a GPU, with -c: {}", names.join(", ")),
     };
     // What was refused would keep all else from being granted.
@@ -74,6 +81,7 @@ fn wish(own: &Pod, container: Option<&str>, size: NewSize) -> anyhow::Result<Str
     let stands = status.is_none_or(|it| it.state != ResizeState::Refused);
     let mut wish =
         elastic::wish(&own.metadata).and_then(Result::ok).filter(|_| stands).unwrap_or_default();
-    wish.0.insert(name.to_owned(), size);
+    let NewSize { memory, compute } = wish.0.entry(name.to_owned()).or_default();
+    (*memory, *compute) = (size.memory.or(*memory), size.compute.or(*compute));
     Ok(wish.to_string())
 }

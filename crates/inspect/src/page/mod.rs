@@ -1,6 +1,7 @@
 //! The fleet page. It only reads, and listens on loopback.
 
-pub mod render;
+mod render;
+mod teams;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -12,9 +13,11 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, R
 use axum::middleware::map_response;
 use axum::response::{Html, Response};
 use axum::routing::get;
-use render::{Fleet, Search};
+use render::Search;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+
+use crate::fleet::Fleet;
 
 /// Should a name ever get into the page unescaped, it still cannot run or load anything.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \

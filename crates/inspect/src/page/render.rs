@@ -5,7 +5,9 @@ use aliquot_model::{Compute, Mib, Place};
 use maud::{DOCTYPE, Markup, html};
 use serde::Deserialize;
 
-use crate::overview::{Overview, Totals, Waiting};
+use super::teams;
+use crate::fleet::Fleet;
+use crate::overview::{Totals, Waiting};
 
 /// A browser stays quick with this many, and search reaches the rest.
 const NODES_A_PAGE: usize = 48;
@@ -83,7 +85,8 @@ pub fn page(all: &Fleet, search: &Search) -> Markup {
     }
 }
 
-pub fn fleet(Fleet { overview, warnings }: &Fleet, search: &Search) -> Markup {
+pub fn fleet(fleet: &Fleet, search: &Search) -> Markup {
+    let Fleet { overview, warnings, tenant, .. } = fleet;
     let words = Words(search.q.to_lowercase().split_whitespace().map(String::from).collect());
     let has_match = |node: &&NodeView| {
         node.cards.iter().any(|card| words.find(node, card))
@@ -119,6 +122,7 @@ pub fn fleet(Fleet { overview, warnings }: &Fleet, search: &Search) -> Markup {
     ];
     html! {
         @for warning in warnings { p .warning { (warning) } }
+        @if let Some(own) = tenant { p .quiet { "Only the pods of the namespace " (own) " are shown." } }
         ul .figures { @for (label, figure) in figures { li { b { (figure) } " " (label) } } }
         @if !waiting.is_empty() {
             section .waiting {
@@ -127,6 +131,7 @@ pub fn fleet(Fleet { overview, warnings }: &Fleet, search: &Search) -> Markup {
                 @if waiting.len() > WAITING_SHOWN { p .quiet { (waiting.len() - WAITING_SHOWN) " more; search to find one." } }
             }
         }
+        (teams::tables(fleet, |row| words.are_in(|| row.to_vec())))
         p .quiet #count {
             (nodes.len()) " of " (overview.nodes.len()) " nodes. A bar is a card’s memory, and a block a pod’s share, underlined as far as it is in use."
         }
@@ -157,7 +162,7 @@ fn card(card: &CardView) -> Markup {
     html! {
         .card {
             p {
-                span title=(card.uuid) { b { (card.index.0) } " " (card.kind()) @if let Some(it) = card.badge() { " · " (it) } }
+                span title=(card.uuid) { b { (card.name) } " " (card.kind()) @if let Some(it) = card.badge() { " · " (it) } }
                 span .free {
                     @if card.free.memory.is_zero() { "no room" } @else { (gib(card.free.memory)) " and " (card.free.compute) " free" }
                 }
@@ -177,12 +182,17 @@ fn shares(card: &CardView) -> Markup {
     // Under overcommit the shares add up to more than the card.
     let scale = card.memory.max(card.booked.memory.saturating_add(card.foreign));
     let width = |part: Mib| format!("{:.2}%", percent(part.0, scale.0));
+    let named = card.pods.iter().map(|it| it.booked.memory).fold(Mib(0), Mib::saturating_add);
+    let unnamed = card.booked.memory.saturating_sub(named);
     let starts = card.pods.iter().scan(Mib(0), |next, pod| {
         Some(std::mem::replace(next, next.saturating_add(pod.booked.memory)))
     });
     html! {
         @for (pod, start) in card.pods.iter().zip(starts) {
             (block(pod, [width(start), width(pod.booked.memory)], None))
+        }
+        @if !unnamed.is_zero() {
+            rect .booked x=(width(named)) width=(width(unnamed)) height="100%" { title { (unnamed) " is booked by other namespaces" } }
         }
         @if !card.foreign.is_zero() {
             rect .foreign x=(width(card.booked.memory)) width=(width(card.foreign)) height="100%" {
@@ -233,11 +243,4 @@ fn account(pod: &PodView) -> String {
     let booked = format!("{}{} booked", pod.booked.memory, and(compute.map(|it| it.to_string())));
     let cause = pod.unenforced().map(|why| format!("; not held to its share, as {why}"));
     format!("{}: {booked}{}{}", qualified(pod), used.unwrap_or_default(), cause.unwrap_or_default())
-}
-
-#[derive(Default)]
-pub struct Fleet {
-    pub overview: Overview,
-    /// What is missing or out of date.
-    pub warnings: Vec<String>,
 }

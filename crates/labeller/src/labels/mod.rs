@@ -4,6 +4,7 @@ pub mod amd;
 pub mod mig;
 pub mod neutral;
 pub mod nvidia;
+pub mod presumed;
 pub mod set;
 #[cfg(test)]
 mod tests;

@@ -11,5 +11,6 @@ pub mod mig;
 pub mod mig_products;
 pub mod part;
 pub mod profile;
+pub mod siblings;
 pub mod topology;
 pub mod vendor;

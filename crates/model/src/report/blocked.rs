@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{NodeReport, Problem, RecordError, Uid};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", self.problem())]
+#[error("{}", self.for_tenants())]
 pub enum Blocked {
     Unreadable(RecordError),
     Unaccounted {
@@ -36,6 +36,17 @@ impl Blocked {
         Some(Self::Retiring([resources.iter().find(|it| retiring.contains(*it))?.clone()].into()))
     }
 
+    fn for_tenants(&self) -> Problem {
+        match self {
+            Self::Unaccounted { .. } => Problem::new(
+                "a pod may be using any GPU of the node, as no record says which it has",
+                "`aliquot doctor` names it to an operator",
+            ),
+            other => other.problem(),
+        }
+    }
+
+    /// Unlike its text, this may name a pod of any namespace.
     pub fn problem(&self) -> Problem {
         match self {
             Self::Unreadable(error) => {

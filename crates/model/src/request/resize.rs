@@ -37,12 +37,12 @@ pub fn compute(text: &str) -> Result<Compute, String> {
 }
 
 impl Wish {
-    /// What one of the container's shares is to be held to.
+    /// What one of the container's shares is to be held to. A shrink that is no longer asked for is called off.
     pub fn target(&self, container: &str, share: Share) -> Amounts {
-        let (own, now) = (self.0.get(container).copied().unwrap_or_default(), share.cap());
+        let own = self.0.get(container).copied().unwrap_or_default();
         Amounts {
-            memory: own.memory.unwrap_or(now.memory),
-            compute: own.compute.unwrap_or(now.compute),
+            memory: own.memory.unwrap_or(share.memory),
+            compute: own.compute.unwrap_or(share.compute),
         }
     }
 

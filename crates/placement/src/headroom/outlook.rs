@@ -33,6 +33,14 @@ pub struct Class {
     order_cost: f32,
     key: u64,
     members: BTreeSet<String>,
+    /// The members that are not offered for now. They count in all else.
+    barred: BTreeSet<String>,
+}
+
+impl Class {
+    fn size(&self) -> usize {
+        self.members.len() + self.barred.len()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -87,7 +95,8 @@ impl Outlook {
             let mut node = Node::of(account, &self.kinds);
             self.forecast.appraise(&mut node);
             self.unused.extend(node.is_unused.then_some(key));
-            self.classes.push(Class { node, order_cost: 0.0, key, members: BTreeSet::new() });
+            let (order_cost, members, barred) = Default::default();
+            self.classes.push(Class { node, order_cost, key, members, barred });
         }
         self.classes[at].members.insert(name);
         self.free_nodes += usize::from(self.classes[at].node.is_free);
@@ -96,9 +105,10 @@ impl Outlook {
 
     fn leave(&mut self, key: u64, name: &str) -> Option<String> {
         let at = *self.class_at.get(&key)?;
-        let name = self.classes[at].members.take(name);
+        let Class { members, barred, .. } = &mut self.classes[at];
+        let name = members.take(name).or_else(|| barred.take(name));
         self.free_nodes -= usize::from(name.is_some() && self.classes[at].node.is_free);
-        if self.classes[at].members.is_empty() {
+        if self.classes[at].size() == 0 {
             self.classes.swap_remove(at);
             self.class_at.remove(&key);
             self.unused.remove(&key);
@@ -109,8 +119,19 @@ impl Outlook {
         name
     }
 
+    pub fn bar(&mut self, name: &str, class: u64, is_barred: bool) {
+        let Some(Class { members, barred, .. }) =
+            self.class_at.get(&class).map(|at| &mut self.classes[*at])
+        else {
+            return;
+        };
+        let (from, to) = if is_barred { (members, barred) } else { (barred, members) };
+        to.extend(from.take(name));
+    }
+
     fn reorder(&mut self, at: usize) {
-        let first = self.classes[at].members.first();
+        let Class { members, barred, .. } = &self.classes[at];
+        let first = members.first().into_iter().chain(barred.first()).min();
         self.classes[at].order_cost = first.map_or(0.0, |name| self.order_cost(name));
     }
 
@@ -131,7 +152,10 @@ impl Outlook {
         if has_other_nodes {
             self.rank_nodes(cluster);
         }
-        let nodes = self.classes.iter_mut().map(|it| (&mut it.node, it.members.len() as f32));
+        let nodes = self.classes.iter_mut().map(|it| {
+            let copies = it.size() as f32;
+            (&mut it.node, copies)
+        });
         let mut nodes: Vec<_> = nodes.collect();
         let sum = |of: fn(&Node) -> f32| {
             nodes.iter().map(|(it, copies)| copies * it.cards * of(it)).sum::<f32>()
@@ -169,7 +193,7 @@ impl Outlook {
         let bid = is_ready.then(|| Bid::new(&self.forecast, &self.kinds, request)).flatten()?;
         let stride = self.classes.len().div_ceil(ROOM_SAMPLE).max(1);
         let sample = self.classes.iter().skip(self.mix.seen % stride).step_by(stride);
-        let room = |it: &Class| (stride * it.members.len()) as f32 * bid.room_on(&it.node);
+        let room = |it: &Class| (stride * it.size()) as f32 * bid.room_on(&it.node);
         let kept = sample.filter(|it| !it.node.is_free).map(room).sum();
         let (nodes, cpu) = (self.order_costs.len(), self.forecast.non_gpu.cpu);
         Some(bid.with_premium(Premium::new(kept, self.free_nodes, nodes, self.emptiness, cpu)))
@@ -183,7 +207,9 @@ impl Outlook {
     /// The classes to weigh first. Among thousands, the best of a sample is as good as the best.
     /// Unused nodes are few classes and many nodes, so they are sampled apart.
     pub fn sample(&self, bid: &Bid) -> Vec<usize> {
-        let may_fit = |at: &usize| bid.may_fit(&self.classes[*at].node);
+        let may_fit = |at: &usize| {
+            !self.classes[*at].members.is_empty() && bid.may_fit(&self.classes[*at].node)
+        };
         let unused = self.unused.iter().filter_map(|key| self.class_at.get(key).copied());
         let (count, stride) = (self.classes.len(), self.classes.len().div_ceil(SAMPLE));
         let all =

@@ -78,7 +78,11 @@ fn a_pod_with_unknown_cards_closes_its_node() {
     let mut cluster = ash(&[100]);
     let stranger = Uid("stranger".into());
     cluster.hold(&stranger, "ash", Holder::unaccounted(HolderKind::Pod, "team/oak"));
-    assert!(place(&mut cluster, &app(share(1, 0))).unwrap_err().contains("team/oak"));
+    assert!(
+        place(&mut cluster, &app(share(1, 0)))
+            .unwrap_err()
+            .starts_with("a pod may be using any GPU")
+    );
     cluster.release(&stranger);
     assert!(place(&mut cluster, &app(share(1, 0))).is_ok());
 }

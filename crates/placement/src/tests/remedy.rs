@@ -33,15 +33,18 @@ fn each_remedy_is_the_most_that_fits() {
 }
 
 #[test]
-fn a_small_cut_comes_before_giving_up_a_constraint_and_a_large_one_after() {
+fn a_small_cut_comes_before_giving_up_a_constraint_a_large_one_after_and_a_useless_one_never() {
     let cluster = ash(&[16000, 80000]);
     let forgo = Change::Forgo("nvidia.com/use-gpuindexes");
-    for (memory, place) in [(17000, 0), (70000, 1)] {
+    for (memory, place) in [(17000, 0), (40000, 1)] {
         let request = annotated("nvidia.com/use-gpuindexes=0", share(memory, 0));
         let mut expected = vec![forgo.clone()];
         expected.insert(place, less(&request, None, Some(16000), None));
         assert_eq!(changes(&cluster, &request), expected);
     }
+    let request = annotated("nvidia.com/use-gpuindexes=0", share(70000, 0));
+    assert_eq!(changes(&cluster, &request), [forgo]);
+    assert_eq!(changes(&cluster, &annotated("nvidia.com/vgpu-mode=mig", share(9, 0))), []);
     let request = app(whole(5));
     assert_eq!(changes(&cluster, &request), [less(&request, Some(2), None, None)]);
 }

@@ -58,6 +58,16 @@ pub async fn answer_orders(scheduler: &Scheduler) -> anyhow::Result<()> {
     }
 }
 
+/// For the next leader. It is written before the idle pods are evicted.
+pub async fn record_who_gives_way(scheduler: &Scheduler) -> anyhow::Result<()> {
+    let second = |(workload, until): (&String, &Instant)| {
+        let left = until.saturating_duration_since(Instant::now());
+        Some((workload.clone(), jiff::Timestamp::now().checked_add(left).ok()?.as_second()))
+    };
+    let workloads = scheduler.state().gave_way().iter().filter_map(second).collect();
+    write(scheduler, &aliquot_cluster::elastic::GaveWay { workloads }).await
+}
+
 pub async fn make_moves(
     scheduler: &Scheduler,
     record: &Moves,

@@ -84,6 +84,10 @@ async fn do_actions(scheduler: &Scheduler) -> anyhow::Result<()> {
 }
 
 async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
+    if matches!(action, Action::Preempt { victims, .. } if victims.iter().any(|it| scheduler.state().is_idle(&it.uid)))
+    {
+        defrag::record_who_gives_way(scheduler).await?;
+    }
     match action {
         Action::ReadBack(pod) => read_back(scheduler, pod).await.map(drop),
         Action::Assign { pod, assignment } => assign(scheduler, pod, assignment).await,

@@ -133,8 +133,7 @@ impl SchedulerState {
             };
             if let Some(Action::Preempt { victims, .. }) = &action {
                 let idle = victims.iter().filter(|it| self.idle.contains(&it.uid));
-                let controllers =
-                    idle.filter_map(|it| self.holders.get(&it.uid)?.controller.clone());
+                let controllers = idle.filter_map(|it| self.holders.get(&it.uid)?.lineage());
                 self.reclaimed.extend(controllers.map(|it| (it, now + HUMILITY)));
             }
             if let (Some(action), Some(waiter)) = (&action, self.waiters.get_mut(&uid)) {

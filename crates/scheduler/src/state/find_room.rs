@@ -161,9 +161,7 @@ impl SchedulerState {
             && members.iter().all(|uid| !self.unassigned_pods.contains_key(uid));
         let outranks = all().all(|it| it.meta.priority > self.lowest_priority);
         // Or it would evict the pod that it gave way to, or the next idle one, and so on in a circle.
-        let has_given_way = all()
-            .filter_map(|it| it.meta.controller.as_ref())
-            .any(|it| self.reclaimed.contains_key(it));
+        let has_given_way = all().any(|it| self.has_given_way(&it.meta));
         match is_ours && !has_given_way {
             true if all().all(|it| it.may_preempt) => Means::of(
                 &self.cluster,

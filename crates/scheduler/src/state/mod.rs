@@ -15,6 +15,7 @@ mod nominate;
 pub mod non_gpu_pods;
 pub mod objects;
 mod observe;
+pub mod quota_use;
 pub mod rejection;
 pub mod reservation;
 pub mod reserve;

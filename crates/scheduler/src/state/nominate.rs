@@ -41,8 +41,7 @@ impl SchedulerState {
             true => self.gang_awaited_by(uid).is_some(),
             false => pending.meta.gang.is_some(),
         };
-        let has_given_way =
-            pending.meta.controller.as_ref().is_some_and(|it| self.reclaimed.contains_key(it));
+        let has_given_way = self.has_given_way(&pending.meta);
         if !self.may_be_unbound(uid)
             || !self.awaited_by(uid).is_empty()
             || is_member

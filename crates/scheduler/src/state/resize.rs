@@ -88,6 +88,9 @@ impl SchedulerState {
             Err(why) => (finished, ResizeState::Refused, why),
             Ok(next) if next != *now => {
                 match resize::has_room(&self.cluster, uid, &holder(resize, &next)) {
+                    Err(lack @ Lack::Card) => {
+                        (finished, ResizeState::Refused, self.spell_lack(lack, meta))
+                    }
                     Err(lack) => (finished, ResizeState::Deferred, self.spell_lack(lack, meta)),
                     Ok(()) => (
                         Some(next).filter(|_| progress.is_some()),
@@ -111,6 +114,7 @@ impl SchedulerState {
     fn spell_lack(&self, lack: Lack, own: &PodMeta) -> String {
         let (Amounts { memory, compute }, holders) = match lack {
             Lack::Room { most, holders } => (most, holders),
+            Lack::Card => return "the pod's containers together would have more than their card; shrink another first".to_owned(),
             Lack::Quota(excess) => return format!("{excess} more"),
             Lack::Node => {
                 return "its node takes no more bookings on its card now; see `aliquot doctor`"

@@ -63,7 +63,7 @@ pub struct SchedulerState {
     /// The holders that give way to any pod, as their agents say.
     pub(super) idle: HashSet<Uid>,
     /// The controllers whose pods were evicted as idle, and until when their next ones evict nobody.
-    pub(super) reclaimed: HashMap<Uid, Instant>,
+    pub(super) reclaimed: HashMap<String, Instant>,
     /// Pods with no GPU that were sent to a node, and until when they are counted there unseen.
     pub(super) steered: HashMap<Uid, Instant>,
     pub(super) reports: HashMap<String, NodeReport>,
@@ -126,6 +126,16 @@ impl SchedulerState {
             .into_iter()
             .map(|it| (it.to_owned(), self.cluster.standing(it, &absent)))
             .collect()
+    }
+
+    /// The workloads that have lately lost an idle pod, and until when they have nobody evicted.
+    pub fn gave_way(&mut self) -> &mut HashMap<String, Instant> {
+        &mut self.reclaimed
+    }
+
+    pub(super) fn has_given_way(&self, pod: &PodMeta) -> bool {
+        !self.reclaimed.is_empty()
+            && pod.lineage().is_some_and(|it| self.reclaimed.contains_key(&it))
     }
 
     pub fn is_idle(&self, pod: &Uid) -> bool {

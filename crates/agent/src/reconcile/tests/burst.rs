@@ -68,12 +68,9 @@ impl Card {
 
 #[test]
 fn the_lowest_priority_goes_first_and_of_that_the_furthest_over_until_the_owner_has_enough() {
-    for (need, victims) in [
-        (0, &[][..]),
-        (6000, &["far"]),
-        (6001, &["far", "near"]),
-        (9001, &["far", "near", "ranked"]),
-    ] {
+    for (need, victims) in
+        [(0, &[][..]), (6000, &["far"]), (6001, &["far", "near"]), (9001, &["far", "ranked"])]
+    {
         let mut card = Card::new(&[]);
         card.hold("owner", 12000, need);
         assert_eq!(card.pass(1).0, victims);
@@ -91,6 +88,9 @@ fn a_borrower_that_nobody_evicts_is_killed() {
     let mut card = Card::new(&[]);
     card.hold("owner", 12000, 1);
     assert_eq!([1, 19, 1].map(|seconds| card.pass(seconds).1), [0, 0, 1]);
+    card.hold("owner", 12000, 0);
+    card.hold("far", 300, 0);
+    assert!(card.pass(1).0.is_empty(), "it is within its share again, and is not evicted as well");
 }
 
 #[test]

@@ -49,6 +49,16 @@ fn a_pod_that_already_waits_gets_the_room_of_one_that_falls_idle() {
 }
 
 #[test]
+fn a_deployments_pods_are_of_one_lineage_through_a_rollout() {
+    let lineage = |name: &str, hash| {
+        let labels = aliquot_cluster::labels::Labels::new([("pod-template-hash", hash)]);
+        PodMeta { labels, controller: Some(uid(hash)), ..ranked(name, 0, whole(1)).meta }.lineage()
+    };
+    assert_eq!(lineage("my-lab-5d8-abcde", "5d8"), lineage("my-lab-77f-fghij", "77f"));
+    assert_ne!(lineage("my-lab-5d8-abcde", "5d8"), lineage("my-web-77f-fghij", "77f"));
+}
+
+#[test]
 fn its_replacement_evicts_nobody() {
     let (mut scheduler, now) = with_idle(&["notebook"]);
     let (job, mut again) = (ranked("job", 0, whole(1)), ranked("again", 9, whole(1)));

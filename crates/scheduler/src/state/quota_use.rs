@@ -1,22 +1,13 @@
 //! What each GPU quota guarantees and allows, and how much of that is used.
 
-use std::collections::BTreeMap;
-use std::time::Instant;
-
-use aliquot_cluster::rules::Rules;
-use aliquot_cluster::snapshot::Snapshot;
 use aliquot_model::{Dimension, Meter, Vendor};
-use aliquot_scheduler::state::objects;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
-/// Its JSON is a contract with users' programs.
-#[derive(Debug, Serialize)]
-pub struct Quotas {
-    pub quotas: Vec<QuotaView>,
-}
+use super::store::SchedulerState;
 
-/// One thing that one ResourceQuota counts.
-#[derive(Debug, Serialize)]
+/// One thing that one ResourceQuota counts. Its JSON is a contract with users' programs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QuotaView {
     pub namespace: String,
     pub name: String,
@@ -30,11 +21,9 @@ pub struct QuotaView {
     pub borrowed: Option<u128>,
 }
 
-pub fn of(snapshot: &Snapshot, rules: &Rules) -> Quotas {
+pub fn views(state: &SchedulerState) -> Vec<QuotaView> {
     let mut views = BTreeMap::<(String, String, Meter), QuotaView>::new();
-    for (namespace, [caps, guarantees]) in
-        objects::of_snapshot(rules, snapshot, &[], Instant::now()).quota_use()
-    {
+    for (namespace, [caps, guarantees]) in state.quota_use() {
         for (it, is_guarantee) in caps
             .into_iter()
             .map(|it| (it, false))
@@ -67,5 +56,5 @@ pub fn of(snapshot: &Snapshot, rules: &Rules) -> Quotas {
             view.borrowed = view.guaranteed.map(|it| used.saturating_sub(it));
         }
     }
-    Quotas { quotas: views.into_values().collect() }
+    views.into_values().collect()
 }
