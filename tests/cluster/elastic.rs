@@ -115,8 +115,10 @@ fn no_death_of_the_scheduler_and_the_agent_leaves_a_cap_above_its_booking() {
     let kill_both = || {
         let pods = testbed.get(&["pods", "-n=aliquot"]).unwrap();
         let all = pods["items"].as_array().unwrap().iter();
-        let statuses = all.flat_map(|it| it["status"]["containerStatuses"].as_array().unwrap());
-        for status in statuses.filter(|it| it["name"] == "agent" || it["name"] == "aliquot") {
+        let statuses = all.filter_map(|it| it["status"]["containerStatuses"].as_array()).flatten();
+        // One that was killed a moment ago may not be back yet.
+        let running = statuses.filter(|it| it["state"]["running"].is_object());
+        for status in running.filter(|it| it["name"] == "agent" || it["name"] == "aliquot") {
             testbed.kill_container(status);
         }
         // New pods spare the kubelet's growing pauses.
