@@ -78,10 +78,12 @@ fn await_values(testbed: &Testbed, expression: &str, expected: &[f64]) {
 
 /// `busy` has a third of a card.
 fn gpu_seconds_are_right_across_a_restart_of_the_agent(testbed: &Testbed) {
-    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "prometheus"}, "spec": {"ports": [{"port": 9090}]}});
-    let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "prometheus"},
-        "subsets": [{"addresses": [{"ip": "10.200.0.1"}], "ports": [{"port": 9090}]}]});
-    testbed.apply(&crate::pods::list(&[service, endpoints])).unwrap();
+    // The API server proxies only to pods, so one stands at the node's address, where Prometheus listens.
+    let mut stand_in = simple("prometheus", "cpu=10m");
+    stand_in["metadata"]["labels"] = json!({"app": "prometheus"});
+    stand_in["spec"]["hostNetwork"] = json!(true);
+    testbed.run(&stand_in);
+    testbed.kubectl(&["expose", "pod", "prometheus", "--port=9090"]).unwrap();
     let pod = serde_json::from_value(testbed.get(&["pod", "busy"]).unwrap()).unwrap();
     let bound = aliquot_cluster::pod::bound_at(&pod).unwrap();
     let age = || (k8s_openapi::jiff::Timestamp::now().as_second() - bound) as f64;
