@@ -24,10 +24,11 @@ pub const AS_SCHEDULER: &str = "--as=system:serviceaccount:aliquot:aliquot-sched
 /// The API server's address for the kubelet alone, from `tests/rig/cluster.sh`.
 const KUBELETS_API: &str = "10.200.0.2/32";
 
-/// Leaves a shared cluster as it was after the install.
+/// Leaves a shared cluster as it was after the install. A pod may go between the listing and its
+/// patch, and one that keeps a finalizer fails the deletion.
 const RESET: &str = r#"
     kubectl delete deployments,replicasets,pdb,quota --all
-    kubectl get pods -o name | xargs -r kubectl patch -p '{"metadata": {"finalizers": null}}'
+    kubectl get pods -o name | xargs -r kubectl patch -p '{"metadata": {"finalizers": null}}' || true
     kubectl delete nodes --field-selector=metadata.name!=ash
     kubectl uncordon ash
     kubectl delete pods --all --timeout=2m $0
