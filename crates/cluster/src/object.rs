@@ -23,6 +23,18 @@ pub fn host(amount: impl Fn(&str) -> u128) -> Host {
     Host { millicores: cut(amount("cpu")), memory: Mib::within_bytes(cut(amount("memory") / 1000)) }
 }
 
+/// Lists `count` pods, of which the reader may know only those that are `named`. `None` for no pod.
+pub fn among_strangers(named: impl Iterator<Item = String>, count: usize) -> Option<String> {
+    let mut names: Vec<_> = named.collect();
+    names.sort();
+    match count.saturating_sub(names.len()) {
+        0 => {}
+        1 => names.insert(0, "a pod of another namespace".to_owned()),
+        count => names.insert(0, format!("{count} pods of other namespaces")),
+    }
+    (!names.is_empty()).then(|| abridged(&names, 8))
+}
+
 /// The first few, and how many more there are.
 pub fn abridged<T: AsRef<str>>(items: &[T], most: usize) -> String {
     let shown: Vec<_> = items.iter().take(most).map(AsRef::as_ref).collect();

@@ -232,11 +232,6 @@ impl NodeView {
         residents.sort_by(|(one, ..), (other, ..)| {
             (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
         });
-        // Its instances stand for a card that is cut, or its memory would count twice.
-        let is_stood_for = |Card { device, load, .. }: &Card| {
-            let has_instances = inventory.devices.iter().any(|it| it.parent() == Some(&device.id));
-            has_instances && device.slicing.is_none() && load.cuts == 0
-        };
         let view = |card @ Card { device, load, .. }: &Card| {
             let scale = Scale::of(device, inventory.devices.iter());
             let largest =
@@ -269,7 +264,8 @@ impl NodeView {
                 pods: residents.iter().filter_map(|it| holder(it, &device.id, scale)).collect(),
             }
         };
-        let cards = account.cards().iter().filter(|card| !is_stood_for(card)).map(view).collect();
+        let cards =
+            account.cards().iter().filter(|card| !account.is_stood_for(card)).map(view).collect();
         let mut view = Self { name: name.clone(), closed: None, cards };
         account.why_blocked().into_iter().for_each(|why_blocked| view.close(why_blocked));
         if node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)) {

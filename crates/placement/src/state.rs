@@ -231,6 +231,16 @@ impl ClusterState {
         freed
     }
 
+    /// For pods that hold nothing yet. It is much quicker than one at a time.
+    pub fn hold_all(&mut self, node: &str, holders: Vec<(Uid, Holder)>) {
+        let name = ArcIntern::<String>::from_ref(node);
+        for (pod, holder) in &holders {
+            self.post(holder, u128::saturating_add);
+            self.node_of.insert(pod.clone(), name.clone());
+        }
+        self.edit(node, |account| account.add_holders(holders));
+    }
+
     pub fn release(&mut self, pod: &Uid) -> Option<Freed> {
         let node = self.node_of.remove(pod)?;
         let holder = self.edit(&node, |account| account.set_holder(pod, None))?;

@@ -55,7 +55,7 @@ pub fn search(
 
 impl Search<'_> {
     fn cost(&self, counts: &[usize]) -> u64 {
-        counts.iter().zip(self.prices).map(|(count, price)| *count as u64 * price).sum()
+        cost(counts, self.prices)
     }
 
     fn attempt(&mut self, counts: &Counts) -> Option<Counts> {
@@ -131,4 +131,8 @@ impl Search<'_> {
             .for_each(|it| self.best = it);
         true
     }
+}
+
+pub fn cost(counts: &[usize], prices: &[u64]) -> u64 {
+    counts.iter().zip(prices).map(|(count, price)| *count as u64 * price).sum()
 }

@@ -224,13 +224,28 @@ impl<'a> Planner<'a> {
             placed_pods,
             settled,
         };
-        for (at, workload) in workloads.iter().enumerate() {
-            if let Phase::Running { .. } = workload.phase {
-                let uid = resident(at);
-                workload.request.iter().for_each(|request| planner.note(&uid, request));
-                planner.book_running(&uid, workload);
+        let running = workloads.iter().enumerate();
+        let running = running.filter(|(_, it)| matches!(it.phase, Phase::Running { .. }));
+        let running: Vec<_> = running.map(|(at, it)| (resident(at), &**it)).collect();
+        let mut holders = BTreeMap::<&str, Vec<_>>::new();
+        for (uid, workload) in &running {
+            if let (Phase::Running { holder: Some(holder), .. }, Some(node)) =
+                (&workload.phase, &workload.node_name)
+            {
+                holders.entry(node).or_default().push((uid.clone(), holder.clone()));
             }
         }
+        holders.into_iter().for_each(|(node, all)| planner.cluster.hold_all(node, all));
+        planner.settled.pods.reserve(running.len());
+        for (uid, workload) in &running {
+            workload.node_name.iter().for_each(|node| planner.settle(uid, workload, node));
+        }
+        // The policy keeps only the latest, and so can pass over most of these.
+        for (at, (uid, workload)) in (1..running.len() + 1).zip(&running).rev() {
+            let arrival = (at as i64, uid.clone());
+            workload.request.iter().for_each(|it| planner.cluster.note(arrival.clone(), it));
+        }
+        planner.arrivals = running.len() as i64;
         planner.cluster.learn();
         planner
     }

@@ -68,11 +68,9 @@ pub fn plan_with_more(input: &Input, offers: &[Offer], config: &Config) -> anyho
         count,
         price: offer.price.map(f64::from),
     };
-    let millionths: u64 =
-        counts.iter().zip(&prices).map(|(count, price)| *count as u64 * price).sum();
     let purchase = Purchase {
         nodes: offers.iter().zip(&counts).map(addition).filter(|it| it.count > 0).collect(),
-        cost: offers[0].price.map(|_| millionths as f64 / 1e6),
+        cost: offers[0].price.map(|_| cheapest::cost(&counts, &prices) as f64 / 1e6),
         is_least,
         fits: hopeless == 0,
     };

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use aliquot_cluster::object::abridged;
+use aliquot_cluster::object::among_strangers;
 use aliquot_model::hardware::siblings;
-use aliquot_model::{Device, Instances, Inventory, Memory, NodeAccount, Request, Uid, Vendor};
+use aliquot_model::{Device, Inventory, Memory, NodeAccount, Request, Uid};
 use aliquot_placement::room::{self, Group, Means, Member, Mover, Resident, Residents};
 use aliquot_placement::{Change, Placer};
 
@@ -48,13 +48,11 @@ pub fn beyond_any_card(planner: &Planner, request: &Request) -> Option<String> {
         let largest = nodes().flatten().map(|it| it.memory).max()?;
         let most = nodes().map(Iterator::count).max()?;
         let has_mig = nodes().flatten().any(|it| it.is_instance() || it.slicing.is_some());
-        let wants_mig = each.ask.vendor == Vendor::Nvidia
-            && (each.ask.profile.is_some() || request.constraints.instances == Instances::Only);
         match each.ask.memory {
             Memory::Amount(memory) if memory > largest => Some(format!(
                 "It asks for {memory} of one card, and the largest in the cluster has {largest}, so waiting cannot help. Spread the program over several cards, or add larger ones"
             )),
-            _ if wants_mig => (!has_mig).then(|| {
+            _ if request.needs_mig(&each.ask) => (!has_mig).then(|| {
                 "It asks for MIG, and no card has any instance or is cut on demand. An operator can give a card `mode: mig`".to_owned()
             }),
             _ => (each.ask.count as usize > most).then(|| {
@@ -188,14 +186,7 @@ fn moves(planner: &mut Planner, attempt: &Attempt) -> Option<Remedy> {
 fn names(pods: &[Uid], planner: &Planner, subject: &Workload) -> Option<String> {
     let all = pods.iter().filter_map(|uid| planner.settled.workload(uid));
     let known = all.filter(|it| planner.names_pods || it.namespace == subject.namespace);
-    let mut names: Vec<_> = known.map(|it| format!("{}/{}", it.namespace, it.name)).collect();
-    names.sort();
-    match pods.len() - names.len() {
-        0 => {}
-        1 => names.insert(0, "a pod of another namespace".to_owned()),
-        count => names.insert(0, format!("{count} pods of other namespaces")),
-    }
-    (!names.is_empty()).then(|| abridged(&names, 8))
+    among_strangers(known.map(|it| format!("{}/{}", it.namespace, it.name)), pods.len())
 }
 
 fn spell(change: Change, planner: &Planner, subject: &Workload) -> Option<String> {

@@ -25,12 +25,11 @@ pub fn of(cluster: &ClusterState, pods: &[PodPlan]) -> Totals {
         for card @ Card { device, load, places, .. } in account.cards() {
             let total = products.entry(&device.product).or_default();
             let scale = Scale::of(device, account.devices());
-            let is_stood_for = account.devices().any(|it| it.parent() == Some(&device.id))
-                && device.slicing.is_none();
             let own = if device.is_instance() { 0.0 } else { scale.whole };
             total.gpus += own;
             total.booked += scale.booked(*load, places.iter().copied().filter(|_| load.cuts > 0));
-            total.idle += if card.load.is_idle() && !is_stood_for { own } else { 0.0 };
+            total.idle +=
+                if card.load.is_idle() && !account.is_stood_for(card) { own } else { 0.0 };
         }
     }
     let mut namespaces = BTreeMap::<&str, NamespaceTotal>::new();

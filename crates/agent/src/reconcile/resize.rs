@@ -23,9 +23,8 @@ pub fn progress(
     clock: &mut Clock,
 ) -> BTreeMap<Uid, ResizeProgress> {
     let (before, mut all) = (std::mem::take(&mut state.resized_at), BTreeMap::new());
-    for (uid, own) in
-        admission.node_pods.pods.iter().filter(|_| state.is_elastic()).collect::<Vec<_>>()
-    {
+    let is_elastic = state.is_elastic();
+    for (uid, own) in admission.node_pods.pods.iter().filter(|_| is_elastic) {
         let Some(Ok(assignment)) = pod::assignment(own) else { continue };
         let wish = elastic::wish(&own.metadata).and_then(Result::ok).unwrap_or_default();
         if wish.changes(&assignment).next().is_none() && !assignment.is_being_resized() {

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use aliquot_cluster::elastic::{MEMORY_LIMIT, RESIZE};
-use aliquot_model::{
-    Allocation, Assignment, Claim, DeviceId, Finding, LiveUsage, Mib, Problem, Record, Settings,
-    Uid,
-};
+use aliquot_cluster::pod;
+use aliquot_model::{Allocation, Claim, DeviceId, Finding, LiveUsage, Mib, Problem, Settings, Uid};
 use aliquot_usage::Limits;
 use k8s_openapi::api::core::v1::{Node, Pod};
 
@@ -159,10 +157,8 @@ impl State {
         let Observed { node_pods, limits, .. } = &self.observed;
         let asks = |pod: &Arc<Pod>| {
             let mut annotations = pod.metadata.annotations.iter().flatten();
-            annotations.any(|(key, text)| {
-                [RESIZE, MEMORY_LIMIT].contains(&key.as_str())
-                    || key == Assignment::NAME && text.contains("resizeTo")
-            })
+            annotations.any(|(key, _)| [RESIZE, MEMORY_LIMIT].contains(&key.as_str()))
+                || pod::assignment(pod).is_some_and(|it| it.is_ok_and(|it| it.is_being_resized()))
         };
         node_pods.pods.values().any(asks)
             || limits.values().flat_map(|it| &it.cards).any(|it| it.burst_mib.is_some())

@@ -25,11 +25,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { pod, output, access }: Arguments) -> anyhow::Result<()> {
     let client = access.connect().await?;
-    let (namespace, name) = match pod.split_once('/') {
-        None => (client.default_namespace(), &*pod),
-        Some(("pod" | "pods" | "po", name)) => (client.default_namespace(), name),
-        Some(qualified) => qualified,
-    };
+    let (namespace, name) = super::named_pod(&pod, &client);
     let source = Source::open(client.clone(), namespace).await?;
     let Explained { explanation, warnings } =
         source.explain(namespace, name).await.map_err(|cause| match namespace {

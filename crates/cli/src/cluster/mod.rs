@@ -33,6 +33,15 @@ pub struct Access {
     pub namespace: Option<String>,
 }
 
+/// The namespace and the name, from NAME, pod/NAME or NAMESPACE/NAME.
+fn named_pod<'a>(text: &'a str, client: &'a Client) -> (&'a str, &'a str) {
+    match text.split_once('/') {
+        None => (client.default_namespace(), text),
+        Some(("pod" | "pods" | "po", name)) => (client.default_namespace(), name),
+        Some(qualified) => qualified,
+    }
+}
+
 impl Access {
     pub fn names_a_cluster(&self) -> bool {
         self.kubeconfig.is_some() || self.context.is_some()

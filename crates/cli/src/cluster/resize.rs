@@ -36,8 +36,8 @@ pub struct Arguments {
 pub async fn run(
     Arguments { pod, container, memory, compute, timeout, access }: Arguments,
 ) -> anyhow::Result<()> {
-    let (client, pod) = (access.connect().await?, pod.strip_prefix("pod/").unwrap_or(&pod));
-    let (namespace, name) = pod.split_once('/').unwrap_or((client.default_namespace(), pod));
+    let client = access.connect().await?;
+    let (namespace, name) = super::named_pod(&pod, &client);
     let target = (namespace, name, container.as_deref());
     let ResizeStatus { state, reason, .. } =
         live::resize(&client, target, NewSize { memory, compute }, timeout).await?;

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use aliquot_model::Mib;
+use aliquot_model::hardware::siblings::Scale;
 use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -63,8 +65,8 @@ impl Share {
         Self { memory: self.memory.max(other.memory), compute: self.compute.max(other.compute) }
     }
 
-    fn gpus(self, card_mib: f64) -> f64 {
-        (self.memory as f64 / card_mib).max(self.compute.unwrap_or(0) as f64 / 100.0).min(1.0)
+    fn gpus(self, card: Scale) -> f64 {
+        card.gpus(Mib(self.memory), self.compute.unwrap_or(0) as f64)
     }
 
     /// A share that reserves no compute is not told to. Only a borrower is told to ask for more.
@@ -125,9 +127,8 @@ pub async fn make(
     }
     let (mut all, round) = (Vec::new(), |gpus: f64| (gpus * 1e3).round() / 1e3 + 0.0);
     for ((namespace, workload, product), (seconds, containers)) in workloads {
-        let Some(card) = cards.get(std::slice::from_ref(product)).map(|it| it / MIB) else {
-            continue;
-        };
+        let Some(bytes) = cards.get(std::slice::from_ref(product)) else { continue };
+        let card = Scale::of_card(Mib(round_up(bytes / MIB, 1.0)));
         let before: f64 = containers.values().map(|(booked, _)| booked.gpus(card)).sum();
         for (container, (booked, used)) in containers {
             let recommended = booked.serving(used);

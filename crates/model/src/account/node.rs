@@ -82,12 +82,24 @@ impl NodeAccount {
         before
     }
 
+    /// With one recount for them all.
+    pub fn add_holders(&mut self, holders: impl IntoIterator<Item = (Uid, Holder)>) {
+        self.holders.extend(holders);
+        self.recount_without(|_| false);
+    }
+
     pub fn devices(&self) -> impl Iterator<Item = &Device> + Clone {
         self.cards.iter().map(|card| &card.device)
     }
 
     pub fn load(&self, device: &DeviceId) -> Load {
         self.cards.iter().find(|it| it.device.id == *device).map(|it| it.load).unwrap_or_default()
+    }
+
+    /// Whether its instances stand for a card, whose memory would otherwise count twice.
+    pub fn is_stood_for(&self, Card { device, load, .. }: &Card) -> bool {
+        let has_instances = || self.devices().any(|it| it.parent() == Some(&device.id));
+        device.slicing.is_none() && load.cuts == 0 && has_instances()
     }
 
     pub fn holder(&self, uid: &Uid) -> Option<&Holder> {

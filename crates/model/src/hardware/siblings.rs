@@ -44,6 +44,11 @@ impl Scale {
         Self { whole, memory: device.memory, slices }
     }
 
+    /// For a whole card of which only the size is known.
+    pub fn of_card(memory: Mib) -> Self {
+        Self { whole: 1.0, memory, slices: 0 }
+    }
+
     /// The larger of the two fractions counts, as nobody else can have that much.
     pub fn gpus(self, memory: Mib, percent: f64) -> f64 {
         self.whole * fraction(memory, self.memory).max(percent / 100.0).min(1.0)

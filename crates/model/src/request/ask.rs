@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Compute, Constraints, Host, Mib, Profile, QuotaScope, Vendor};
+use crate::{Compute, Constraints, Host, Instances, Mib, Profile, QuotaScope, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Memory {
@@ -117,6 +117,12 @@ impl Request {
 
     pub fn wants(&self, vendor: Vendor) -> bool {
         self.asks.iter().any(|each| each.ask.vendor == vendor)
+    }
+
+    /// Whether only a MIG instance will do for `ask`, which is one of its own.
+    pub fn needs_mig(&self, ask: &Ask) -> bool {
+        ask.vendor == Vendor::Nvidia
+            && (ask.profile.is_some() || self.constraints.instances == Instances::Only)
     }
 
     pub fn vendor_of(&self, container: &str) -> Option<Vendor> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_model::request::selection::List;
-use aliquot_model::{Ask, Compute, ContainerAsk, Host, Instances, Memory, Request, Uid, Vendor};
+use aliquot_model::{Compute, ContainerAsk, Host, Instances, Memory, Request, Uid, Vendor};
 
 use crate::search::instances::Size;
 
@@ -95,11 +95,7 @@ impl Mix {
     pub fn note(&mut self, arrival: Arrival, request: &Request) {
         let is_new = self.demands.note(&arrival, || Demand::all_of(request).unwrap_or_default());
         self.seen += usize::from(is_new);
-        let is_for_mig = |ask: &&Ask| {
-            ask.vendor == Vendor::Nvidia
-                && (ask.profile.is_some() || request.constraints.instances == Instances::Only)
-        };
-        let asks = request.asks.iter().map(|each| &each.ask).filter(is_for_mig);
+        let asks = request.asks.iter().map(|each| &each.ask).filter(|ask| request.needs_mig(ask));
         self.instances.note(&arrival, || asks.map(Size::of).collect());
     }
 

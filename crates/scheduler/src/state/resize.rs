@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use aliquot_cluster::elastic::{Resize, ResizeState, ResizeStatus};
-use aliquot_cluster::object::abridged;
+use aliquot_cluster::object::among_strangers;
 use aliquot_cluster::pod_state::PodMeta;
 use aliquot_model::{Amounts, Assignment, Holder, ResizeProgress, Uid, Wish};
 use aliquot_placement::resize::{self, Lack};
@@ -122,20 +122,11 @@ impl SchedulerState {
             }
         };
         let pods = holders.iter().filter_map(|uid| self.meta(uid)).map(|it| &it.pod);
-        let mut names = pods
-            .filter(|it| it.namespace == own.pod.namespace)
-            .map(|it| it.name.clone())
-            .sorted()
-            .collect_vec();
-        match holders.len() - names.len() {
-            0 if names.is_empty() => names.push("processes that Aliquot did not place".to_owned()),
-            0 => {}
-            1 => names.insert(0, "a pod of another namespace".to_owned()),
-            count => names.insert(0, format!("{count} pods of other namespaces")),
-        }
+        let named = pods.filter(|it| it.namespace == own.pod.namespace).map(|it| it.name.clone());
         format!(
             "its card has room for at most {memory} and {compute} for the pod, as the rest is held by {}",
-            abridged(&names, 5)
+            among_strangers(named, holders.len())
+                .unwrap_or("processes that Aliquot did not place".to_owned())
         )
     }
 }
