@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use xtask::image;
 use xtask::shell::{Run, say};
 
+use crate::dra;
 use crate::limiter::{START, cuda_pod, fill, install_worker};
 use crate::pods::{self, container, simple, step};
 use crate::testbed::{Testbed, setup, two_cards};
@@ -17,9 +18,16 @@ use crate::testbed::{Testbed, setup, two_cards};
 fn an_upgrade_from_the_last_release_restarts_no_pod_and_fails_none() {
     let release =
         PathBuf::from(env::var_os("ALIQUOT_RELEASE").expect("ALIQUOT_RELEASE names no checkout"));
-    let testbed =
-        Testbed::before_install(&setup(two_cards().with_amd("AMD Instinct MI210", 65520, 1)))
-            .unwrap();
+    let machine =
+        two_cards().with_nvidia("NVIDIA L4", 24000, &[2]).with_amd("AMD Instinct MI210", 65520, 1);
+    let testbed = Testbed::before_install(&dra::dra_setup(machine)).unwrap();
+    let values = |tag| {
+        [
+            format!("image.tag={tag}"),
+            "gpus.cards[0].mode=dra".into(),
+            "gpus.cards[0].indexes={2}".into(),
+        ]
+    };
     let archive = tempfile::NamedTempFile::new().unwrap();
     image::aliquot(&release.join("target/release/aliquot"), archive.path()).unwrap();
     testbed.shell(&format!(
@@ -27,7 +35,7 @@ fn an_upgrade_from_the_last_release_restarts_no_pod_and_fails_none() {
         image::NAME,
         archive.path().display()
     ));
-    testbed.install_from(&release, &["image.tag=last".into()]).unwrap();
+    testbed.install_from(&release, &values("last")).unwrap();
     testbed.await_scheduler().unwrap();
     install_worker(&testbed);
     let share = "nvidia.com/gpumem=2000";
@@ -42,6 +50,8 @@ fn an_upgrade_from_the_last_release_restarts_no_pod_and_fails_none() {
         simple("plain", ""),
     ]
     .map(|it| testbed.run(&in_static_image(it)));
+    let claimant = |name, amounts| dra::claimant(name, amounts).map(in_static_image);
+    let claimed = dra::run(&testbed, &claimant("claimed", "memory=20000Mi"));
     let filled = fill(&testbed, "capped", START);
 
     let burst = |name| {
@@ -50,15 +60,19 @@ fn an_upgrade_from_the_last_release_restarts_no_pod_and_fails_none() {
             .unwrap()
     };
     burst("before");
-    testbed.move_in(&["image.tag=next".into()]).unwrap();
+    testbed.move_in(&values("next")).unwrap();
     burst("during");
     testbed.shell("kubectl rollout status -n aliquot --timeout=3m daemonset,deployment");
-    let all = testbed.await_pods("all to run", |all| pods::running(all) == 16);
-    residents.iter().for_each(|pod| pods::assert_is_undisturbed(pod, &all));
+    let all = testbed.await_pods("all to run", |all| pods::running(all) == 17);
+    residents.iter().chain([&claimed]).for_each(|pod| pods::assert_is_undisturbed(pod, &all));
     assert!(all.iter().all(|it| it["status"]["containerStatuses"][0]["restartCount"] == 0));
     assert!(!testbed.kubectl(&["get", "events"]).unwrap().contains("UnexpectedAdmissionError"));
     assert_eq!(fill(&testbed, "capped", START), filled);
     testbed.await_output("doctor", |it| it.contains("\n0 problems"));
+    let mut late = claimant("late", "memory=4001Mi");
+    late[1]["metadata"]["annotations"] = json!({"nvidia.com/use-gpuindexes": "2"});
+    testbed.apply(&pods::list(&late)).unwrap();
+    testbed.await_event("late", "has 4000 MiB of memory free");
 }
 
 #[test]

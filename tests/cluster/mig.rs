@@ -26,7 +26,7 @@ fn driver(testbed: &Testbed) -> BTreeMap<String, String> {
 }
 
 /// Waits until the driver has GPU instances with just these starts, on all cards together.
-fn await_instances(testbed: &Testbed, wanted: &[&str]) {
+pub fn await_instances(testbed: &Testbed, wanted: &[&str]) {
     let check = || {
         let mut starts: Vec<_> = driver(testbed)
             .into_iter()

@@ -112,8 +112,13 @@ spec:
 {{- end }}
 {{- end }}
 
+{{/* Not empty if the cluster has DRA. With no cluster to ask, Helm 4 lists its API whatever the version. */}}
+{{- define "aliquot.hasDra" -}}
+{{ if and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (semverCompare ">=1.34-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
+{{- end }}
+
 {{- define "aliquot.profiles" -}}
-["aliquot"{{ if .Values.scheduler.serveHamiSchedulerName }}, "hami-scheduler"{{ end }}]
+["aliquot"{{ if .Values.scheduler.serveHamiSchedulerName }}, "hami-scheduler"{{ end }}{{ if include "aliquot.hasDra" . }}, "aliquot-claims"{{ end }}]
 {{- end }}
 
 {{/* A variable with the one configuration, which `Config` in crates/model reads. */}}

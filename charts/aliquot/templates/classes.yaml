@@ -1,5 +1,4 @@
-{{- /* With no cluster to ask, Helm 4 lists this API whatever the version. */ -}}
-{{- if and (.Capabilities.APIVersions.Has "resource.k8s.io/v1") (semverCompare ">=1.34-0" .Capabilities.KubeVersion.Version) }}
+{{- if include "aliquot.hasDra" . }}
 {{- $it := "device.attributes['gpu.aliquot.dev']" }}
 {{- range $class, $test := dict
   "nvidia" (printf "%s.vendor == 'nvidia' && !%s.mig" $it $it)

@@ -27,6 +27,11 @@ data:
       {{- range $profiles }}
       - schedulerName: {{ . }}
         plugins:
+          {{- if eq . "aliquot-claims" }}
+          # The extender allocates these pods' claims.
+          multiPoint:
+            disabled: [{name: DynamicResources}]
+          {{- end }}
           # One point of a pod's own preferences outweighs the extender's whole range, and one
           # step of that outweighs all the other scores.
           score:

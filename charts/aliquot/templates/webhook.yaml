@@ -46,6 +46,20 @@ webhooks:
     matchConditions:
       - name: asks-for-gpus
         expression: {{ include "aliquot.asksForGpus" (list . "object.spec") | quote }}
+  {{- if include "aliquot.hasDra" . }}
+  - name: claims.aliquot.dev
+    {{- omit $common "clientConfig" | toYaml | nindent 4 }}
+    clientConfig:
+      service: {name: {{ .Release.Name }}, namespace: {{ .Release.Namespace }}, path: /route-claims}
+    # Other drivers' pods reach it too. In an outage, kube-scheduler allocates all claims.
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
+    matchConditions:
+      - name: has-claims-and-no-gpu-limits
+        expression: {{ printf "has(object.spec.resourceClaims) && !(%s)" (include "aliquot.asksForGpus" (list . "object.spec")) | quote }}
+  {{- end }}
   # These are a gang's members with no GPU, such as its launcher, or with podsWithoutGpus all such pods.
   - name: other-pods.aliquot.dev
     {{- toYaml $common | nindent 4 }}

@@ -66,14 +66,12 @@ impl NodePods {
         pods
     }
 
-    /// The MIG instances that the pods' assignments name.
+    /// The MIG instances that the pods' assignments and the claims name.
     pub fn places(&self) -> Vec<(DeviceId, Place)> {
         let assignments = self.pods.values().filter_map(|it| pod::assignment(it)?.ok());
-        assignments
-            .flat_map(|it| {
-                Vec::from_iter(it.cuts().map(|(grant, place)| (grant.id.clone(), place)))
-            })
-            .collect()
+        let of_pods = assignments.flat_map(|it| it.containers.into_values().flatten());
+        let grants = of_pods.chain(self.claims.iter().flat_map(|(_, it)| it.grants(None)));
+        grants.filter_map(|it| Some((it.id, it.share.place()?))).collect()
     }
 
     /// `deleted` are the containers that have outlived their pods.

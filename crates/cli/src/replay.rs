@@ -41,7 +41,7 @@ pub struct Arguments {
     /// How long a job waits before freed room is kept for it. With 0 none is
     #[arg(long, value_name = "SECONDS", conflicts_with = "pods", default_value_t = Teams::default().keep_room_after_seconds)]
     keep_room_after: u32,
-    /// headroom, headroom-gpus-only, binpack, spread, or the baselines fgd and best-fit. Several are compared
+    /// headroom, headroom-gpus-only, binpack, spread, or the baselines fgd, best-fit and first-fit. Several are compared
     #[arg(long = "policy", value_name = "NAME", value_delimiter = ',', default_value = "headroom")]
     policies: Vec<Policy>,
     /// Leave the pods with no GPU to kube-scheduler, as a default install does

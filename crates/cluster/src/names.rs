@@ -13,3 +13,6 @@ pub const TOKEN_HEADER: &str = "x-aliquot-token";
 pub const SETTINGS_KEY: &str = "gpus.yaml";
 
 pub(crate) const UTILIZATION_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
+
+/// The kube-scheduler profile that leaves a pod's claims to Aliquot.
+pub const CLAIMS_PROFILE: &str = "aliquot-claims";

@@ -141,6 +141,7 @@ pub fn pending(pod: &Pod, request: Request) -> PendingPod {
             .as_ref()
             .filter(|_| !lacks_volume)
             .map(|it| NodeSelection::of(it).into()),
+        tied_to: None,
         is_gated: pod.spec.iter().flat_map(|it| &it.scheduling_gates).any(|it| !it.is_empty()),
         is_solitary: pod.spec.as_ref().is_some_and(|it| pod_spec::is_solitary(&pod.metadata, it)),
         waited: Default::default(),

@@ -94,6 +94,8 @@ pub struct PendingPod {
     pub nomination: Nomination,
     /// `None` if no new node could help it, as it waits for something else.
     pub selection: Option<Box<NodeSelection>>,
+    /// The node on which a claim of its has devices already.
+    pub tied_to: Option<String>,
     /// Whether a scheduling gate holds it back, as Kueue's does.
     pub is_gated: bool,
     /// Whether a node can have only one pod like it.
@@ -126,6 +128,7 @@ impl PendingPod {
             may_preempt,
             nomination,
             selection,
+            tied_to: None,
             is_gated,
             is_solitary,
             waited,

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 pub const DRIVER: &str = "gpu.aliquot.dev";
 pub(crate) const MEMORY: &str = "memory";
 pub(crate) const COMPUTE: &str = "compute";
-const SLOTS: &str = "slots";
+pub(crate) const SLOTS: &str = "slots";
 
 /// The API server's limits on a device's name and on an attribute.
 const MAX_NAME_BYTES: usize = 63;
@@ -19,7 +19,7 @@ const MAX_TEXT_BYTES: usize = 64;
 
 /// Its limits on the devices of a slice, and of a claim.
 const DEVICES_A_SLICE: usize = 128;
-const DEVICES_A_CLAIM: usize = 32;
+pub const DEVICES_A_CLAIM: usize = 32;
 
 /// It must be a DNS label.
 pub fn device_name(id: &DeviceId) -> String {
@@ -27,7 +27,7 @@ pub fn device_name(id: &DeviceId) -> String {
     id.0.chars().map(plain).take(MAX_NAME_BYTES).collect::<String>().trim_matches('-').to_owned()
 }
 
-/// Those that take new claims. `can_share` is whether the cluster has consumable capacity.
+/// Those that kube-scheduler may give to new claims. `can_share` is whether the cluster has consumable capacity.
 pub fn devices(inventory: &Inventory, can_share: bool) -> Vec<resource::Device> {
     let offered = |device: &Device| Some(describe(device, claim::capacity(device, can_share)?));
     inventory.devices.iter().filter_map(offered).collect()
@@ -63,7 +63,7 @@ fn placeholder(number: usize) -> resource::Device {
     }
 }
 
-fn describe(device: &Device, memory: Mib) -> resource::Device {
+pub(crate) fn describe(device: &Device, memory: Mib) -> resource::Device {
     let text = |it: &str| DeviceAttribute {
         string: Some(it[..it.floor_char_boundary(MAX_TEXT_BYTES)].to_owned()),
         ..DeviceAttribute::default()
@@ -83,7 +83,7 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
         ("resource.kubernetes.io/pcieRoot", device.pcie_root.as_deref().map(text)),
     ];
 
-    let is_shared = device.claims > 1;
+    let is_shared = claim::is_shareable(device);
     let amount = |all: &str, default: &str, least: &str, step: &str| {
         let [all, default, min, step] = [all, default, least, step].map(|it| Quantity(it.into()));
         let policy = CapacityRequestPolicy {
@@ -100,7 +100,7 @@ fn describe(device: &Device, memory: Mib) -> resource::Device {
     let capacity = [
         (MEMORY, amount(&memory, &whole, "1Mi", "1Mi")),
         (COMPUTE, amount("100", &usual, &least, "1")),
-        (SLOTS, amount(&device.claims.to_string(), "1", "1", "1")),
+        (SLOTS, amount(&device.most_holders(true).to_string(), "1", "1", "1")),
     ];
     let attributes = attributes.into_iter().filter_map(|(name, it)| Some((name.to_owned(), it?)));
     resource::Device {

@@ -44,7 +44,7 @@ impl Snapshot {
         pods.extend(aged.into_iter().map(|(_, pod)| pod));
         let agents = pods.iter().filter(|it| pod::component(it) == Some("agent"));
         let agents = agents.map(|it| (pod::uid(it), it.clone())).collect();
-        claims.retain(|it| claim::node(it).is_some() || !claim::wanted(it).is_empty());
+        claims.retain(|it| claim::node(it).is_some() || !claim::wanted(&it.spec).is_empty());
         let key = |it: &ResourceClaim| (crate::object::namespace(&it.metadata), it.name_any());
         let claims = claims.into_iter().map(|it| (key(&it), it)).collect();
         Self { nodes, pods, quotas, namespaces: Vec::new(), claims, agents }
@@ -58,6 +58,10 @@ impl Snapshot {
         let key = |it: &Use| (crate::object::namespace(&pod.metadata), it.claim.to_owned());
         let uses = claim::uses(pod).into_iter();
         uses.filter_map(|it| Some((it, &**self.claims.get(&key(&it))?))).collect()
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &Arc<ResourceClaim>> {
+        self.claims.values()
     }
 
     pub fn claims_by_node(&self) -> HashMap<&str, Vec<&ResourceClaim>> {

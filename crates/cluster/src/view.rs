@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_model::account::claim::allocation;
 use aliquot_model::hardware::siblings::{self, Scale};
 use aliquot_model::{
     Allocation, Assignment, Card, CardUse, Claim, Compute, DeviceId, Enforcer, Grant, Health,
@@ -247,7 +248,7 @@ impl NodeView {
                 product: device.product.clone(),
                 profile: device.profile(),
                 mode: device.mode,
-                slots: device.slots.max(device.claims),
+                slots: device.most_holders(true),
                 unoffered: device.unoffered.clone(),
                 fault: match inventory.device(&device.id).map(|it| &it.health) {
                     Some(Health::Unhealthy { reason, .. }) => Some(reason.clone()),
@@ -303,13 +304,10 @@ type Resident = (PodRef, Allocation, Assignment, Option<Mib>);
 
 /// A claim that several pods use is booked once, and shown under each.
 fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<Resident> {
-    let (mut loads, mut record) = (BTreeMap::<DeviceId, Load>::new(), Assignment::default());
+    let (mut parts, mut record) = (Vec::new(), Assignment::default());
     for (_, claim) in claims.iter().filter(|_| !pod::has_ended(pod)) {
         let uses = claim::uses_of(pod, claim);
-        for (id, more) in claim.holder().allocation.iter().filter(|_| !uses.is_empty()) {
-            let load = loads.entry(id.clone()).or_default();
-            *load = load.plus(more);
-        }
+        parts.extend(claim.parts.iter().filter(|it| !uses.is_empty() && !it.is_admin));
         for claim::Use { container, request, .. } in uses {
             record
                 .containers
@@ -318,7 +316,7 @@ fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<Resident> {
                 .extend(claim.grants(request));
         }
     }
-    (!loads.is_empty()).then(|| (pod::reference(pod), loads.into_iter().collect(), record, None))
+    (!parts.is_empty()).then(|| (pod::reference(pod), allocation(parts.into_iter()), record, None))
 }
 
 fn holder(

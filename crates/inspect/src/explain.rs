@@ -1,15 +1,15 @@
-//! Why a pod waits, or what it has. kube-scheduler allocates a claim and runs its selectors, so
-//! for a pod with claims this tells only what the cards' amounts show.
+//! Why a pod waits, or what it has. For a claim that kube-scheduler allocates, this tells only what
+//! the cards' amounts show.
 
 use std::collections::BTreeMap;
 
-use aliquot_cluster::claim::{self, Use, Wanted};
+use aliquot_cluster::claim::{self, Claimant, Use, Wanted};
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node;
 use aliquot_cluster::pod::{self, own_part};
 use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::view::{CardView, NodeView};
-use aliquot_model::{Compute, Mode, Vendor};
+use aliquot_model::{Compute, Vendor};
 use aliquot_plan::output::CardPlan;
 use aliquot_plan::{Explanation, Question, Readings, Refusal};
 use k8s_openapi::api::core::v1::Pod;
@@ -19,10 +19,29 @@ use crate::overview::Overview;
 
 pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Explanation> {
     let Question { snapshot, rules, pod, .. } = question;
-    let has_limits = pod::extended_resources(pod).any(|name| rules.dialects.covers(name));
-    let by_claims =
-        (!has_limits && !pod::has_ended(pod)).then(|| of_claims(snapshot, &rules.dialects, pod));
-    by_claims.flatten().map_or_else(|| aliquot_plan::explain(question, readings), Ok)
+    let is_plain = |it: &Claimant| {
+        let claims = snapshot.claims_of(pod);
+        let find = |name: &str| claims.iter().find(|it| it.0.claim == name).map(|it| it.1);
+        let is_shared = |name: &str| {
+            let others = snapshot
+                .pods
+                .iter()
+                .filter(|it| it.namespace() == pod.namespace() && it.uid() != pod.uid());
+            others.flat_map(|it| claim::entries(it)).any(|it| it.claim.as_deref() == Some(name))
+        };
+        let mut named = it
+            .entries
+            .iter()
+            .filter(|it| it.template.is_none())
+            .filter_map(|it| it.claim.as_deref());
+        it.waits()
+            && it.with_claims(find).is_ok_and(|it| it.tied_to.is_none())
+            && !named.any(is_shared)
+    };
+    let claimant =
+        Claimant::read(&rules.dialects, pod).filter(|it| !it.has_limits && !is_plain(it));
+    let by_claims = claimant.and_then(|_| of_claims(snapshot, &rules.dialects, pod));
+    by_claims.map_or_else(|| aliquot_plan::explain(question, readings), Ok)
 }
 
 /// `None` for a pod with no claim of ours.
@@ -32,9 +51,9 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
     let mut it = Explanation { namespace: who.namespace, name: who.name, ..Explanation::default() };
     let home = snapshot.nodes.iter().find(|it| Some(it.name_any()) == node);
     let inventory = home.and_then(|it| node::inventory(&it.metadata).ok()).unwrap_or_default();
-    let mut unmet = Vec::new();
+    let (mut unmet, is_own_work) = (Vec::new(), uses.iter().all(|it| claim::is_own_work(it.1)));
     for (Use { container, claim: name, request }, claim) in uses {
-        let asks: Vec<_> = claim::wanted(claim).iter().map(spell).collect();
+        let asks: Vec<_> = claim::wanted(&claim.spec).iter().map(spell).collect();
         let all = it.asks.entry(container.to_owned()).or_default();
         *all += &format!(
             "{}{} by the claim {name}",
@@ -43,14 +62,17 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
         );
         let describe = |grant| CardPlan::new(grant, &inventory.devices);
         if node.is_some() {
-            let grants = claim::read(claim, &inventory).grants(request).into_iter();
+            let grants = claim::read(claim, &inventory.devices).grants(request).into_iter();
             it.containers.entry(container.to_owned()).or_default().extend(grants.map(describe));
         } else if claim::node(claim).is_none() {
-            unmet.extend(claim::wanted(claim));
+            unmet.extend(claim::wanted(&claim.spec));
         }
     }
     it.summary = match (&node, pod::last_refusal(pod)) {
-        (Some(node), _) => format!("is on {node}: kube-scheduler picked its cards, through DRA"),
+        (Some(node), _) if is_own_work => format!("is on {node}: Aliquot allocated its claims"),
+        (Some(node), _) => {
+            format!("is on {node}: kube-scheduler allocated its claims, by first fit")
+        }
         (None, None) => "waits for its claims, and is yet to be tried".to_owned(),
         (None, Some(refusal)) => {
             format!("waits for its claims: its last attempt ended with {:?}", own_part(refusal))
@@ -68,23 +90,21 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
     Some(Explanation { waiting: node.is_none(), node, ..it })
 }
 
-fn spell(Wanted { class, count, memory, compute }: &Wanted) -> String {
+fn spell(Wanted { class, count, memory, compute, .. }: &Wanted) -> String {
     let memory = memory.map_or("all its memory".to_owned(), |it| it.to_string());
     let compute = compute.map(|it| format!(" and {it} of the compute")).unwrap_or_default();
     format!("{count} × {class}, with {memory}{compute}")
 }
 
 fn shortfall(wanted: &Wanted, node: &NodeView) -> Option<String> {
-    let is_of_class = |card: &&CardView| match wanted.class.split('.').next() {
-        Some("amd") => card.vendor == Vendor::Amd,
-        Some("mig") => card.vendor == Vendor::Nvidia && card.profile.is_some(),
-        Some("nvidia") => card.vendor == Vendor::Nvidia && card.profile.is_none(),
-        _ => true,
+    let is_of_class = |card: &&CardView| {
+        let is_instance = card.vendor == Vendor::Nvidia && card.profile.is_some();
+        card.vendor == wanted.vendor && is_instance == (wanted.class == claim::MIG_CLASS)
     };
-    let cards = || node.cards.iter().filter(|card| card.mode == Mode::Dra).filter(is_of_class);
+    let cards = || node.cards.iter().filter(is_of_class);
     let Some(best) = cards().max_by_key(|card| (card.free.memory, card.hindrance().is_none()))
     else {
-        return Some(format!("it has no card of the class {} in dra mode", wanted.class));
+        return Some(format!("it has no card of the class {}", wanted.class));
     };
     let has_room = |card: &&CardView| {
         card.free.memory >= wanted.memory.unwrap_or(card.memory)
@@ -100,5 +120,5 @@ fn shortfall(wanted: &Wanted, node: &NodeView) -> Option<String> {
             free.memory, free.compute
         ),
     };
-    (i64::try_from(count).is_ok_and(|count| count < wanted.count)).then_some(cause)
+    (count < wanted.count as usize).then_some(cause)
 }

@@ -106,7 +106,7 @@ impl Digest {
     ) -> Self {
         let read = |it: &&ResourceClaim| {
             let inventory = node::inventory(&node.metadata).unwrap_or_default();
-            (Uid(it.uid().unwrap_or_default().into()), claim::read(it, &inventory))
+            (Uid(it.uid().unwrap_or_default().into()), claim::read(it, &inventory.devices))
         };
         let own = pods.iter().map(|it| Arc::as_ref(it));
         let view =

@@ -9,7 +9,7 @@ use aliquot_model::{
 
 use crate::search::cards::{MAX_CONTAINERS, Search};
 use crate::search::fit::{Obstacle, need};
-use crate::search::instances::{self, Size, offer};
+use crate::search::instances::{self, offer};
 use crate::unfit::{CardUnfit, Unfit};
 
 pub fn unfit(search: &mut Search, account: &NodeAccount) -> Unfit {
@@ -109,12 +109,15 @@ fn profile<'a>(
     card: &'a Card,
 ) -> Option<(&'a Slicing, &'a MigProfile)> {
     let slicing = instances::slicing(request, ask, card)?;
-    Some((slicing, Size::of(ask).profile(slicing)?))
+    Some((slicing, instances::choice(request, ask, card, slicing).ok()?))
 }
 
 fn kind(request: &Request, ask: &Ask) -> String {
     match (ask.profile, ask.vendor, request.constraints.instances) {
         (Some(profile), ..) => profile.resource(ask.vendor),
+        (None, Vendor::Nvidia, Instances::Only) if request.constraints.by_claim => {
+            "MIG instance".to_owned()
+        }
         (None, Vendor::Nvidia, Instances::Only) => {
             "MIG instance, which vgpu-mode asks for".to_owned()
         }
@@ -163,7 +166,7 @@ fn describe(obstacle: Obstacle, card @ Card { device, load, .. }: &Card) -> Card
         }
         (Obstacle::InUse, _) if load.exclusive => CardUnfit::Kept,
         (Obstacle::InUse, _) => CardUnfit::InUse,
-        (Obstacle::Slots, _) => CardUnfit::Slots { slots: device.slots },
+        (Obstacle::Slots, _) => CardUnfit::Slots { slots: device.most_holders(true) },
         (Obstacle::Sibling, _) => CardUnfit::Sibling,
     }
 }

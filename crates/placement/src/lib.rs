@@ -17,7 +17,7 @@ mod state;
 mod tests;
 mod unfit;
 
-pub use placer::{Placement, Placer};
+pub use placer::{Access, Placement, Placer};
 pub use quota::{Allowance, OverQuota};
 pub use remedy::{Change, Remedy, remedies};
 pub use state::{ClusterState, Freed};

@@ -1,5 +1,7 @@
 //! The one placement loop: which node, and which cards on it. A placement is not a reservation.
 
+use std::ops::Bound::{Excluded, Unbounded};
+
 use aliquot_model::request::selection::List;
 use aliquot_model::{
     Assignment, Card, Compute, ContainerAsk, DeviceId, Grant, Holder, Load, Mib, NodeAccount,
@@ -75,6 +77,15 @@ pub(crate) enum Bounds {
     CapsAndGuarantees,
 }
 
+/// What all else but its cards says of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access<'a> {
+    Open,
+    Closed,
+    /// So is every node after it, up to the one of this name. Names mostly sort by zone.
+    ClosedThrough(&'a str),
+}
+
 /// Judges nodes for one pod, on the cluster state as it stands.
 pub struct Placer<'a> {
     cluster: &'a ClusterState,
@@ -129,15 +140,28 @@ impl<'a> Placer<'a> {
 
     /// Picks the cheapest node that `allowed` accepts, and its cards.
     pub fn best(&mut self, mut allowed: impl FnMut(&str) -> bool) -> Option<Placement> {
+        self.best_of(|name| if allowed(name) { Access::Open } else { Access::Closed })
+    }
+
+    pub fn best_of<'n>(&mut self, mut access: impl FnMut(&str) -> Access<'n>) -> Option<Placement> {
         let cluster = self.cluster;
         for shortlist in [Outlook::sample, Outlook::all] {
             let Some(bid) = self.bid.as_mut().filter(|_| self.bids_for_nodes) else { break };
             let shortlist = shortlist(cluster.outlook(), bid);
-            for name in cluster.outlook().by_cost(bid, &shortlist) {
-                if let Some(account) =
-                    cluster.node(name).filter(|account| allowed(name) && self.fits(account))
-                {
-                    return self.on(name, account);
+            for class in cluster.outlook().by_cost(bid, &shortlist) {
+                let mut members = class.range::<str, _>(..);
+                while let Some(name) = members.next() {
+                    match access(name) {
+                        Access::Closed => {}
+                        Access::ClosedThrough(last) => {
+                            members = class.range::<str, _>((Excluded(last.max(name)), Unbounded));
+                        }
+                        Access::Open => {
+                            if let Some(account) = cluster.node(name).filter(|it| self.fits(it)) {
+                                return self.on(name, account);
+                            }
+                        }
+                    }
                 }
             }
         }
@@ -147,7 +171,7 @@ impl<'a> Placer<'a> {
             let Some(cost) = self.cost(account).filter(|_| account.has_inventory()) else {
                 continue;
             };
-            if best.is_none_or(|(least, ..)| cost < least) && allowed(name) {
+            if best.is_none_or(|(least, ..)| cost < least) && access(name) == Access::Open {
                 best = Some((cost, name, account));
             }
         }

@@ -139,7 +139,7 @@ fn forgoing(constraints: &Constraints) -> impl Iterator<Item = (&'static str, Co
     });
     // Whoever asks for MIG needs its isolation.
     let instances = match constraints.instances {
-        Instances::Only => Instances::Only,
+        own if own == Instances::Only || constraints.by_claim => own,
         _ => Instances::default(),
     };
     let others = [

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use aliquot_model::account::holder::Charge;
 use aliquot_model::{
     Holder, Host, Inventory, NodeAccount, Policy, Quota, QuotaScope, RecordError, Request, Uid,
 };
@@ -217,6 +218,14 @@ impl ClusterState {
     pub fn overdraft(&self, pod: &Uid) -> Option<OverQuota> {
         let (_, Holder { scope, charge, .. }) = self.holder(pod)?;
         self.allowances(scope).into_iter().find_map(|it| it.overdraft(charge))
+    }
+
+    /// A quota that has too little left for `charge`.
+    pub fn excess(&self, scope: &QuotaScope, charge: &Charge) -> Option<OverQuota> {
+        self.allowances(scope).into_iter().find_map(|it| {
+            let need = it.read_charge(charge);
+            (need > 0 && !it.admits(need)).then(|| it.refusal(Some(need)))
+        })
     }
 
     /// Replaces whatever `pod` held.

@@ -12,10 +12,13 @@ use aliquot_cluster::{pod, quota};
 use aliquot_model::Quota;
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::claims::Claims;
 use crate::fleet::Fleet;
 use crate::limits::{MAX_NODES, MAX_PODS};
 use crate::node_filters::{PlannedNode, amount};
@@ -57,6 +60,7 @@ pub struct Input {
     /// By namespace and name.
     pub(super) quotas: BTreeMap<(String, String), Quota>,
     pub definitions: Definitions,
+    pub(super) claims: Claims,
     pub(super) notes: BTreeSet<String>,
     /// Of a live cluster's quotas. They matter once a pod of that namespace is planned.
     notes_by_namespace: BTreeMap<String, BTreeSet<String>>,
@@ -133,6 +137,8 @@ impl Input {
             self.workloads.push(workload.map_err(|flaw| unread(pod.name_any())(flaw))?);
         }
         (self.residents, self.pod_count) = (self.workloads.len(), self.workloads.len());
+        let key = |it: &ResourceClaim| (it.namespace().unwrap_or_default(), it.name_any());
+        self.claims.claims.extend(snapshot.claims().map(|it| (key(it), it.clone())));
         for quota in &snapshot.quotas {
             self.add_quota((**quota).clone()).map_err(unread(quota.name_any()))?;
             let remarks = std::mem::take(&mut self.notes);
@@ -173,6 +179,14 @@ impl Input {
                 self.early_jobs.push(object.clone())
             }
             ("", "ResourceQuota", _) => self.add_quota(typed(object, &mut BTreeSet::new())?)?,
+            ("resource.k8s.io", "ResourceClaim", _) => {
+                let claim = self.typed_claim(object)?;
+                self.claims.claims.insert(self.key(object)?, Arc::new(claim));
+            }
+            ("resource.k8s.io", "ResourceClaimTemplate", _) => {
+                let template: ResourceClaimTemplate = self.typed_claim(object)?;
+                self.claims.templates.insert(self.key(object)?, template.spec.spec);
+            }
             ("scheduling.k8s.io", "PriorityClass", _) => {
                 self.definitions.add_class(typed(object, &mut BTreeSet::new())?)
             }
@@ -217,6 +231,21 @@ impl Input {
             _ => self.add_other((group, kind), object)?,
         }
         Ok(())
+    }
+
+    /// A misspelt amount would make a claim one for a whole card.
+    fn typed_claim<T: DeserializeOwned>(&mut self, object: &Value) -> Result<T, Flaw> {
+        let mut unknown = BTreeSet::new();
+        let read = typed(object, &mut unknown)?;
+        self.notes.extend(
+            unknown.iter().map(|it| format!("ignored the unknown field {it:?} in a claim")),
+        );
+        Ok(read)
+    }
+
+    fn key(&self, object: &Value) -> Result<(String, String), Flaw> {
+        let own = metadata(object)?;
+        Ok((namespace_or(&own, &self.namespace), own.name.unwrap_or_default()))
     }
 
     fn runtime_of(&self, job: &Value) -> Option<&Value> {

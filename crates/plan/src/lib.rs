@@ -1,6 +1,7 @@
 //! Places manifests on a fleet, in order, by the scheduler's own code and with no cluster.
 
 mod cheapest;
+mod claims;
 mod explain;
 mod fleet;
 mod input;

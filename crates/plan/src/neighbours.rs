@@ -16,6 +16,8 @@ struct Domains {
     /// By the node's number.
     of: Vec<Option<usize>>,
     count: usize,
+    /// By the same, the last node that follows it with no other domain between.
+    run_ends: Vec<usize>,
 }
 
 /// The nodes that a spread is over.
@@ -124,8 +126,13 @@ impl<'a> PlacedPods<'a> {
                 let next = numbers.len();
                 *numbers.entry(value).or_insert(next)
             };
-            let of = nodes.iter().map(|it| it.label(key).map(&mut number)).collect();
-            Rc::new(Domains { of, count: numbers.len() })
+            let of: Vec<_> = nodes.iter().map(|it| it.label(key).map(&mut number)).collect();
+            let mut run_ends = Vec::new();
+            for run in of.chunk_by(PartialEq::eq) {
+                let end = run_ends.len() + run.len();
+                run_ends.resize(end, end - 1);
+            }
+            Rc::new(Domains { of, count: numbers.len(), run_ends })
         };
         self.topologies.entry(key).or_insert_with(number).clone()
     }
@@ -254,10 +261,19 @@ impl<'a> AffinityCheck<'a> {
     }
 
     pub fn failed_filter(&self, node: usize) -> Option<FailedFilter<'static>> {
+        Some(self.obstacle(node)?.0)
+    }
+
+    /// The last node from this one on that is ruled out for the same cause. `None` if this one is not.
+    pub fn rules_out_through(&self, node: usize) -> Option<usize> {
+        Some(self.obstacle(node)?.1.run_ends[node])
+    }
+
+    fn obstacle(&self, node: usize) -> Option<(FailedFilter<'static>, &Domains)> {
         let is_warded =
-            |it: &Ward| it.domains.of[node].is_some_and(|domain| it.held.contains(&domain));
-        let own = self.censuses.iter().find_map(|it| it.failed_filter(node));
-        own.or_else(|| self.wards.iter().any(is_warded).then_some(FailedFilter::Repelled))
+            |it: &&Ward| it.domains.of[node].is_some_and(|domain| it.held.contains(&domain));
+        let own = self.censuses.iter().find_map(|it| Some((it.failed_filter(node)?, &*it.domains)));
+        own.or_else(|| Some((FailedFilter::Repelled, &*self.wards.iter().find(is_warded)?.domains)))
     }
 
     /// The rules that tell one node from the next. One that goes by zones changes its verdict too often to keep it.

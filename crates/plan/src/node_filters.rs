@@ -40,6 +40,10 @@ impl Nodes {
         self.numbers.get(name).copied()
     }
 
+    pub fn at(&self, number: usize) -> &PlannedNode {
+        &self.all[number]
+    }
+
     pub fn get(&self, name: &str) -> Option<&PlannedNode> {
         self.all.get(self.number(name)?)
     }

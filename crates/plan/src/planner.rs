@@ -7,7 +7,7 @@ use std::sync::Arc;
 use aliquot_cluster::pod_state::UnassignedPod;
 use aliquot_model::{Assignment, Blocked, Config, Policy, Request, Uid};
 use aliquot_placement::room::{Resident, Residents};
-use aliquot_placement::{ClusterState, Placer, Unfit};
+use aliquot_placement::{Access, ClusterState, Placer, Unfit};
 
 use crate::input::Input;
 use crate::neighbours::{AffinityCheck, PlacedPods, Strictness};
@@ -126,7 +126,10 @@ impl Attempt<'_> {
 
     pub fn blocked(&self, host: &PlannedNode) -> Option<Blocked> {
         let resources = if self.workload.has_arrived { &[][..] } else { &self.workload.resources };
-        host.blocked.as_ref().filter(|_| !self.request.is_empty())?.against(resources)
+        let blocked = host.blocked.as_ref().filter(|_| !self.request.is_empty());
+        let of_claims =
+            || Blocked::to_claims(&host.report).filter(|_| self.request.constraints.by_claim);
+        blocked.and_then(|it| it.against(resources)).or_else(of_claims)
     }
 
     /// The search for room counts CPU and memory itself, as evictions free them.
@@ -171,6 +174,7 @@ impl<'a> Planner<'a> {
             mut notes,
             residents,
             definitions,
+            claims,
             namespaces,
             ..
         } = input;
@@ -192,6 +196,9 @@ impl<'a> Planner<'a> {
         }
         for ((namespace, name), quota) in quotas {
             cluster.set_quota(&namespace, &name, quota);
+        }
+        for (uid, node, holder) in claims.resolve((&mut workloads, residents), &nodes, &mut notes) {
+            cluster.hold(&uid, &node, holder);
         }
         for (at, workload) in workloads.iter_mut().enumerate() {
             let notes = if at < residents { &mut BTreeSet::new() } else { &mut notes };
@@ -339,14 +346,18 @@ impl<'a> Planner<'a> {
         let (mut placer, barred) =
             (Placer::new(request, self.policy, &self.cluster), RefCell::new(Vec::new()));
         // Most refusals in a large fleet are the neighbours', and those take the least time to find.
-        let open = |name: &str| {
-            let number = self.nodes.number(name)?;
-            if !workload.has_arrived && affinity.failed_filter(number).is_some() {
-                barred.borrow_mut().extend(affinity.bars(number).then(|| name.to_owned()));
-                return None;
+        let access = |name: &str| {
+            let Some(number) = self.nodes.number(name) else { return Access::Closed };
+            match affinity.rules_out_through(number).filter(|_| !workload.has_arrived) {
+                Some(last) => {
+                    barred.borrow_mut().extend(affinity.bars(number).then(|| name.to_owned()));
+                    Access::ClosedThrough(&self.nodes.at(last).name)
+                }
+                None if attempt.is_open(self.nodes.at(number)) => Access::Open,
+                None => Access::Closed,
             }
-            self.nodes.get(name).filter(|host| attempt.is_open(host))
         };
+        let open = |name: &str| self.nodes.get(name).filter(|_| access(name) == Access::Open);
         let favourites = (workload.has_preferences && only.is_none()).then(|| {
             let roomy = if request.is_empty() {
                 self.nodes.iter().map(|it| it.name.as_str()).collect()
@@ -375,6 +386,7 @@ impl<'a> Planner<'a> {
                 .node(node)
                 .filter(|_| allowed(node))
                 .and_then(|account| placer.on(node, account)),
+            None if favourites.is_none() => placer.best_of(access),
             None => placer.best(allowed),
         }?;
         drop(placer);

@@ -14,7 +14,6 @@ pub fn notes(spec: &PodSpec) -> impl Iterator<Item = String> {
             || it.rbd.is_some()
     };
     let fields = [
-        ("ResourceClaims", spec.resource_claims.iter().flatten().next().is_some()),
         ("Persistent volumes", spec.volumes.iter().flatten().any(is_attached)),
         ("Scheduling gates", spec.scheduling_gates.iter().flatten().next().is_some()),
         ("A RuntimeClass's selector, tolerations and overhead", spec.runtime_class_name.is_some()),

@@ -1,6 +1,9 @@
 //! Reads an object that is a Pod, or makes some.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use aliquot_cluster::claim::Claimant;
 
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::gang::{self, Membership, Size};
@@ -57,6 +60,7 @@ pub struct Workload {
     pub is_tied: Option<bool>,
     /// The name of a pod's Deployment, and the hash of its template.
     pub deployment: Option<(String, String)>,
+    pub claimant: Option<Arc<Claimant>>,
     pub needs: Needs,
     /// The extended resources that its limits name.
     pub resources: Vec<String>,
@@ -163,14 +167,12 @@ impl Workload {
             .map(String::from)
             .collect();
         let has_preferences = pod_spec::has_preferences(&spec);
-        let phase = if kind == "Pod" {
-            let status = object.get("status").filter(|status| status["phase"].is_string());
-            let status = status.map_or(Ok(None), |it| typed(it, &mut BTreeSet::new()));
-            let status = status.map_err(|flaw| flaw.inside("status"))?;
-            phase(dialects, &Pod { metadata, spec: Some(spec), status }, node_name.is_some())
-        } else {
-            Phase::New
-        };
+        let status = object.get("status").filter(|it| kind == "Pod" && it["phase"].is_string());
+        let status = status.map_or(Ok(None), |it| typed(it, &mut BTreeSet::new()));
+        let status = status.map_err(|flaw| flaw.inside("status"))?;
+        let pod = Pod { metadata, spec: Some(spec), status };
+        let phase =
+            if kind == "Pod" { phase(dialects, &pod, node_name.is_some()) } else { Phase::New };
         let by_name = |name: &str| format!("{namespace}/{name}");
         let as_deployment =
             own.uid.as_ref().filter(|_| kind == "Deployment").map(|_| by_name(&name));
@@ -185,6 +187,7 @@ impl Workload {
             owners,
             copies,
             request,
+            claimant: Claimant::read(dialects, &pod).map(Arc::new),
             needs,
             resources,
             affinity_terms,

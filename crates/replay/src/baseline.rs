@@ -1,9 +1,14 @@
-//! Two policies from Weng et al., "Beware of Fragmentation" (USENIX ATC '23), to compare with.
+//! Two policies from Weng et al., "Beware of Fragmentation" (USENIX ATC '23), and
+//! kube-scheduler's own, to compare with.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
+use aliquot_model::{Host, Mib};
+use aliquot_placement::kube_scheduler;
+
 use crate::chooser::{Chooser, Free, Seating};
+use crate::own;
 use crate::trace::{Node, Pod, Trace};
 
 /// FGD's typical pods are the commonest shapes that make up this much of the trace.
@@ -11,12 +16,13 @@ const TYPICAL_PERCENT: usize = 95;
 
 const MAX_KEPT_SCORES: usize = 5_000_000;
 
-/// The highest wins. Both policies cut it to a whole number, as kube-scheduler's plugins must.
+/// The highest wins. It is cut to a whole number, as kube-scheduler's plugins must.
 type Scored = Option<(i64, Vec<usize>)>;
 
 enum Rule<'a> {
     Fgd { typical: Vec<(&'a Pod, f64)>, card: f64 },
     BestFit { most_millicores: f64, most_gpu: f64 },
+    FirstFit,
 }
 
 pub struct Baseline<'a> {
@@ -69,6 +75,10 @@ impl<'a> Baseline<'a> {
         Self::new(nodes, Rule::BestFit { most_millicores, most_gpu })
     }
 
+    pub fn first_fit(Trace { nodes, .. }: &'a Trace) -> Self {
+        Self::new(nodes, Rule::FirstFit)
+    }
+
     #[expect(clippy::cast_possible_truncation, reason = "the published scores are cut")]
     fn score(&self, free: &Free, pod: &Pod) -> Scored {
         let mut roomy: Vec<_> =
@@ -76,13 +86,24 @@ impl<'a> Baseline<'a> {
         if roomy.len() < pod.cards as usize || !free.has_host_for(pod) || !pod.accepts(free.node) {
             return None;
         }
-        roomy.sort_by_key(|at| free.cards[*at]);
+        if !matches!(self.rule, Rule::FirstFit) {
+            roomy.sort_by_key(|at| free.cards[*at]);
+        }
         let after = |cards: &[usize]| {
             let mut after = free.clone();
             after.take(pod, cards);
             after
         };
         match &self.rule {
+            Rule::FirstFit => {
+                roomy.truncate(pod.cards as usize);
+                let Free { millicores, memory_mib, .. } = after(&roomy);
+                let left = Host { millicores, memory: Mib(memory_mib) };
+                Some((
+                    (200.0 * kube_scheduler::score(own::allocatable(free.node), left)) as i64,
+                    roomy,
+                ))
+            }
             Rule::BestFit { most_millicores, most_gpu } => {
                 roomy.truncate(pod.cards as usize);
                 let Free { millicores, cards, .. } = after(&roomy);

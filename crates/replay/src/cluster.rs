@@ -53,6 +53,7 @@ impl<'a> Cluster<'a> {
             Policy::Binpack => own(Some(Packing::Binpack)),
             Policy::Spread => own(Some(Packing::Spread)),
             Policy::Fgd => Box::new(Baseline::fgd(trace)),
+            Policy::FirstFit => Box::new(Baseline::first_fit(trace)),
             Policy::BestFit => Box::new(Baseline::best_fit(trace)),
         };
         let (free, capacity) =

@@ -23,6 +23,8 @@ pub enum Policy {
     Fgd,
     /// Over CPU and GPU, as in the same paper.
     BestFit,
+    /// As kube-scheduler allocates claims: the least allocated node, and its first cards with room.
+    FirstFit,
 }
 
 impl Policy {
@@ -38,6 +40,7 @@ impl Policy {
             Self::Spread => "spread",
             Self::Fgd => "fgd",
             Self::BestFit => "best-fit",
+            Self::FirstFit => "first-fit",
         }
     }
 }
@@ -52,7 +55,7 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut all = Self::ALL.into_iter().chain([Self::HeadroomGpusOnly]);
+        let mut all = Self::ALL.into_iter().chain([Self::FirstFit, Self::HeadroomGpusOnly]);
         let names: Vec<_> = all.clone().map(Self::name).collect();
         all.find(|it| it.name() == text).ok_or_else(|| format!("write one of {}", names.join(", ")))
     }

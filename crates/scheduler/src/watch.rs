@@ -8,22 +8,27 @@ use std::time::{Duration, Instant};
 
 use aliquot_cluster::elastic::GaveWay;
 use aliquot_cluster::object::namespace;
-use aliquot_cluster::pod_state::PodState;
 use aliquot_cluster::{budget, defrag, pod};
 use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, ResourceQuota};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::api::ListParams;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
 use crate::context::Scheduler;
-use crate::state::objects::{NodeFacts, read_pod, read_quota};
+use crate::state::objects::{NodeFacts, PodFacts, read_quota};
 
-pub const KINDS: u32 = 5;
+pub const KINDS: u32 = 6;
+
+/// How often a cluster that has no DRA is asked again.
+const API_POLL: Duration = Duration::from_secs(10);
 
 /// Gives `observe` each object by its key, or `None` once it is gone. At the end of each full
 /// list, `retain` gets the keys in it and when it began.
@@ -65,6 +70,7 @@ pub async fn all(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()>
     tokio::select! {
         ended = pods(scheduler, lists) => ended,
         ended = nodes(scheduler, lists) => ended,
+        ended = claims(scheduler, lists) => ended,
         ended = quotas(scheduler, lists) => ended,
         ended = budgets(scheduler, lists) => ended,
         ended = moves(scheduler, lists) => ended,
@@ -74,9 +80,9 @@ pub async fn all(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()>
 async fn pods(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
     let live = Config::default().fields(pod::NOT_ENDED);
     let observe = |uid: &_, pod: Option<&Pod>| {
-        let read = |it| read_pod(&scheduler.options.rules, it, jiff::Timestamp::now().as_second());
-        let state = pod.map_or(PodState::Absent, read);
-        scheduler.state().observe_pod(uid, state, Instant::now());
+        let read =
+            |it| PodFacts::read(&scheduler.options.rules, it, jiff::Timestamp::now().as_second());
+        pod.map_or(PodFacts::GONE, read).tell(uid, &mut scheduler.state(), Instant::now());
     };
     let retain = |listed: &_, began| scheduler.state().retain_pods(listed, began);
     follow((Api::all(scheduler.client.clone()), live, lists), pod::uid, observe, retain).await
@@ -98,6 +104,30 @@ async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
         retain,
     )
     .await
+}
+
+async fn claims(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
+    let (api, mut lists, unheeded) = (Api::all(scheduler.client.clone()), lists, Semaphore::new(0));
+    loop {
+        match api.list_metadata(&ListParams::default().limit(1)).await {
+            Ok(_) => break,
+            Err(kube::Error::Api(status)) if status.is_not_found() => {
+                std::mem::replace(&mut lists, &unheeded).add_permits(1);
+                sleep(API_POLL).await;
+            }
+            Err(error) => {
+                tracing::warn!(%error, "listing resourceclaims failed, and is tried again");
+                sleep(API_POLL / 10).await;
+            }
+        }
+    }
+    let observe = |key: &_, claim: Option<&ResourceClaim>| {
+        let mut claim = claim.cloned();
+        claim.iter_mut().for_each(|it| it.metadata.managed_fields = None);
+        scheduler.state().observe_claim(key, claim.map(Into::into), Instant::now());
+    };
+    let retain = |listed: &_, _| scheduler.state().retain_claims(listed, Instant::now());
+    follow((api, Config::default(), lists), qualified_name, observe, retain).await
 }
 
 async fn quotas(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {

@@ -1,5 +1,6 @@
 //! Cards that are served through Dynamic Resource Allocation.
 
+mod allocation;
 mod modes;
 mod sharing;
 mod survival;
@@ -14,13 +15,18 @@ use crate::pods::{self, Report, simple};
 use crate::testbed::{Testbed, setup, test_name};
 
 /// With every card in `dra` mode, and with consumable capacity.
-fn dra_setup(machine: Machine) -> Setup {
+pub fn dra_setup(machine: Machine) -> Setup {
     let (values, gates) = (vec!["gpus.cards[0].mode=dra".into()], "DRAConsumableCapacity=true");
     Setup { values, feature_gates: gates.into(), ..setup(machine) }
 }
 
 pub fn is_served() -> bool {
     tools::kubernetes_version().as_str() >= "1.34"
+}
+
+/// With the chart's default values.
+fn default_setup(machine: Machine) -> Setup {
+    Setup { values: Vec::new(), ..dra_setup(machine) }
 }
 
 fn start(setup: &Setup) -> Option<Testbed> {
@@ -64,7 +70,8 @@ pub fn run(testbed: &Testbed, [template, pod]: &[Value; 2]) -> Value {
 
 /// The devices of all slices, but for the placeholders.
 fn sliced(testbed: &Testbed) -> anyhow::Result<Vec<Value>> {
-    let slices = testbed.get(&["resourceslices"])?;
+    let slices =
+        testbed.get(&["resourceslices", "--field-selector=spec.driver=gpu.aliquot.dev"])?;
     let devices = slices["items"].as_array().unwrap().iter().map(|it| &it["spec"]["devices"]);
     let is_real = |it: &Value| it["attributes"]["vendor"]["string"] != "none";
     Ok(devices.flat_map(|it| it.as_array().unwrap().clone()).filter(is_real).collect())

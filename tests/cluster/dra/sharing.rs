@@ -39,9 +39,9 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
         &of_the_large_a10("memory=3000Mi"),
     );
     testbed.apply(&pods::list(&fir)).unwrap();
-    testbed.await_event("fir", "cannot allocate all claims");
+    testbed.await_event("fir", "has 2000 MiB of memory free");
     let explanation = testbed.aliquot("explain fir").read().unwrap();
-    assert!(explanation.contains("1 × nvidia.aliquot.dev, with 3000 MiB"), "{explanation}");
+    assert!(explanation.contains("ask for at most 2000 MiB"), "{explanation}");
     assert_eq!(testbed.aliquot_json("explain oak")["containers"]["main"][0]["index"], 2);
 
     // A claim's own use is nobody else's, so the card does not shrink for it.
@@ -80,9 +80,9 @@ fn two_claims_share_a_card_each_held_to_its_own_and_a_third_waits() {
     testbed.apply(&pods::list(&claimant("bytes", "memory=4000"))).unwrap();
     testbed.await_event("bytes", "write it with a unit");
     testbed.apply(&pods::list(&claimant("huge", "memory=30Gi"))).unwrap();
-    testbed.await_event("huge", "cannot allocate all claims");
-    let cause = testbed.aliquot_json("explain huge")["refusals"][0]["cause"].take();
-    assert_eq!(cause, "its roomiest card has 23999 MiB and 99% of the compute free");
+    testbed.await_event("huge", "needs 30720 MiB");
+    testbed
+        .await_output("explain huge", |it| it.contains("the largest in the cluster has 24000 MiB"));
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn the_examples_run_and_instances_and_partitions_are_devices() {
     let expression = "device.attributes['gpu.aliquot.dev'].product.contains('MI210')";
     unmasked["exactly"]["selectors"] = json!([{"cel": {"expression": expression}}]);
     testbed.apply(&pods::list(&with_claim(simple("unmasked", ""), &[unmasked]))).unwrap();
-    testbed.await_event("unmasked", "cannot allocate all claims");
+    testbed.await_event("unmasked", "has 75 percent of its compute free");
 
     let mut partition = request("gpu", "amd", "");
     let expression = "device.attributes['gpu.aliquot.dev'].profile == 'cpx_nps4'";
@@ -160,13 +160,11 @@ fn the_examples_run_and_instances_and_partitions_are_devices() {
 fn with_no_consumable_capacity_cards_go_whole_and_the_doctor_names_the_gate() {
     let setup = Setup { feature_gates: String::new(), ..dra_setup(two_cards()) };
     let Some(testbed) = start(&setup) else { return };
-    for (name, minor) in [("oak", 0), ("elm", 1)] {
+    for name in ["oak", "elm"] {
         run(&testbed, &claimant(name, "memory=4000Mi"));
-        assert_eq!(
-            (minors(&testbed, name, "main"), caps(&testbed, name, "main")),
-            (vec![minor], vec![24000])
-        );
+        assert_eq!(caps(&testbed, name, "main"), [24000]);
     }
+    assert_ne!(minors(&testbed, "oak", "main"), minors(&testbed, "elm", "main"));
     testbed.await_output("doctor", |it| it.contains("DRAConsumableCapacity"));
 
     let slice = testbed.get(&["resourceslices"]).unwrap()["items"][0].take();
@@ -184,13 +182,16 @@ fn with_no_consumable_capacity_cards_go_whole_and_the_doctor_names_the_gate() {
 }
 
 #[test]
-fn a_full_card_does_not_keep_claims_from_the_cards_after_it() {
+fn a_full_card_does_not_keep_kube_scheduler_from_the_cards_after_it() {
     let machine = Machine::default().with_nvidia("NVIDIA A10", 24000, &[0, 1, 2, 3]);
     let Some(testbed) = start(&dra_setup(machine)) else { return };
     for (name, cards) in [("oak", [0, 1]), ("elm", [2, 3])] {
         let mut pair = request("gpu", "nvidia", "");
         pair["exactly"]["count"] = 2.into();
-        run(&testbed, &with_claim(simple(name, ""), &[pair]));
+        let mut both = with_claim(simple(name, ""), &[pair]);
+        both[1]["metadata"]["labels"] = json!({"hami.io/webhook": "ignore"});
+        await_sliced(&testbed, &[0, 1, 2, 3]);
+        run(&testbed, &both);
         assert_eq!(minors(&testbed, name, "main"), cards);
     }
 }

@@ -8,7 +8,7 @@ const PREPARED: &str = "ls /var/lib/aliquot/claims /run/cdi/aliquot-* 2>/dev/nul
 #[test]
 #[ignore = "it reboots the node"]
 fn a_claim_is_kept_through_restarts_and_a_reboot_and_waits_for_its_predecessor() {
-    let Some(testbed) = start(&dra_setup(one_card(24000))) else { return };
+    let Some(testbed) = start(&default_setup(one_card(24000))) else { return };
     let oak = run(&testbed, &claimant("oak", "memory=20000Mi"));
     let files = testbed.shell(PREPARED);
     let status = |pod: &Value| pod["status"]["containerStatuses"][0].clone();
@@ -47,7 +47,7 @@ fn a_claim_is_kept_through_restarts_and_a_reboot_and_waits_for_its_predecessor()
     let shim = testbed.shell(&format!("cut -d' ' -f4 /proc/{}/stat", testbed.pid_of(&oak)));
     testbed.apply(&pods::list(&claimant("fir", "memory=20000Mi"))).unwrap();
     testbed.shell(&format!("kill -STOP {}; kubectl delete pod oak --force", shim.trim()));
-    testbed.await_event("fir", "beside the claims that came before it");
+    testbed.await_event("fir", "beside those that came before it");
     testbed.shell(&format!("kill -CONT {shim}"));
     testbed.await_pods("fir to run", |all| pods::names_running(all) == ["fir"]);
     assert_eq!(caps(&testbed, "fir", "main"), [20000]);

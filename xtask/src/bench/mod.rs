@@ -1,5 +1,6 @@
 //! `cargo xtask bench`
 
+mod claims;
 mod labels;
 mod packing;
 mod speed;
@@ -27,6 +28,12 @@ pub enum Bench {
         #[arg(long, value_name = "DIR")]
         traces: PathBuf,
     },
+    /// Plan the default openb trace as limits and as claims, beside first fit
+    Claims {
+        /// A directory with the traces and judge.py
+        #[arg(long, value_name = "DIR")]
+        traces: PathBuf,
+    },
     /// Measure how busy cards stay that are cut on demand, beside a model of HAMi's rule
     Mig,
     /// Time placement, and `plan`, at two sizes of fleet
@@ -47,6 +54,7 @@ impl Bench {
         match self {
             Self::Labels { gfd, machine } => labels::run(binary, &gfd, machine.as_deref()),
             Self::Packing { traces } => packing::run(binary, &traces),
+            Self::Claims { traces } => claims::run(binary, &traces),
             Self::Mig => crate::cargo().args(["bench", "--workspace", "--bench=mig"]).show(),
             Self::Speed => speed::run(binary),
             Self::Scheduler { hami, part } => {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Context;
@@ -12,7 +12,51 @@ use super::replay;
 
 const TRACES: [&str; 6] =
     ["default", "gpushare40", "gpushare100", "multigpu50", "gpuspec33", "cpu250"];
-const SEEDS: RangeInclusive<u32> = 42..=46;
+pub const SEEDS: RangeInclusive<u32> = 42..=46;
+
+/// The script beside the traces, and the files that it writes and reads.
+pub struct Judge<'a> {
+    traces: &'a Path,
+    pub nodes: PathBuf,
+    pub arrivals: PathBuf,
+    pub placements: PathBuf,
+    _work: tempfile::TempDir,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(traces: &'a Path) -> anyhow::Result<Self> {
+        let (nodes, work) = (traces.join("openb_node_list_gpu_node.csv"), tempfile::tempdir()?);
+        let [arrivals, placements] =
+            ["arrivals.csv", "placements.csv"].map(|it| work.path().join(it));
+        Ok(Self { traces, nodes, arrivals, placements, _work: work })
+    }
+
+    fn list(&self, trace: &str) -> PathBuf {
+        self.traces.join(format!("openb_pod_list_{trace}.csv"))
+    }
+
+    fn command(&self, verb: &str, pods: &Path) -> Command {
+        let mut python = Command::new("python3");
+        python.arg(self.traces.join("judge.py")).arg(verb).arg(pods).arg(&self.nodes);
+        python
+    }
+
+    /// Writes the arrivals.
+    pub fn draw(&self, trace: &str, seed: u32) -> anyhow::Result<()> {
+        let arrivals =
+            self.command("arrivals", &self.list(trace)).arg(format!("--seed={seed}")).read()?;
+        Ok(fs::write(&self.arrivals, arrivals)?)
+    }
+
+    /// What the placements allocate at 100 and at 130 % demand.
+    pub fn score(&self) -> anyhow::Result<[f64; 2]> {
+        let verdict = self.command("score", &self.arrivals).arg(&self.placements).read()?;
+        let figure =
+            |key| verdict.split_whitespace().find_map(|it| it.strip_prefix(key)?.parse().ok());
+        let both = figure("alloc100=").zip(figure("alloc130="));
+        both.map(<[f64; 2]>::from).context("the judge gave no figures")
+    }
+}
 
 /// Prints a row with the mean over the seeds of each trace's figures.
 fn row<const N: usize>(
@@ -32,41 +76,24 @@ fn row<const N: usize>(
 }
 
 pub fn run(binary: &Path, traces: &Path) -> anyhow::Result<()> {
-    let (nodes, work) = (traces.join("openb_node_list_gpu_node.csv"), tempfile::tempdir()?);
-    let list = |trace: &str| traces.join(format!("openb_pod_list_{trace}.csv"));
-    let judge = |verb: &str, pods: &Path| {
-        let mut python = Command::new("python3");
-        python.arg(traces.join("judge.py")).arg(verb).arg(pods).arg(&nodes);
-        python
-    };
-    let (arrivals, placements) =
-        (work.path().join("arrivals.csv"), work.path().join("placements.csv"));
+    let judge = Judge::new(traces)?;
     println!("| | {} |", TRACES.join(" | "));
     let by_default = ["headroom --gpus-only", "fgd --gpus-only", "binpack --gpus-only"];
     for policy in by_default.into_iter().chain(["headroom", "fgd", "best-fit", "binpack", "spread"])
     {
         row(policy, |trace, seed| {
-            fs::write(
-                &arrivals,
-                judge("arrivals", &list(trace)).arg(format!("--seed={seed}")).read()?,
-            )?;
-            let out = placements.to_string_lossy();
+            judge.draw(trace, seed)?;
+            let out = judge.placements.to_string_lossy();
             let flags = ["--placements", &out, "--policy"].into_iter().chain(policy.split(' '));
-            replay(binary, &nodes, &arrivals, &flags.collect::<Vec<_>>())?;
-            let verdict = judge("score", &arrivals).arg(&placements).read()?;
-            let figure =
-                |key| verdict.split_whitespace().find_map(|it| it.strip_prefix(key)?.parse().ok());
-            figure("alloc100=")
-                .zip(figure("alloc130="))
-                .map(<[f64; 2]>::from)
-                .context("the judge gave no figures")
+            replay(binary, &judge.nodes, &judge.arrivals, &flags.collect::<Vec<_>>())?;
+            judge.score()
         })?;
     }
     for load in ["90", "100", "120"] {
         row(&format!("churn at {load} %, headroom/fgd"), |trace, seed| {
             let figure = |policy| {
                 let flags = ["--policy", policy, "--churn", load, "--seed", &seed.to_string()];
-                let words = replay(binary, &nodes, &list(trace), &flags)?;
+                let words = replay(binary, &judge.nodes, &judge.list(trace), &flags)?;
                 anyhow::Ok(words.get(1).context("no figure")?.trim_end_matches('%').parse()?)
             };
             Ok([figure("headroom")?, figure("fgd")?])

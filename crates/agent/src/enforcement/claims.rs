@@ -37,7 +37,7 @@ pub(super) async fn mend_records(
                 if Token::of_claim(uid).is_ok_and(|it| it == *token)
                     && claim::node(&claim).is_some()
                 {
-                    let allocation = claim::read(&claim, &hardware.inventory());
+                    let allocation = claim::read(&claim, &hardware.inventory().devices);
                     return anyhow::Ok(replace(
                         &record(host, token),
                         allocation.encode().as_bytes(),
@@ -69,6 +69,6 @@ pub(super) async fn is_stale(agent: &Agent, claim: &Claim, hardware: &Hardware) 
     let claims = Api::<ResourceClaim>::namespaced(agent.client.clone(), &claim.namespace);
     let now = claims.get_opt(&claim.name).await.ok()?;
     let inventory = hardware.inventory();
-    let parts = now.map(|it| claim::read(&it, &inventory).parts).unwrap_or_default();
+    let parts = now.map(|it| claim::read(&it, &inventory.devices).parts).unwrap_or_default();
     Some(!parts.is_empty() && parts != claim.parts)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aliquot_cluster::claim;
 use aliquot_cluster::slice::{DRIVER, device_name};
-use aliquot_model::{ClaimDevice, Inventory};
+use aliquot_model::ClaimDevice;
 use anyhow::{Context, ensure};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::Api;
@@ -69,7 +69,7 @@ impl Plugin {
             "the claim has no card of {node}; delete the pod"
         );
         // With no inventory, each device goes by its name in the slice.
-        let parts = claim::read(&claim, &Inventory::default()).parts;
+        let parts = claim::read(&claim, []).parts;
         self.inbox.call(Call::PrepareClaim(token.clone(), claim.into())).await?;
         let device = |(at, part): (usize, ClaimDevice)| proto::Device {
             requests: vec![part.request],

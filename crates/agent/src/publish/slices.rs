@@ -25,7 +25,8 @@ fn own(agent: &Agent) -> (Api<ResourceSlice>, String) {
     )
 }
 
-pub async fn watch(agent: &Agent, inbox: &Inbox) -> anyhow::Result<()> {
+/// A cluster can be upgraded to have it.
+pub async fn await_api(agent: &Agent, inbox: &Inbox) {
     let (api, fields) = own(agent);
     let listed = ListParams::default().fields(&fields);
     while matches!(api.list(&listed).await, Err(kube::Error::Api(status)) if status.is_not_found())
@@ -33,6 +34,10 @@ pub async fn watch(agent: &Agent, inbox: &Inbox) -> anyhow::Result<()> {
         inbox.tell(|state| state.slices.lacks_api = true);
         sleep(API_POLL).await;
     }
+}
+
+pub async fn watch(agent: &Agent, inbox: &Inbox) -> anyhow::Result<()> {
+    let (api, fields) = own(agent);
     // They do no harm, so an unknown release gets them.
     let needs_placeholders = agent.client.apiserver_version().await.map_or(true, |server| {
         RELEASES_WITH_PLACEHOLDERS.iter().any(|it| server.git_version.starts_with(it))

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::pod;
-use aliquot_model::{Compute, DeviceId, Holder, HolderKind, Load, Mib, NodeAccount, Share, Uid};
+use aliquot_model::{
+    Allocation, Compute, DeviceId, Holder, HolderKind, Load, Mib, NodeAccount, Share, Uid,
+};
 use aliquot_usage::{CardLimit, Limits};
 
 use super::action::FileAction;
@@ -54,10 +56,26 @@ impl Admission<'_> {
             })
     }
 
-    /// Whether it is a pod that has been let in, by us or by another device plugin.
-    pub fn holds_by_slots(&self, uid: &Uid, holder: &Holder) -> bool {
-        holder.kind == HolderKind::AdoptedPod
-            || holder.kind == HolderKind::Pod && self.is_admitted(uid)
+    /// Whether it has been let in, by us or by another device plugin, and its pod is still there.
+    pub fn is_resident(&self, uid: &Uid, holder: &Holder) -> bool {
+        match holder.kind {
+            HolderKind::AdoptedPod => true,
+            HolderKind::Pod => self.is_admitted(uid),
+            HolderKind::Claim => self.node_pods.claimants().any(|(token, ..)| token.uid() == *uid),
+            HolderKind::DeletedPod => false,
+        }
+    }
+
+    /// A card that has no room for `own` beside all that are on it, and whether room will come by
+    /// itself, as some of those have lost their pods.
+    pub fn card_in_the_way(&self, own: &Allocation, uid: Option<&Uid>) -> Option<(DeviceId, bool)> {
+        let is_there = |other: &Uid, it: &Holder| {
+            Some(other) != uid && (it.kind != HolderKind::Pod || self.is_admitted(other))
+        };
+        let card = self.account.overbooked_by(own, is_there)?;
+        let stays = |other: &Uid, it: &Holder| Some(other) != uid && self.is_resident(other, it);
+        let lasting = self.account.overbooked_by(own, stays);
+        Some((lasting.unwrap_or(card).clone(), lasting.is_none()))
     }
 }
 

@@ -60,6 +60,10 @@ pub fn open_calls(
         let first = attempt.files;
         if let Some(wait) = verdict.as_ref().err().and_then(|it| it.downcast_ref()) {
             awaits_discovery |= matches!(wait, Wait::ForDiscovery);
+            if matches!(call, Call::PrepareClaim(..)) && !first.is_empty() {
+                has_changed_claims = true;
+                actions.extend(first.into_iter().map(Action::File));
+            }
             state.calls.push(OpenCall { call, since, caller });
         } else {
             has_changed_claims |= !matches!(call, Call::StartContainer { .. });
@@ -152,16 +156,30 @@ impl<'b> Attempt<'_, 'b> {
             return Err(self.wait(WATCH_PATIENCE, anyhow!(UNHEARD_OF)));
         }
         self.runtime()?;
-        let claim = claim::read(object, &self.admission.hardware.inventory());
+        let claim = claim::read(object, &self.admission.hardware.inventory().devices);
         self.state.awaited.insert(token.clone(), claim.clone());
         claims::admit(token, &claim, self.admission).map_err(|why| match why {
             claims::Refused::Occupied { .. } => self.wait(CLAIM_PATIENCE, why),
             _ => why.into(),
         })?;
-        let spec = claims::spec(token, &claim, self.admission)?;
-        // The record is first, so that whatever follows is counted and is cleared up.
-        self.files =
-            vec![FileAction::RecordClaim(token.clone(), claim), self.admission.give(token, spec)];
+        if claim.parts.iter().any(|it| {
+            cutting::may_be_taken_away(self.state, &it.grant.id) && it.grant.share.start.is_none()
+        }) {
+            bail!(Wait::ForDiscovery);
+        }
+        // The record is first, so that whatever follows is counted and is cleared up. It is also
+        // what has the claim's instances cut.
+        let record = FileAction::RecordClaim(token.clone(), claim.clone());
+        match claims::spec(token, &claim, self.admission) {
+            Ok(spec) => self.files = vec![record, self.admission.give(token, spec)],
+            Err(why @ CannotStart::NotYetCut { .. }) => {
+                self.files.extend(
+                    self.admission.account.holder(&token.uid()).is_none().then_some(record),
+                );
+                return Err(self.wait(CLAIM_PATIENCE, why));
+            }
+            Err(why) => bail!(why),
+        }
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The caps of a container that is being resized. One rises only into room that is really there, and
 //! falls only to what the container keeps within, so that no allocation fails for it.
 
-use aliquot_model::{Grant, HolderKind};
+use aliquot_model::Grant;
 use aliquot_usage::{CardLimit, Limits};
 
 use super::admission::Admission;
@@ -23,10 +23,7 @@ pub fn hold_back(
 ) -> Option<Holdup> {
     let (before, account) = (admission.given.get(&entry.token)?, admission.account);
     let own = &account.holder(&entry.pod)?.allocation;
-    let overbooked = account.overbooked_by(own, |uid, it| {
-        *uid != entry.pod
-            && (it.kind == HolderKind::DeletedPod || admission.holds_by_slots(uid, it))
-    });
+    let overbooked = admission.card_in_the_way(own, Some(&entry.pod));
     let mut holdup = None;
     for ((new, old), Grant { share, .. }) in limits.cards.iter_mut().zip(&before.cards).zip(grants)
     {

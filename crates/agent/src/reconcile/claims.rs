@@ -1,16 +1,18 @@
 //! Decides what a claim is given, or why it must wait.
 
+use std::collections::BTreeMap;
+
 use aliquot_cluster::claim::{self, Use};
 use aliquot_cluster::pod_spec::{self, BlockedMount};
 use aliquot_devices::scan::Gpu;
 use aliquot_model::account::claim::LEAST_COMPUTE;
-use aliquot_model::{Claim, Compute, DeviceId, Grant, Holder, HolderKind, Mib, Share, Uid, Vendor};
+use aliquot_model::{Claim, Compute, DeviceId, Grant, Mib, Share, Uid, Vendor};
 use k8s_openapi::api::core::v1::Pod;
 
 use super::admission::Admission;
 use super::cannot_start::{CannotStart, Misuse};
 use super::compute_units;
-use super::containers::{can_load_limiter, common_spec, usable};
+use super::containers::{as_cut, can_load_limiter, common_spec, usable};
 use crate::container::Token;
 use crate::container::spec::ContainerSpec;
 use crate::discovery::hardware::Hardware;
@@ -26,15 +28,15 @@ pub enum Refused {
     )]
     Bytes,
     #[error(
-        "card {card} has no room for the claim beside {by}; the pod starts once they have ended, or delete it, so that it is placed anew"
+        "card {card} has no room for the claim beside those that came before it; the pod starts once they have ended, or delete it, so that it is placed anew"
     )]
-    Occupied { card: DeviceId, by: &'static str },
+    Occupied { card: DeviceId },
     #[error(transparent)]
     Mount(#[from] BlockedMount),
 }
 
 pub fn admit(token: &Token, claim: &Claim, admission: &Admission) -> Result<(), Refused> {
-    let Admission { node_pods, hardware, account, .. } = admission;
+    let Admission { node_pods, hardware, .. } = admission;
     if node_pods.claims.iter().any(|it| (&it.0, &it.1) == (token, claim)) {
         return Ok(());
     }
@@ -46,23 +48,28 @@ pub fn admit(token: &Token, claim: &Claim, admission: &Admission) -> Result<(), 
     let users = node_pods.pods.values().filter(|pod| !claim::uses_of(pod, claim).is_empty());
     users.map(|pod| check_use(pod, claim, node_pods, hardware)).reduce(Result::or).transpose()?;
 
-    let (own, mut by_slots) = (
-        claim.holder().allocation,
-        account.holders().filter(|(uid, it)| admission.holds_by_slots(uid, it)),
-    );
-    if let Some(card) = by_slots.find_map(|(_, other)| own.meets(&other.allocation)) {
-        return Err(Refused::Occupied { card: card.clone(), by: "the pods that have it by slots" });
-    }
-    // kube-scheduler gives a deleted pod's share away while its containers may still run.
-    let is_earlier = |uid: &Uid, it: &Holder| {
-        it.kind == HolderKind::DeletedPod || it.kind == HolderKind::Claim && *uid != token.uid()
+    // A deleted pod's share is given away while its containers may still run.
+    let taken = admission.card_in_the_way(&claim.holder().allocation, Some(&token.uid()));
+    taken.map_or(Ok(()), |(card, _)| Err(Refused::Occupied { card }))
+}
+
+/// The pods of the claims that others will keep from their room, as two schedulers have given it out.
+pub fn overbooked<'a>(
+    awaited: &'a BTreeMap<Token, Claim>,
+    admission: &'a Admission,
+) -> impl Iterator<Item = Uid> {
+    let is_kept_out = |(token, claim): &(&Token, &Claim)| {
+        let taken = || admission.card_in_the_way(&claim.holder().allocation, Some(&token.uid()));
+        admission.account.holder(&token.uid()).is_none() && matches!(taken(), Some((_, false)))
     };
-    match account.overbooked_by(&own, is_earlier) {
-        Some(card) => {
-            Err(Refused::Occupied { card: card.clone(), by: "the claims that came before it" })
-        }
-        None => Ok(()),
-    }
+    awaited.iter().filter(is_kept_out).flat_map(|(_, claim)| {
+        let users = admission
+            .node_pods
+            .pods
+            .iter()
+            .filter(|(_, pod)| !claim::uses_of(pod, claim).is_empty());
+        users.map(|(uid, _)| uid.clone())
+    })
 }
 
 /// Whether the pod's containers can start with the claim, and keep every cap.
@@ -109,17 +116,20 @@ pub fn spec(
     admission: &Admission,
 ) -> Result<ContainerSpec, CannotStart> {
     let Admission { node_pods, hardware, given, terminating, .. } = admission;
-    let others = node_pods.claims.iter().filter(|(other, _)| other != token);
+    let others = node_pods.claims.iter().map(|it| &it.0).filter(|other| *other != token);
+    let others = others.chain(node_pods.own().map(|it| &it.token));
     let others: Vec<_> =
-        others.filter_map(|(other, _)| given.get(other)).chain(terminating).cloned().collect();
+        others.filter_map(|other| given.get(other)).chain(terminating).cloned().collect();
     let units = |gpu: &Gpu, share: Share| {
         is_masked(share, gpu)
             .then(|| compute_units::of_claim(gpu, share.compute, given.get(token), &others))?
     };
-    let mut spec =
-        common_spec(&claim.grants(None), (&claim.namespace, LEAST_COMPUTE), hardware, units)?;
-    for Grant { id, .. } in claim.parts.iter().map(|part| &part.grant) {
-        spec.parts.push(usable(hardware, id)?.nodes.iter().map(Into::into).collect());
+    let device = |grant: &Grant| as_cut(grant, &token.uid(), hardware);
+    let grants = claim.grants(None).iter().map(device).collect::<Result<Vec<_>, _>>()?;
+    let mut spec = common_spec(&grants, (&claim.namespace, LEAST_COMPUTE), hardware, units)?;
+    for part in &claim.parts {
+        let gpu = usable(hardware, &device(&part.grant)?.id)?;
+        spec.parts.push(gpu.nodes.iter().map(Into::into).collect());
     }
     let has_mask = spec.limits.cards.iter().any(|card| card.compute_units.is_some());
     // A mask goes by a card's place among those that the container can open, so it gets them all.

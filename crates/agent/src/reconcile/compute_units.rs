@@ -19,12 +19,14 @@ pub fn units(
     entry: &Entry,
     gpu: &Gpu,
     share: Compute,
-    NodePods { pods, checkpoint, .. }: &NodePods,
+    NodePods { pods, checkpoint, claims, .. }: &NodePods,
     given: &BTreeMap<Token, Limits>,
     terminating: &[Limits],
 ) -> Option<String> {
     let layout = gpu.compute_units.filter(|_| share < Compute::WHOLE)?;
-    let (mut taken, mut borrowable) = (all_held(terminating, gpu), Units::default());
+    let of_claims = claims.iter().filter_map(|(token, _)| given.get(token));
+    let (mut taken, mut borrowable) =
+        (all_held(terminating.iter().chain(of_claims), gpu), Units::default());
     for (other, limits) in checkpoint.own.iter().filter_map(|it| Some((it, given.get(&it.token)?)))
     {
         let Some((pod, text)) = pods.get(&other.pod).zip(held(limits, gpu)) else { continue };
@@ -38,7 +40,7 @@ pub fn units(
     Some(layout.choose(share, &taken, &borrowable).to_string())
 }
 
-/// `earlier` are the claim's own limits, and `others` those of the node's other claims.
+/// `earlier` are the claim's own limits, and `others` those of the node's other claims and containers.
 pub fn of_claim(
     gpu: &Gpu,
     share: Compute,
@@ -49,8 +51,8 @@ pub fn of_claim(
     Some(earlier.and_then(|limits| held(limits, gpu)).cloned().unwrap_or(fresh.to_string()))
 }
 
-fn all_held(all: &[Limits], gpu: &Gpu) -> Units {
-    Units(all.iter().filter_map(|it| held(it, gpu)).flat_map(|it| Units::read(it).0).collect())
+fn all_held<'a>(all: impl IntoIterator<Item = &'a Limits>, gpu: &Gpu) -> Units {
+    Units(all.into_iter().filter_map(|it| held(it, gpu)).flat_map(|it| Units::read(it).0).collect())
 }
 
 fn held<'a>(limits: &'a Limits, gpu: &Gpu) -> Option<&'a String> {

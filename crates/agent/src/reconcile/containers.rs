@@ -5,7 +5,7 @@ use aliquot_cluster::object::namespace;
 use aliquot_cluster::{claim, pod, pod_spec};
 use aliquot_devices::cdi::Edits;
 use aliquot_devices::scan::Gpu;
-use aliquot_model::{Allocation, Compute, DeviceId, Grant, Health, Holder, HolderKind, Share, Uid};
+use aliquot_model::{Allocation, Compute, DeviceId, Grant, Health, Share, Uid};
 use aliquot_usage::{CardLimit, Limits};
 use k8s_openapi::api::core::v1::Pod;
 
@@ -65,7 +65,7 @@ pub fn spec_and_holdup(
 }
 
 /// The device that a grant stands for, once its card is as the grant needs it.
-fn as_cut(grant: &Grant, pod: &Uid, hardware: &Hardware) -> Result<Grant, CannotStart> {
+pub fn as_cut(grant: &Grant, pod: &Uid, hardware: &Hardware) -> Result<Grant, CannotStart> {
     let (id, place) = (&grant.id, grant.share.place());
     if let Some(Gpu { device, .. }) = place.and_then(|it| hardware.cut.instance(pod, id, it)) {
         return Ok(Grant { id: device.id.clone(), share: Share::whole(device) });
@@ -92,21 +92,12 @@ fn as_cut(grant: &Grant, pod: &Uid, hardware: &Hardware) -> Result<Grant, Cannot
 }
 
 pub fn has_room(own: &Allocation, admission: &Admission) -> Result<(), CannotStart> {
-    let Admission { hardware, account, .. } = admission;
-    own.iter().try_for_each(|(id, _)| usable(hardware, id).map(drop))?;
-    let claims = account.holders().filter(|(_, it)| it.kind == HolderKind::Claim);
-    let claimed = claims.into_iter().find_map(|(_, it)| own.meets(&it.allocation));
-    if let Some(id) =
-        claimed.or(account.overbooked_by(own, |uid, it| admission.holds_by_slots(uid, it)))
-    {
-        return Err(CannotStart::Overbooked(id.clone()));
+    own.iter().try_for_each(|(id, _)| usable(admission.hardware, id).map(drop))?;
+    match admission.card_in_the_way(own, None) {
+        Some((card, true)) => Err(CannotStart::Terminating(card)),
+        Some((card, false)) => Err(CannotStart::Overbooked(card)),
+        None => Ok(()),
     }
-    let is_there = |uid: &Uid, it: &Holder| {
-        it.kind == HolderKind::DeletedPod || admission.holds_by_slots(uid, it)
-    };
-    account
-        .overbooked_by(own, is_there)
-        .map_or(Ok(()), |id| Err(CannotStart::Terminating(id.clone())))
 }
 
 /// What containers and claims get alike: all but the cards' own device nodes. `units` picks those

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_cluster::node;
 use aliquot_model::hardware::cuts::Cut;
-use aliquot_model::{DeviceId, Holder, Mode, Uid, Vendor};
+use aliquot_model::{DeviceId, Holder, HolderKind, Mode, Uid, Vendor};
 
 use super::admission::Admission;
 use super::containers::has_room;
@@ -16,8 +16,12 @@ use crate::cutting::demand::Demand;
 pub fn demand(state: &mut State, admission: &mut Admission, clock: &mut Clock) -> Demand {
     let (account, recorded) = (admission.account, &admission.hardware.cut.instances);
     let mut demand = Demand { drained: drained(state, admission, clock), ..Demand::default() };
-    for (uid, Holder { allocation, .. }) in account.holders() {
-        let is_let_in = || admission.is_admitted(uid) || has_room(allocation, admission).is_ok();
+    for (uid, Holder { kind, allocation, .. }) in account.holders() {
+        let is_let_in = || {
+            *kind == HolderKind::Claim
+                || admission.is_admitted(uid)
+                || has_room(allocation, admission).is_ok()
+        };
         if allocation.places().next().is_none() || !is_let_in() {
             continue;
         }
@@ -32,6 +36,8 @@ pub fn demand(state: &mut State, admission: &mut Admission, clock: &mut Clock) -
     // A container that outlived its instance could open the next one, by the same device nodes.
     let has_ended = |uid: &&Uid| {
         !admission.node_pods.pods.contains_key(uid)
+            && account.holder(uid).is_none()
+            && admission.node_pods.damaged_claims.iter().all(|it| it.uid() != **uid)
             && !state.observed.running.iter().any(|it| it.1.are_of(uid))
     };
     demand.ended = recorded.iter().map(|(it, _)| &it.pod).filter(has_ended).cloned().collect();
@@ -53,10 +59,12 @@ pub fn may_be_taken_away(state: &State, card: &DeviceId) -> bool {
         && state.hardware.gpu(card).is_some_and(|it| settings.cutting(&it.device).is_some())
 }
 
-/// The devices in the limits files of the pod's containers.
-fn given(pod: &Uid, admission: &Admission) -> impl Iterator<Item = DeviceId> {
-    let entries = admission.node_pods.own().filter(move |it| it.pod == *pod);
-    let limits = entries.filter_map(|it| admission.given.get(&it.token));
+/// The devices in the limits files of a pod's containers, or in that of a claim.
+fn given(holder: &Uid, admission: &Admission) -> impl Iterator<Item = DeviceId> {
+    let of_pod = admission.node_pods.own().filter(move |it| it.pod == *holder).map(|it| &it.token);
+    let of_claim =
+        admission.node_pods.claims.iter().map(|it| &it.0).filter(|it| it.uid() == *holder);
+    let limits = of_pod.chain(of_claim).filter_map(|it| admission.given.get(it));
     limits.flat_map(|it| &it.cards).map(|it| DeviceId(it.id.clone()))
 }
 

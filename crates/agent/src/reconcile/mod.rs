@@ -32,8 +32,7 @@ use std::time::{Duration, Instant};
 
 use action::{Action, FileAction, Job};
 use admission::Admission;
-use aliquot_model::account::claim::drain_first;
-use aliquot_model::{Check, Health, HolderKind, Mode, NodeAccount, NodeReport, Uid};
+use aliquot_model::{Check, Health, Mode, NodeAccount, NodeReport, Uid};
 use cannot_start::CannotStart;
 use node::KubeletFacts;
 use pace::{Clock, PERIOD, RETRY};
@@ -50,7 +49,7 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
     let (deleted, terminating) = admission::deleted_pods(state);
     let account = state.observed.node_pods.account(&state.hardware, deleted);
     admission::remember_adopted(state, &account);
-    offer_cards(state, &account);
+    offer_cards(state);
 
     let (node_pods, hardware) = (state.observed.node_pods.clone(), state.offered.clone());
     let given = state.observed.limits.clone();
@@ -89,6 +88,7 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
                 inherited: node_pods.inherited(&hardware.gpus),
                 overbooked: keep_files(state, &mut admission, clock, &mut actions),
                 resizes: resize::progress(state, &admission, clock),
+                serves_claims: serves_claims(state, clock),
                 borrowers,
                 idle: state.inspection_found.iter().flat_map(|it| &it.idle).cloned().collect(),
                 retiring: state.retirement.retiring(now),
@@ -107,7 +107,7 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
     let jobs = [
         discover(state, is_awaited, clock),
         update.map(Job::PublishNode),
-        serve_claims(state, clock),
+        serve_claims(state, &account, clock),
         inspect(state, clock),
     ];
     actions.extend(jobs.into_iter().flatten().map(Action::Start));
@@ -115,25 +115,11 @@ pub fn reconcile(state: &mut State, now: Instant) -> (Vec<Action>, Instant) {
 }
 
 /// Holds back the cards that cannot be offered in their mode yet.
-fn offer_cards(state: &mut State, account: &NodeAccount) {
-    let (mut hardware, mut due_to_claims) =
-        (state.hardware.clone(), state.slices.offered(&state.observed.node));
-    let awaited = state.awaited.values().flat_map(|claim| &claim.parts).filter(|it| !it.is_admin);
-    due_to_claims.extend(awaited.map(|it| it.grant.id.clone()));
+fn offer_cards(state: &mut State) {
+    let mut hardware = state.hardware.clone();
     let obstacle = hardware.runtime.as_ref().and_then(Runtime::dra_obstacle);
     state.dra_finding = None;
     for device in hardware.gpus.iter_mut().map(|gpu| &mut gpu.device) {
-        let (mut by_slot, mut by_claim) = (false, due_to_claims.contains(&device.id));
-        for (_, holder) in account.holders() {
-            let is_on_it = holder.is_on(&device.id);
-            match holder.kind {
-                HolderKind::Pod => by_slot |= is_on_it,
-                HolderKind::AdoptedPod => by_slot |= is_on_it || holder.unaccounted.is_some(),
-                HolderKind::Claim => by_claim |= is_on_it,
-                HolderKind::DeletedPod => {}
-            }
-        }
-        drain_first(device, by_slot, by_claim);
         let is_open = device.mode == Mode::Dra && device.health == Health::Healthy;
         if let Some(why) = obstacle.as_ref().filter(|_| is_open) {
             device.fail(why.clone());
@@ -174,6 +160,7 @@ fn keep_files(
             Err(_) => {}
         }
     }
+    overbooked.extend(claims::overbooked(&state.awaited, admission));
     // No call comes before a claim's container restarts, so its spec is kept current all along.
     for (token, claim) in &node_pods.claims {
         // A reboot has ended its containers, and a kubelet that was reset would never unprepare it.
@@ -212,10 +199,15 @@ fn inspect(state: &mut State, clock: &mut Clock) -> Option<Job> {
     is_due.then(|| Job::Inspect(state.usage.idle.clone()))
 }
 
-fn serve_claims(state: &mut State, clock: &mut Clock) -> Option<Job> {
+fn serves_claims(state: &State, clock: &mut Clock) -> bool {
+    let has_cdi = state.hardware.runtime.as_ref().is_some_and(|it| it.dra_obstacle().is_none());
+    has_cdi && state.slices.is_served(&state.observed.node, clock)
+}
+
+fn serve_claims(state: &mut State, account: &NodeAccount, clock: &mut Clock) -> Option<Job> {
     let Observed { node, node_pods, .. } = &state.observed;
     if state.slices.begin_serving(node, node_pods, clock.now) {
         return Some(Job::ServeDra);
     }
-    state.slices.start(node, clock).map(Job::PublishSlices)
+    state.slices.start(node, account, clock).map(Job::PublishSlices)
 }

@@ -1,13 +1,14 @@
 //! What the node's ResourceSlices must list.
 //!
-//! They follow the Node, and not the hardware, so a card has left the slots before a slice has it.
+//! Only kube-scheduler reads them, for the claims that Aliquot leaves to it. It sees what claims
+//! hold and nothing else, so a card that has any other holder is left out.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::node;
 use aliquot_cluster::slice::{self, device_name};
-use aliquot_cluster::{claim, node};
-use aliquot_model::{Check, Device, DeviceId, Finding, Inventory, Mode};
+use aliquot_model::{Check, Device, DeviceId, Finding, HolderKind, Inventory, Mode, NodeAccount};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1 as resource;
 use k8s_openapi::api::resource::v1::ResourceSlice;
@@ -43,8 +44,8 @@ pub struct Slices {
 }
 
 impl Slices {
-    /// Not until the node has a use for it, as the cluster may have no DRA at all. After that it
-    /// goes on, because the kubelet cannot end a pod until its claims are unprepared.
+    /// Once the node has cards. After that it goes on, because the kubelet cannot end a pod until
+    /// its claims are unprepared.
     pub(super) fn begin_serving(
         &mut self,
         node: &Node,
@@ -52,12 +53,9 @@ impl Slices {
         now: Instant,
     ) -> bool {
         let is_needed = || {
-            let devices = node::inventory(&node.metadata).unwrap_or_default().devices;
-            devices.iter().any(|device| matches!(device.mode, Mode::Dra | Mode::Draining))
+            node::has_inventory(&node.metadata)
                 || !node_pods.claims.is_empty()
                 || !node_pods.damaged_claims.is_empty()
-                // Its claim may have been allocated just before the card's mode changed.
-                || !devices.is_empty() && node_pods.pods.values().any(|pod| !claim::uses(pod).is_empty())
         };
         let begins = self.serving_since.is_none() && is_needed();
         if begins {
@@ -67,10 +65,19 @@ impl Slices {
         begins
     }
 
+    /// Until a new agent has had the time to register, what the Node says stands.
+    pub(super) fn is_served(&self, node: &Node, clock: &mut Clock) -> bool {
+        let said = || node::report(&node.metadata).is_ok_and(|it| it.serves_claims);
+        match self.serving_since {
+            Some(_) if self.no_plugin.is_none() => true,
+            Some(since) => said() && !clock.has_reached(since + REGISTRATION_PATIENCE),
+            None => said(),
+        }
+    }
+
     /// The devices that kube-scheduler may give to a claim at any moment.
     pub(super) fn offered(&self, node: &Node) -> BTreeSet<DeviceId> {
         let is_offered = |device: &Device| match &self.listed {
-            _ if device.mode == Mode::Dra => true,
             Some(listed) => listed.contains(&device_name(&device.id)),
             None => device.mode == Mode::Draining && !self.lacks_api,
         };
@@ -83,17 +90,28 @@ impl Slices {
             .collect()
     }
 
-    pub(super) fn start(&mut self, node: &Node, clock: &mut Clock) -> Option<SliceDevices> {
+    pub(super) fn start(
+        &mut self,
+        node: &Node,
+        account: &NodeAccount,
+        clock: &mut Clock,
+    ) -> Option<SliceDevices> {
         let (since, needs_placeholders) = self.serving_since.zip(self.needs_placeholders)?;
         if self.no_plugin.is_some() && !clock.has_reached(since + REGISTRATION_PATIENCE) {
             return None;
         }
-        let inventory = node::offer(&node.metadata).ok().filter(|_| self.no_plugin.is_none());
+        let is_served = self.no_plugin.is_none()
+            && node::report(&node.metadata).is_ok_and(|it| it.serves_claims)
+            && account.unaccounted().is_none();
+        let mut inventory =
+            node::offer(&node.metadata).ok().filter(|_| is_served).unwrap_or_default();
+        inventory.devices.retain(|Device { id, .. }| {
+            account.load(id).cuts == 0
+                && account.holders().all(|(_, it)| it.kind == HolderKind::Claim || !it.is_on(id))
+        });
         let can_share = !self.lacks_sharing;
-        let wanted = slice::divide(
-            &slice::devices(&inventory.unwrap_or_default(), can_share),
-            can_share && needs_placeholders,
-        );
+        let wanted =
+            slice::divide(&slice::devices(&inventory, can_share), can_share && needs_placeholders);
         let is_current = self
             .written
             .as_ref()

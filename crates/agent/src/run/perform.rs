@@ -137,6 +137,7 @@ impl<'a> Performer<'a> {
                 Box::new(move |state| state.clearing.end(has_dropped, Instant::now()))
             }
             Job::ServeDra => {
+                slices::await_api(agent, self.inbox).await;
                 tokio::try_join!(
                     dra::serve(agent.clone(), self.inbox.clone()),
                     slices::watch(agent, self.inbox)

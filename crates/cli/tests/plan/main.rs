@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod buying;
+mod claims;
 mod input;
 mod mig;
 mod mistakes;

@@ -70,10 +70,9 @@ pub async fn holders(
         let api =
             Api::<ResourceClaim>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         let found = api.get_opt(used.claim).await.map_err(failed)?;
-        claims
-            .extend(found.map(|it| {
-                (Uid(it.uid().unwrap_or_default().into()), claim::read(&it, &inventory))
-            }));
+        claims.extend(found.map(|it| {
+            (Uid(it.uid().unwrap_or_default().into()), claim::read(&it, &inventory.devices))
+        }));
     }
     let meant = cordon::named(&inventory, card).map_err(|error| anyhow!("node {name}: {error}"))?;
     let cards = NodeView::new(&Dialects::default(), &node, &pods, &claims).cards.into_iter();

@@ -52,7 +52,7 @@ pub fn goal(snapshot: &Snapshot, name: Option<&str>, card: Option<&str>) -> anyh
     let cards: Vec<_> = meant.into_iter().flatten().map(|it| it.id.clone()).collect();
     let claims = snapshot.claims_by_node().remove(name.as_str()).unwrap_or_default();
     let is_in_the_way = |claim| {
-        let held = aliquot_cluster::claim::read(claim, &inventory).holder();
+        let held = aliquot_cluster::claim::read(claim, &inventory.devices).holder();
         cards.is_empty() || cards.iter().any(|id| held.is_on(id))
     };
     ensure!(

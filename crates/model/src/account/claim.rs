@@ -1,13 +1,11 @@
-//! The cards that are served through Dynamic Resource Allocation. Kubernetes allocates them, so
-//! here is only what they offer, what a claim comes to, and when a card may change sides.
-
-use std::collections::BTreeMap;
+//! What a card offers to ResourceClaims, and what a claim comes to.
 
 use serde::{Deserialize, Serialize};
 
+use super::holder::Charge;
 use crate::{
-    Compute, Device, DeviceId, Grant, Health, Holder, HolderKind, Load, Mib, Mode, Record, Share,
-    Vendor,
+    Allocation, Assignment, Compute, Device, Grant, Health, Holder, HolderKind, Mib, Mode,
+    QuotaScope, Record, Role, Share, Vendor,
 };
 
 /// Kubernetes only adds amounts up, so all the compute keeps others off only if each takes some.
@@ -22,21 +20,20 @@ pub fn default_compute(vendor: Vendor) -> Compute {
     }
 }
 
-/// Neither side sees what the other books, so a card is offered to one only once the other has
-/// left. The flags say who has the card, or may be given it at any moment.
-pub fn drain_first(device: &mut Device, by_slot: bool, by_claim: bool) {
-    if device.claims > 0 && by_slot || device.slots > 0 && by_claim {
-        (device.mode, device.slots, device.claims) = (Mode::Draining, 0, 0);
-    }
+/// Whether several claims can have the device.
+pub fn is_shareable(device: &Device) -> bool {
+    device.most_holders(true) > 1
 }
 
-/// The memory that claims may book. `None` if the device takes no new ones.
+/// The memory that kube-scheduler may give to claims. `None` if the device takes no new ones.
 ///
 /// `can_share` is whether the cluster lets several claims have one device.
 pub fn capacity(device: &Device, can_share: bool) -> Option<Mib> {
     let foreign = device.taken_by_others();
-    let goes_whole = !can_share || device.claims == 1;
-    let is_open = device.claims > 0 && device.health == Health::Healthy;
+    let goes_whole = !can_share || !is_shareable(device);
+    let is_open = device.most_holders(true) > 0
+        && device.mode != Mode::Mig
+        && device.health == Health::Healthy;
     let memory = device.memory.saturating_sub(foreign);
     (is_open && memory > Mib(1) && (foreign.is_zero() || !goes_whole)).then_some(memory)
 }
@@ -60,7 +57,8 @@ pub struct ClaimDevice {
     pub is_admin: bool,
 }
 
-/// What one claim was given on one node. The agent keeps it from prepare to unprepare.
+/// What one claim was given on one node. The scheduler writes it into the claim's allocation, and
+/// the agent keeps it from prepare to unprepare.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub namespace: String,
@@ -74,7 +72,7 @@ impl Claim {
         let mut grants = Vec::<Grant>::new();
         for part in self.parts.iter().filter(|it| request.is_none_or(|name| name == it.request)) {
             let Grant { id, share: more } = &part.grant;
-            match grants.iter_mut().find(|it| it.id == *id) {
+            match grants.iter_mut().find(|it| it.id == *id && more.start.is_none()) {
                 Some(Grant { share, .. }) => {
                     share.memory = share.memory.saturating_add(more.memory);
                     share.compute = share.compute.saturating_add(more.compute).min(Compute::WHOLE);
@@ -86,12 +84,31 @@ impl Claim {
     }
 
     pub fn holder(&self) -> Holder {
-        let mut loads = BTreeMap::<DeviceId, Load>::new();
-        for ClaimDevice { grant, .. } in self.parts.iter().filter(|part| !part.is_admin) {
-            let load = loads.entry(grant.id.clone()).or_default();
-            *load = load.plus(grant.share.into());
-        }
-        Holder::new(HolderKind::Claim, loads.into_iter().collect())
+        Holder::new(HolderKind::Claim, allocation(self.parts.iter()))
+    }
+}
+
+fn booked<'a>(parts: impl Iterator<Item = &'a ClaimDevice>) -> impl Iterator<Item = &'a Grant> {
+    parts.filter(|it| !it.is_admin).map(|it| &it.grant)
+}
+
+/// The parts are all held at once, for as long as their claims last.
+pub fn allocation<'a>(parts: impl Iterator<Item = &'a ClaimDevice>) -> Allocation {
+    let containers = [(String::new(), booked(parts).cloned().collect())].into();
+    Allocation::new(&Assignment { containers }, [("", Role::App)].into_iter())
+}
+
+/// One that counts towards the quotas of `scope`. `devices` are those of the parts' node.
+pub fn charged_holder(parts: &[ClaimDevice], scope: &QuotaScope, devices: &[&Device]) -> Holder {
+    let charge = |Grant { id, share }: &Grant| {
+        let device = devices.iter().find(|it| it.id == *id);
+        let profile = share.profile.or(device.and_then(|it| it.profile()));
+        ((device.map_or(Vendor::Nvidia, |it| it.vendor), profile), (*share).into())
+    };
+    Holder {
+        charge: Charge(booked(parts.iter()).map(charge).collect()),
+        scope: scope.clone().into(),
+        ..Holder::new(HolderKind::Claim, allocation(parts.iter()))
     }
 }
 
@@ -108,28 +125,10 @@ impl Record for Claim {
 mod tests {
     use super::*;
     use crate::fixtures::cards;
+    use crate::{DeviceId, Load};
 
     fn card(claims: u32) -> Device {
         Device { mode: Mode::Dra, slots: 0, claims, ..cards(&[24000]).devices.remove(0) }
-    }
-
-    #[test]
-    fn a_card_changes_sides_only_once_it_is_empty() {
-        let shared = cards(&[24000]).devices.remove(0);
-        let kept = Device { mode: Mode::Host, slots: 0, ..shared.clone() };
-        let cases = [
-            (card(10), false, true, Mode::Dra),
-            (card(10), true, false, Mode::Draining),
-            (card(10), true, true, Mode::Draining),
-            (shared.clone(), true, false, Mode::Shared),
-            (shared, false, true, Mode::Draining),
-            (kept, true, true, Mode::Host),
-        ];
-        for (mut device, by_slot, by_claim, mode) in cases {
-            drain_first(&mut device, by_slot, by_claim);
-            let offers = (device.slots > 0, capacity(&device, true).is_some());
-            assert_eq!((device.mode, offers), (mode, (mode == Mode::Shared, mode == Mode::Dra)));
-        }
     }
 
     #[test]

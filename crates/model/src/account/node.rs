@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use crate::hardware::topology::Topology;
 use crate::{
     Allocation, Blocked, Card, Compute, Device, DeviceId, Health, Holder, Host, Inventory, Load,
-    Mib, Mode, QuotaScope, RecordError, Uid, Vendor,
+    Mib, QuotaScope, RecordError, Uid, Vendor,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl NodeAccount {
         for Card { device: it, uncut, .. } in &cards {
             (it.vendor, &it.product, it.index, it.numa, it.offered_profile(), it.is_instance())
                 .hash(&mut hasher);
-            (it.profile(), it.takes_shares, &it.slicing).hash(&mut hasher);
+            (it.profile(), it.takes_shares, &it.slicing, it.claims).hash(&mut hasher);
             (it.memory, uncut, it.bookable(), it.taken_by_others(), it.slots, it.mode, &it.health)
                 .hash(&mut hasher);
         }
@@ -154,12 +154,6 @@ impl NodeAccount {
     pub fn is_overbooked_by(&self, pod: &Uid, ignored: impl Fn(&Uid) -> bool) -> bool {
         let counts = |uid: &Uid, _: &Holder| uid != pod && !ignored(uid);
         self.holder(pod).is_some_and(|own| self.overbooked_by(&own.allocation, counts).is_some())
-    }
-
-    /// Whether `pod` has a card that claims may hold, which the scheduler does not see.
-    pub fn may_meet_claims(&self, pod: &Uid) -> bool {
-        let mut cards = self.devices().filter(|it| matches!(it.mode, Mode::Dra | Mode::Draining));
-        self.holder(pod).is_some_and(|own| cards.any(|device| own.is_on(&device.id)))
     }
 
     pub fn topology(&self) -> &Topology {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceId, Index, Link, Mib, Minor, Part, Problem, Profile, Record, Slicing, Vendor};
+use crate::{
+    DeviceId, Index, Link, Mib, MigProfile, Minor, Part, Problem, Profile, Record, Slicing, Vendor,
+};
 
 /// How many containers may share one card unless the operator says otherwise.
 pub const DEFAULT_SLOTS: u32 = 10;
@@ -14,7 +16,7 @@ pub const DEFAULT_SLOTS: u32 = 10;
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Mode {
-    /// Up to `slots` containers share it.
+    /// Up to `slots` containers and claims share it.
     Shared,
     /// One container has all of it.
     Whole,
@@ -27,7 +29,7 @@ pub enum Mode {
     Host,
     /// Up to `claims` ResourceClaims share it, and it has no slots.
     Dra,
-    /// It is on its way to or from DRA, or to other partitions, and takes nothing until it is empty.
+    /// It is on its way to other partitions, and takes nothing until it is empty.
     Draining,
     /// A mode from a later release, which this one must not hand out.
     #[serde(other)]
@@ -157,6 +159,18 @@ impl Device {
             (self.slots, self.overcommitted) = (self.slots.min(slicing.most_instances()), None);
         }
         self.slicing = Some(slicing.into());
+    }
+
+    /// How many holders it may have, once one more has come by a claim or by limits.
+    #[inline]
+    pub fn most_holders(&self, by_claim: bool) -> u32 {
+        if by_claim { self.slots.max(self.claims) } else { self.slots }
+    }
+
+    /// As an instance would be that is cut from this card.
+    pub fn as_instance(&self, MigProfile { name, memory, .. }: &MigProfile) -> Self {
+        let part = Part::Instance { card: self.id.clone(), profile: *name };
+        Self { part, memory: *memory, mode: Mode::Whole, slots: 1, slicing: None, ..self.clone() }
     }
 
     /// The most memory that a pod can ask for and get it. An instance's nominal size counts.

@@ -15,6 +15,8 @@ pub enum Blocked {
     Stuck(String),
     /// Only for the pods that ask for these resources.
     Retiring(BTreeSet<String>),
+    /// Only for the pods that have claims.
+    NoClaims,
 }
 
 impl Blocked {
@@ -28,6 +30,11 @@ impl Blocked {
             (_, Some(cause)) => Some(Self::Stuck(cause.clone())),
             _ => (!retiring.is_empty()).then(|| Self::Retiring(retiring.clone())),
         }
+    }
+
+    /// A node that is only described has no agent to say that it serves them.
+    pub fn to_claims(report: &NodeReport) -> Option<Self> {
+        (report.pod.is_some() && !report.serves_claims).then_some(Self::NoClaims)
     }
 
     /// For a pod that will ask the node's kubelet for `resources`.
@@ -60,6 +67,10 @@ impl Blocked {
                 "let it end or delete it",
             ),
             Self::NoAgent => Problem::without_remedy("node's Aliquot agent is not running"),
+            Self::NoClaims => Problem::new(
+                "node does not serve claims",
+                "it needs a kubelet of 1.34 or later, and CDI in its container runtime",
+            ),
             Self::Stuck(cause) => Problem::without_remedy(format!(
                 "node's Aliquot agent cannot prepare containers: {cause}"
             )),

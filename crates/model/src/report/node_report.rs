@@ -35,6 +35,9 @@ pub struct NodeReport {
     /// The pods that have been idle for as long as they allow, and have been warned.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub idle: BTreeSet<Uid>,
+    /// Whether the kubelet can have a ResourceClaim prepared.
+    #[serde(rename = "servesClaims", default, skip_serializing_if = "std::ops::Not::not")]
+    pub serves_claims: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -53,6 +53,8 @@ pub struct Constraints {
     pub policy: Policy,
     /// How far a tkestack share may burst.
     pub ceiling: Option<Compute>,
+    /// Whether the pod asks by ResourceClaims, and not by limits.
+    pub by_claim: bool,
 }
 
 /// Users read these at `kubectl apply`.

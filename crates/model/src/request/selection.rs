@@ -1,5 +1,8 @@
 //! Which cards a pod will take, by product, id and index. Every list applies, allow or deny.
 
+use std::cmp::Ordering;
+use std::sync::Arc;
+
 use crate::{Device, DeviceId, Index, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,14 +12,49 @@ pub enum Trait {
     Index,
 }
 
+/// A claim's expression.
+pub trait Selector: Send + Sync {
+    fn text(&self) -> &str;
+    /// The most particular thing that it reads. `Index` stands for a card's place in its node.
+    fn reads(&self) -> Trait;
+    fn selects(&self, device: &Device) -> bool;
+}
+
+impl std::fmt::Debug for dyn Selector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.text().fmt(f)
+    }
+}
+
+impl PartialEq for dyn Selector {
+    fn eq(&self, other: &Self) -> bool {
+        self.text() == other.text()
+    }
+}
+
+impl Eq for dyn Selector {}
+
+impl PartialOrd for dyn Selector {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for dyn Selector {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.text().cmp(other.text())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Item {
     Product(String),
     Id(DeviceId),
     Index(Index),
+    Selected(Arc<dyn Selector>),
 }
 
-/// One annotation's list.
+/// One annotation's list, or one selector.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct List {
     pub annotation: &'static str,
@@ -52,17 +90,22 @@ impl List {
         Ok((!items.is_empty()).then_some(Self { annotation, vendor, allows, items }))
     }
 
+    pub fn of_selector(vendor: Vendor, selector: Arc<dyn Selector>) -> Self {
+        let items = vec![Item::Selected(selector)];
+        Self { annotation: "the claim's selector", vendor, allows: true, items }
+    }
+
     pub fn rules_out(&self, device: &Device) -> bool {
         device.vendor == self.vendor && self.items.iter().any(|it| it.names(device)) != self.allows
     }
 
     pub fn names_products(&self) -> bool {
-        matches!(self.items.first(), Some(Item::Product(_)))
+        self.items.first().map(Item::reads) == Some(Trait::Product)
     }
 
     /// Whether two nodes that are built alike can get different answers.
     pub fn names_ids(&self) -> bool {
-        matches!(self.items.first(), Some(Item::Id(_)))
+        self.items.first().map(Item::reads) == Some(Trait::Id)
     }
 }
 
@@ -88,8 +131,18 @@ impl Item {
         item.ok_or_else(|| format!("{text:?} is not {what}; write a list as in \"{example}\""))
     }
 
+    fn reads(&self) -> Trait {
+        match self {
+            Self::Product(_) => Trait::Product,
+            Self::Id(_) => Trait::Id,
+            Self::Index(_) => Trait::Index,
+            Self::Selected(selector) => selector.reads(),
+        }
+    }
+
     fn names(&self, device: &Device) -> bool {
         match self {
+            Self::Selected(selector) => selector.selects(device),
             Self::Product(part) => {
                 // HAMi and Volcano put this before the driver's name, and users copied it.
                 let bare = part.strip_prefix("NVIDIA-").filter(|_| device.vendor == Vendor::Nvidia);

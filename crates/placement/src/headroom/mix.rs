@@ -19,6 +19,7 @@ pub(super) struct Demand {
     pub compute: Compute,
     pub host: Host,
     pub products: Vec<List>,
+    pub by_claim: bool,
 }
 
 impl Demand {
@@ -38,6 +39,7 @@ impl Demand {
             cards: ask.count,
             memory: ask.memory,
             compute: if constraints.exclusive { Compute::WHOLE } else { ask.compute },
+            by_claim: constraints.by_claim,
             host: host.divided_by(lasting.len()),
             products: constraints.lists.iter().filter(|it| it.names_products()).cloned().collect(),
         };

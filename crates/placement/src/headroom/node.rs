@@ -12,7 +12,7 @@ pub(super) struct Kind(pub Device);
 impl Kind {
     /// Whether the policy weighs the card. Instances and partitions by name go by best fit.
     pub fn covers(device: &Device) -> bool {
-        let is_offered = matches!(device.mode, Mode::Shared | Mode::Whole | Mode::Auto);
+        let is_offered = matches!(device.mode, Mode::Shared | Mode::Whole | Mode::Auto | Mode::Dra);
         is_offered && !device.is_instance() && device.offered_profile().is_none()
     }
 
@@ -27,6 +27,7 @@ impl Kind {
         let will_do = card.vendor == demand.vendor
             && memory <= card.memory
             && (card.mode != Mode::Whole || demand.compute >= Compute::WHOLE)
+            && (card.mode != Mode::Dra || demand.by_claim)
             && !demand.products.iter().any(|list| list.rules_out(card));
         will_do.then_some((memory, demand.compute))
     }

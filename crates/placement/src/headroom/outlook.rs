@@ -222,12 +222,12 @@ impl Outlook {
         self.classes.iter().positions(|class| bid.may_fit(&class.node)).collect()
     }
 
-    /// The names of the nodes of `shortlist` that seem to have room, the cheapest first.
+    /// The members of each class of `shortlist` that seems to have room, the cheapest first.
     pub fn by_cost(
         &self,
         bid: &mut Bid,
         shortlist: &[usize],
-    ) -> impl Iterator<Item = &str> + use<'_> {
+    ) -> impl Iterator<Item = &BTreeSet<String>> + use<'_> {
         let cost = |at: &usize| {
             let Class { node, order_cost, .. } = &self.classes[*at];
             Some((bid.loss(node)? + order_cost, *at))
@@ -246,6 +246,6 @@ impl Outlook {
             taken += 1;
             Some(&self.classes[costs.get(taken - 1)?.1])
         };
-        std::iter::from_fn(next).fuse().flat_map(|class| &class.members).map(String::as_str)
+        std::iter::from_fn(next).fuse().map(|class| &class.members)
     }
 }

@@ -174,7 +174,7 @@ impl<'a> Search<'a> {
         let left =
             |amount: fn(&Card) -> u64| account.cards().iter().map(amount).map(u128::from).sum();
         let memory = |it: &Card| it.device.bookable().saturating_sub(it.load.memory).0;
-        let slots = |it: &Card| it.device.slots.saturating_sub(it.load.slots).into();
+        let slots = |it: &Card| it.device.most_holders(true).saturating_sub(it.load.slots).into();
         let adds_up = self.least(account, |_, Load { memory: Mib(it), .. }| it.into())
             <= left(memory)
             && self.least(account, |_, load| load.slots.into()) <= left(slots);
@@ -395,7 +395,7 @@ impl<'a> Search<'a> {
             let size = (device.memory, uncut, device.bookable(), device.taken_by_others());
             let kind = (
                 device.mode,
-                device.slots,
+                device.most_holders(true),
                 device.profile(),
                 device.offered_by_profile,
                 device.is_instance(),

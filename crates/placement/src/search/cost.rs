@@ -74,7 +74,7 @@ fn fullness<'a>(weights: Weights, cards: impl Iterator<Item = (&'a Card, Load)>)
     for (Card { device, .. }, load) in cards {
         let memory = load.memory.saturating_add(device.taken_by_others());
         let parts = [
-            (load.slots.into(), device.slots.into()),
+            (load.slots.into(), device.most_holders(true).into()),
             (load.compute.0.into(), Compute::WHOLE.0.into()),
             (memory.0, device.bookable().0),
         ];
@@ -150,7 +150,7 @@ pub fn node_cost<'a>(
     cards: impl Iterator<Item = (&'a Card, Load)> + Clone,
     links: u64,
 ) -> Cost {
-    let offered = cards.clone().filter(|(card, _)| card.device.slots > 0);
+    let offered = cards.clone().filter(|(card, _)| card.device.most_holders(true) > 0);
     let packing = policy.node.map_or(0, |packing| {
         packing_cost(
             packing,

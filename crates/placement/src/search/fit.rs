@@ -1,5 +1,6 @@
 //! Decides whether a card can take one more share, and what the share comes to there.
 
+use aliquot_model::account::claim::is_shareable;
 use aliquot_model::{
     Ask, Card, Compute, Constraints, Device, Health, Instances, Load, Memory, Mib, Mode,
     NodeAccount, Request, Share, Vendor,
@@ -46,7 +47,8 @@ pub fn fit(
     let is_offered = match device.mode {
         Mode::Shared | Mode::Auto => true,
         Mode::Whole => share.is_exclusive(),
-        Mode::Mig | Mode::Host | Mode::Dra | Mode::Draining | Mode::Unknown => false,
+        Mode::Dra => constraints.by_claim,
+        Mode::Mig | Mode::Host | Mode::Draining | Mode::Unknown => false,
     };
     Err(if !is_offered {
         Obstacle::Mode
@@ -63,7 +65,7 @@ pub fn fit(
         Obstacle::Compute
     } else if after.exclusive && !(load.is_idle() && foreign.is_zero()) {
         Obstacle::InUse
-    } else if after.slots > device.slots {
+    } else if after.slots > device.most_holders(constraints.by_claim) {
         Obstacle::Slots
     } else if constraints.apart && account.has_sibling_on(&device.id, &request.scope) {
         Obstacle::Sibling
@@ -76,6 +78,10 @@ fn is_of_kind(constraints: &Constraints, ask: &Ask, device: &Device) -> bool {
     let is_offered_so = device.offered_profile() == ask.profile;
     device.vendor == ask.vendor
         && match constraints.instances {
+            // A DeviceClass knows nothing of the resource names of instances and partitions.
+            wanted if constraints.by_claim => {
+                device.is_instance() == (wanted == Instances::Only && ask.vendor == Vendor::Nvidia)
+            }
             _ if ask.profile.is_some() || ask.vendor != Vendor::Nvidia => is_offered_so,
             Instances::Only => device.is_instance(),
             Instances::Never => !device.is_instance(),
@@ -92,7 +98,10 @@ pub fn need(ask: &Ask, card: &Card) -> Mib {
 }
 
 pub fn share(constraints: &Constraints, ask: &Ask, card: &Card) -> Share {
-    if card.device.is_instance() {
+    let Card { device, .. } = card;
+    let goes_whole =
+        || !is_shareable(device) && (device.profile().is_some() || device.mode == Mode::Dra);
+    if device.is_instance() || constraints.by_claim && goes_whole() {
         return Share::whole(&card.device);
     }
     let alone = constraints.exclusive && ask.compute < Compute::WHOLE;

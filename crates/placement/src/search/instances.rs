@@ -65,6 +65,24 @@ pub fn slicing<'a>(request: &Request, ask: &Ask, card: &'a Card) -> Option<&'a S
     is_wanted.then_some(slicing)
 }
 
+/// The first profile that holds `ask`. A claim's selectors judge the instance, and not its card.
+pub fn choice<'a>(
+    request: &Request,
+    ask: &Ask,
+    card: &Card,
+    slicing: &'a Slicing,
+) -> Result<&'a MigProfile, Obstacle> {
+    let constraints = &request.constraints;
+    let is_selected = |it: &MigProfile| match constraints.by_claim && !constraints.lists.is_empty()
+    {
+        true => constraints.list_against(&card.device.as_instance(it)).is_none(),
+        false => constraints.list_against(&card.device).is_none(),
+    };
+    let mut selected = slicing.profiles.iter().filter(|it| is_selected(it)).peekable();
+    selected.peek().ok_or(Obstacle::Unselected)?;
+    selected.find(|it| Size::of(ask).is_held_by(it, slicing)).ok_or(Obstacle::Profile)
+}
+
 /// The profile that `ask` gets, if only its place is left to find. `beside` is all that the pod
 /// itself has of the card.
 pub fn profile<'a>(
@@ -76,13 +94,11 @@ pub fn profile<'a>(
 ) -> Result<&'a MigProfile, Obstacle> {
     let slicing = slicing(request, ask, card).ok_or(Obstacle::Kind)?;
     let (constraints, device, load) = (&request.constraints, &card.device, card.load.plus(beside));
-    if constraints.list_against(device).is_some() {
-        return Err(Obstacle::Unselected);
-    }
-    if device.health != Health::Healthy {
+    let profile = choice(request, ask, card, slicing);
+    if device.health != Health::Healthy && profile != Err(Obstacle::Unselected) {
         return Err(Obstacle::Health);
     }
-    let profile = Size::of(ask).profile(slicing).ok_or(Obstacle::Profile)?;
+    let profile = profile?;
     Err(if load.has_shares() || !device.taken_by_others().is_zero() {
         Obstacle::Uncut
     } else if profile.room(&card.places) == 0 {

@@ -1,5 +1,6 @@
 //! The admission webhook's HTTPS server.
 
+mod claims;
 mod driver_upgrades;
 mod review;
 mod verdict;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_cluster::kubelet::{self, OutOfSlots};
-use aliquot_cluster::mistakes;
+use aliquot_cluster::{gang, mistakes};
 use anyhow::Context;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::routing::post;
@@ -52,6 +53,12 @@ pub async fn serve(
             "/admit",
             post(async |it: State<Arc<Scheduler>>, call| {
                 answer(call, async |call| admit(&it, &call).await).await
+            }),
+        )
+        .route(
+            "/route-claims",
+            post(async |it: State<Arc<Scheduler>>, call| {
+                answer(call, async |call| route_claims(&it, &call).await).await
             }),
         )
         .route(
@@ -115,6 +122,15 @@ async fn admit(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
     kubelets_refusal(scheduler, call, &verdict.patch)
         .await
         .map_or(Ok(verdict), |it| Err(it.to_string()))
+}
+
+async fn route_claims(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
+    let Some(object) = &call.object else { return Ok(Verdict::default()) };
+    let mut pod = Pod { metadata: object.metadata.clone(), spec: spec_of(object), status: None };
+    pod.metadata.namespace.clone_from(&call.namespace);
+    let native = gang::native(&object.data["spec"]).map(|it| (gang::NATIVE.to_owned(), it));
+    pod.metadata.annotations.get_or_insert_default().extend(native);
+    claims::review(scheduler, &pod, review::review(call, &scheduler.options.rules, None)?).await
 }
 
 /// The chart's, unless it is known to be missing. The GPU Operator removes its own when it turns

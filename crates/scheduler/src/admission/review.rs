@@ -17,7 +17,7 @@ use super::verdict::Verdict;
 use super::visibility;
 
 /// The scheduler names that express no choice of a pod's author.
-const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
+pub const UNNAMED: [&str; 2] = ["default-scheduler", "hami-scheduler"];
 
 /// `runtime_class` is for the NVIDIA pods that name none.
 pub fn review(

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::pod_state::PodRef;
-use aliquot_cluster::request::{self, PodReading, Refused};
-use aliquot_cluster::{gang, pod, pod_spec};
+use aliquot_cluster::{pod, pod_spec};
 use aliquot_model::{Assignment, Record, Uid};
 use aliquot_placement::Cause;
 use anyhow::Context;
@@ -21,16 +20,14 @@ use kube::api::{ObjectMeta, PostParams};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use super::demand::{Demand, demand};
 use super::http;
 use crate::context::Scheduler;
-use crate::leader::pods;
+use crate::leader::{claims, pods};
 use crate::metrics::Stopwatch;
 use crate::state::Offer;
 use crate::state::rejection::Rejection;
 use crate::state::store::SchedulerState;
-
-const NO_COUNT: &str =
-    "the pod has a GPU amount and no count, as it missed Aliquot's webhook; create it again";
 
 const TOP_SCORE: u32 = 10;
 
@@ -94,10 +91,9 @@ async fn filter(
         scheduler.metrics.refuse([Cause::Request]);
         refused.extend(node_names.iter().map(|node| (node.to_string(), for_event(why))));
     };
-    match read(&scheduler, &pod) {
-        Err(why) => refuse_everywhere(&why.to_string()),
-        Ok(reading) if !reading.missing_counts.is_empty() => refuse_everywhere(NO_COUNT),
-        Ok(PodReading { request, .. }) if request.is_empty() && !is_in_a_gang(&pod) => {
+    match demand(&scheduler, &pod).await {
+        Err(why) => refuse_everywhere(&why),
+        Ok(Demand::Nothing(request)) => {
             let is_ours_to_choose = !pod.spec.as_ref().is_some_and(pod_spec::has_preferences);
             let steer = |state: &mut SchedulerState| {
                 state.steer(&pod::uid(&pod), &request, &node_names, Instant::now())
@@ -107,10 +103,9 @@ async fn filter(
             reply.node_names =
                 steered.unwrap_or_else(|| node_names.into_iter().map(String::from).collect());
         }
-        Ok(reading) => {
-            let pending = pod::pending(&pod, reading.request);
+        Ok(Demand::Room(pending)) => {
             let filter = |state: &mut SchedulerState| {
-                state.filter(pending, &node_names, Instant::now()).map_err(|mut rejections| {
+                state.filter(*pending, &node_names, Instant::now()).map_err(|mut rejections| {
                     scheduler.metrics.refuse(rejections.iter().filter_map(Rejection::cause));
                     state.steady(&pod::uid(&pod), &mut rejections, Instant::now());
                     rejections
@@ -189,17 +184,16 @@ async fn preempt(
     Json(call): Json<PreemptCall>,
 ) -> Json<Offers> {
     let PreemptCall { pod, offers } = call;
-    let request = match read(&scheduler, &pod) {
-        Ok(reading) if reading.request.is_empty() && !is_in_a_gang(&pod) => return Json(offers),
-        Ok(reading) if reading.missing_counts.is_empty() => reading.request,
-        _ => return Json(Offers { victims: BTreeMap::new() }),
+    let pending = match demand(&scheduler, &pod).await {
+        Ok(Demand::Nothing(_)) => return Json(offers),
+        Ok(Demand::Room(pending)) => pending,
+        Err(_) => return Json(Offers { victims: BTreeMap::new() }),
     };
     let offers = offers.victims.into_iter().map(|(node, Victims { pods, breaches })| Offer {
         node,
         victims: pods.into_iter().map(|it| it.uid).collect(),
         breaches,
     });
-    let pending = pod::pending(&pod, request);
     let amend = |state: &mut SchedulerState| state.amend_victims(&pending, offers.collect());
     let amended = scheduler.lock.as_leader(amend).await.unwrap_or_default();
     // kube-scheduler's own event, on each victim, says nothing of budgets.
@@ -257,13 +251,26 @@ async fn bind(
 
 async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Result<()> {
     let pods = Api::<Pod>::namespaced(scheduler.client.clone(), &pod.namespace);
-    let verdict =
-        scheduler.lock.as_leader(|state| state.bind(&pod.uid, node, Instant::now())).await?;
-    let record = match verdict {
-        Ok(assignment) => (!assignment.containers.is_empty()).then(|| assignment.encode()),
+    let bind = |state: &mut SchedulerState| {
+        let assignment = state.bind(&pod.uid, node, Instant::now())?;
+        Ok((state.claim_writes(&pod.uid, node, &assignment), assignment))
+    };
+    let record = match scheduler.lock.as_leader(bind).await? {
+        Ok((Some(writes), _)) => {
+            for write in &writes {
+                claims::serve(scheduler, pod, node, write).await?;
+            }
+            None
+        }
+        Ok((None, assignment)) => (!assignment.containers.is_empty()).then(|| assignment.encode()),
         // kube-scheduler also sends us the pods that ask for no GPU.
         Err(Rejection::NotWaiting) if scheduler.state().is_steered(&pod.uid) => None,
-        Err(Rejection::NotWaiting) if asks_for_nothing(scheduler, &pods.get(&pod.name).await?) => {
+        Err(Rejection::NotWaiting)
+            if matches!(
+                demand(scheduler, &pods.get(&pod.name).await?).await,
+                Ok(Demand::Nothing(_))
+            ) =>
+        {
             None
         }
         Err(rejection) => return Err(rejection.into()),
@@ -289,17 +296,4 @@ async fn bind_pod(scheduler: &Scheduler, pod: &PodRef, node: &str) -> anyhow::Re
     let _: IgnoredAny = sent.context("sending the Binding")?;
     tracing::info!(pod.namespace, pod.name, node, assignment = record, "bound");
     Ok(())
-}
-
-fn is_in_a_gang(pod: &Pod) -> bool {
-    matches!(gang::read(&pod.metadata), Ok(Some(_)))
-}
-
-fn asks_for_nothing(scheduler: &Scheduler, pod: &Pod) -> bool {
-    !is_in_a_gang(pod) && read(scheduler, pod).is_ok_and(|reading| reading.request.is_empty())
-}
-
-fn read<'a>(scheduler: &Scheduler, pod: &'a Pod) -> Result<PodReading<'a>, Refused> {
-    let read = |spec| request::read(&scheduler.options.rules.dialects, &pod.metadata, spec);
-    pod.spec.as_ref().map_or_else(|| Ok(PodReading::default()), read)
 }

@@ -1,6 +1,7 @@
 //! What the leader does unasked: the state's actions, and offering freed room.
 
 mod autoscaling;
+pub mod claims;
 mod defrag;
 pub mod pods;
 mod quotas;
@@ -114,8 +115,10 @@ async fn perform(scheduler: &Scheduler, action: &Action) -> anyhow::Result<()> {
         Action::ClearNomination(pod) => pods::nominate(scheduler, pod, None).await,
         Action::UndoOverQuota { pod, reason } => {
             removal::delete(scheduler, pod).await?;
-            let note = format!("deleted, as it was placed during a change of leader, and {reason}");
-            tell(scheduler, pod, "GPUOverQuota", &note).await
+            tell(scheduler, pod, "GPUOverQuota", &format!("deleted, as {reason}")).await
+        }
+        Action::Deallocate { claim, version } => {
+            claims::deallocate(scheduler, claim, version).await
         }
         Action::EvictOverbooked(pod) => {
             removal::evict(scheduler, pod, false).await?;

@@ -13,6 +13,7 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use serde_json::{Value, json};
 
 use crate::context::Scheduler;
+use crate::state::objects::PodFacts;
 
 pub const CALLS_AT_ONCE: usize = 16;
 
@@ -28,9 +29,8 @@ pub async fn read_back(
     let began = Instant::now();
     let found = pods(scheduler, pod).get_opt(&pod.name).await.context("reading the pod back")?;
     let same = found.filter(|found| pod::uid(found) == pod.uid);
-    let state = same
-        .as_ref()
-        .map_or(PodState::Absent, |it| pod::state(&scheduler.options.rules.dialects, it));
+    let read = |it| PodFacts::read(&scheduler.options.rules, it, 0).into_state();
+    let state = same.as_ref().map_or(PodState::Absent, read);
     scheduler.state().settle(&pod.uid, &state, began);
     Ok(same.map(|same| (same, state)))
 }

@@ -7,6 +7,7 @@ use aliquot_cluster::defrag::Moves;
 use aliquot_cluster::pod_state::{Nomination, PodRef, UnassignedPod};
 use aliquot_model::{Assignment, Uid};
 
+use super::claim::{ClaimKey, keys};
 use super::gangs::GangQuery;
 use super::reservation::{REPRIEVE, REST, Reservation, Stage, Waiter};
 use super::room::most_deserving_first;
@@ -47,7 +48,9 @@ pub enum Action {
     Resize(ResizeWrite),
     /// Delete a pod that has borrowed memory that its owner waits for. No budget may keep it.
     EvictBorrower(PodRef),
-    /// Delete a pod that a deposed leader placed past a quota. No budget of its own may keep it.
+    /// Take the devices of this version of a claim away, so that its pod is placed anew.
+    Deallocate { claim: ClaimKey, version: String },
+    /// Delete a pod that a deposed leader or kube-scheduler placed past a quota. No budget of its own may keep it.
     UndoOverQuota { pod: PodRef, reason: String },
 }
 
@@ -100,7 +103,7 @@ impl SchedulerState {
     /// A follower decides nothing, and only lets go of what is stale.
     pub fn follow(&mut self, now: Instant) {
         self.sweep(now);
-        (self.roomier, self.gangs.urgent) = Default::default();
+        (self.roomier, self.gangs.urgent, self.claims.unchecked) = Default::default();
         if let Some(record) = self.moves.on_record.clone().filter(|it| *it != self.moves.record()) {
             self.follow_moves(record, now);
         }
@@ -153,13 +156,20 @@ impl SchedulerState {
             self.spared.insert(pod.uid.clone(), now + REPRIEVE);
             actions.push(Action::EvictOverbooked(pod));
         }
+        let stranded = self.stranded_claims(now).into_iter();
+        actions.extend(stranded.map(|(claim, version)| Action::Deallocate { claim, version }));
+        for (pod, excess) in self.claimants_over_quota(now) {
+            let reason = format!("another scheduler allocated its claim, and {excess}");
+            actions.push(Action::UndoOverQuota { pod, reason });
+        }
         for uid in std::mem::take(&mut self.latecomers) {
             let staying = self.holders.get(&uid).filter(|meta| !meta.is_leaving);
             let Some((meta, excess)) = staying.zip(self.cluster.overdraft(&uid)) else {
                 continue;
             };
             if !self.spared.contains_key(&uid) {
-                let (pod, reason) = (meta.pod.clone(), excess.to_string());
+                let pod = meta.pod.clone();
+                let reason = format!("it was placed during a change of leader, and {excess}");
                 actions.push(Action::UndoOverQuota { pod, reason });
                 self.spared.insert(uid.clone(), now + REPRIEVE);
             }
@@ -230,13 +240,18 @@ impl SchedulerState {
     fn overbooked(&self) -> Vec<PodRef> {
         let refused = self.reports.iter().flat_map(|(node, report)| {
             report.overbooked.iter().filter(|uid| {
-                self.cluster.node(node).is_some_and(|it| {
-                    it.is_overbooked_by(uid, |_| false) || it.may_meet_claims(uid)
-                })
+                let claims = self.claims.claimant(uid).into_iter().flat_map(keys);
+                let holders = claims.filter_map(|it| self.holder_of(self.claims.all.get(&it)?));
+                let mut holders = holders.chain([(*uid).clone()]);
+                self.cluster
+                    .node(node)
+                    .is_some_and(|it| holders.any(|own| it.is_overbooked_by(&own, |_| false)))
             })
         });
         let refused = refused.filter(|uid| !self.spared.contains_key(uid));
-        let refused = refused.filter_map(|uid| self.holders.get(uid));
+        let of_claimant =
+            |uid| Some(&self.claims.claimant(uid).filter(|it| it.node.is_some())?.pending.meta);
+        let refused = refused.filter_map(|uid| self.holders.get(uid).or_else(|| of_claimant(uid)));
         most_deserving_first(refused.filter(|meta| !meta.is_leaving).collect())
     }
 }

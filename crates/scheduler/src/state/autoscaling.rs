@@ -38,7 +38,10 @@ impl SchedulerState {
     fn is_in_use(&self, node: &str) -> bool {
         let account = self.cluster.node(node).filter(|account| account.has_inventory());
         let mut holders = account.iter().flat_map(|account| account.holders());
-        holders.any(|(uid, _)| self.meta(uid).is_some_and(|meta| !meta.is_daemon))
+        holders.any(|(uid, it)| {
+            it.kind == aliquot_model::HolderKind::Claim
+                || self.meta(uid).is_some_and(|meta| !meta.is_daemon)
+        })
     }
 
     /// What must change in a Node's annotations. `protects` is the administrator's setting.
@@ -76,6 +79,7 @@ impl SchedulerState {
             it.pending.parked
                 && matches!(it.stage(), None | Some(Stage::Kept))
                 && !it.pending.request.is_empty()
+                && it.pending.tied_to.is_none()
                 && !has_room_of_its_own(uid)
                 && it.pending.meta.priority >= LOWEST_PRIORITY
                 && !self.unassigned_pods.contains_key(uid)

@@ -35,7 +35,8 @@ fn is_crowded(account: &NodeAccount, request: &Request) -> bool {
         account.cards().iter().map(free).sum::<u32>()
             < asks.map(|it| it.ask.count).fold(0, u32::saturating_add)
     };
-    !account.has_host_for(request.host) || request.asks.iter().any(|it| lacks(it.ask.profile))
+    !account.has_host_for(request.host)
+        || !request.constraints.by_claim && request.asks.iter().any(|it| lacks(it.ask.profile))
 }
 
 impl SchedulerState {

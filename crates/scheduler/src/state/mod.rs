@@ -5,6 +5,9 @@
 
 pub mod actions;
 pub mod autoscaling;
+pub mod claim;
+mod claim_checks;
+pub mod claims;
 mod defrag;
 mod find_room;
 mod gang;

@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use aliquot_cluster::autoscaling::identity::Identity;
 use aliquot_cluster::autoscaling::protection::Protection;
+use aliquot_cluster::claim::Claimant;
 use aliquot_cluster::node_selection::NodeTraits;
 use aliquot_cluster::object::namespace;
-use aliquot_cluster::pod_state::PodState;
+use aliquot_cluster::pod_state::{PendingPod, PodState};
 use aliquot_cluster::rules::Rules;
 use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::{budget, node, pod, quota};
-use aliquot_model::{Host, Inventory, NodeReport, Quota, RecordError};
+use aliquot_model::{Host, Inventory, NodeReport, Quota, RecordError, Uid};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
@@ -18,21 +19,47 @@ use kube::core::ObjectMeta;
 
 use super::store::{ScaledNode, SchedulerState};
 
-/// `now` is in seconds since the epoch.
-pub fn read_pod(rules: &Rules, pod: &Pod, now: i64) -> PodState {
-    let mut state = pod::state(&rules.dialects, pod);
-    let profile = pod.spec.as_ref().and_then(|spec| spec.scheduler_name.as_ref());
-    let is_foreign = !profile.is_some_and(|it| rules.config.profiles.contains(it));
-    match &mut state {
-        PodState::Unbound(pending) => {
+/// All that the state keeps of a Pod. It is read before the state is locked.
+pub struct PodFacts {
+    state: PodState,
+    claimant: Option<Claimant>,
+}
+
+impl PodFacts {
+    pub const GONE: Self = Self { state: PodState::Absent, claimant: None };
+
+    /// `now` is in seconds since the epoch.
+    pub fn read(rules: &Rules, pod: &Pod, now: i64) -> Self {
+        let (mut state, mut claimant) =
+            (pod::state(&rules.dialects, pod), Claimant::read(&rules.dialects, pod));
+        let profile = pod.spec.as_ref().and_then(|spec| spec.scheduler_name.as_ref());
+        let is_foreign = !profile.is_some_and(|it| rules.config.profiles.contains(it));
+        let complete = |pending: &mut PendingPod| {
             let age = now.saturating_sub(pending.meta.created).try_into().unwrap_or(0);
             (pending.is_foreign, pending.waited) = (is_foreign, Duration::from_secs(age));
+        };
+        match &mut state {
+            PodState::Unbound(pending) => complete(pending),
+            // Its replacement would not ask for the place that is kept for it.
+            PodState::Assigned { mobility, .. } if is_foreign => *mobility = None,
+            _ => {}
         }
-        // Its replacement would not ask for the place that is kept for it.
-        PodState::Assigned { mobility, .. } if is_foreign => *mobility = None,
-        _ => {}
+        claimant.iter_mut().for_each(|it| complete(&mut it.pending));
+        Self { state, claimant }
     }
-    state
+
+    /// For a reader that only asks whether the pod waits, is bound or is gone.
+    pub fn into_state(self) -> PodState {
+        self.claimant.filter(Claimant::waits).map_or(self.state, |it| PodState::Unbound(it.pending))
+    }
+
+    pub fn tell(self, pod: &Uid, state: &mut SchedulerState, now: Instant) {
+        if let Some(claimant) = self.claimant {
+            return state.observe_claimant(pod, claimant, self.state, now);
+        }
+        state.observe_pod(pod, self.state, now);
+        state.forget_claimant(pod, now);
+    }
 }
 
 pub fn read_quota(rules: &Rules, quota: Option<&ResourceQuota>) -> Quota {
@@ -97,7 +124,10 @@ pub fn of_snapshot(
         state.observe_budget(&namespace(&it.metadata), &it.name_any(), budget::read(it));
     }
     for it in &snapshot.pods {
-        state.observe_pod(&pod::uid(it), read_pod(rules, it, 0), now);
+        PodFacts::read(rules, it, 0).tell(&pod::uid(it), &mut state, now);
+    }
+    for it in snapshot.claims() {
+        state.observe_claim(&(namespace(&it.metadata), it.name_any()), Some(it.clone()), now);
     }
     // Only the leader knows which nodes kube-scheduler has refused.
     state.waiters.values_mut().for_each(|it| it.ruled_out = Some(Default::default()));

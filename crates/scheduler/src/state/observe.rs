@@ -31,6 +31,9 @@ impl SchedulerState {
         let has_other_cards = self.cluster.set_inventory(name, inventory);
         let before = self.reports.remove(name).unwrap_or_default();
         let is_news = before != report;
+        if report.serves_claims && !before.serves_claims {
+            self.roomier.nodes.insert(name.to_owned());
+        }
         before.idle.iter().for_each(|uid| _ = self.idle.remove(uid));
         self.idle.extend(report.idle.iter().cloned());
         self.roomier.has_more_victims |= !report.idle.is_subset(&before.idle);
@@ -46,6 +49,7 @@ impl SchedulerState {
             let reserved: Vec<_> =
                 holders.map(|(uid, _)| uid.clone()).filter(is_reserved).collect();
             reserved.iter().for_each(|uid| self.withdraw(uid));
+            self.rebook(self.claims.on(name), None, now);
         }
         if has_other_cards || is_news {
             self.update_blocked(name);
@@ -220,16 +224,24 @@ impl SchedulerState {
             .chain(self.cluster.non_gpu_pods());
         // No tombstone: a list served from a stale cache can lack a pod that lives.
         unlisted(known.cloned(), listed).iter().for_each(|uid| self.forget(uid));
+        let claimants = self.claims.claimants.keys().filter(|uid| !self.waiters.contains_key(uid));
+        unlisted(claimants.cloned(), listed)
+            .iter()
+            .for_each(|uid| self.forget_claimant(uid, began));
     }
 
     /// What was only reserved gives way first. The pod goes if its quota is exceeded even so.
     fn note_latecomer(&mut self, uid: &Uid, namespace: &str) {
+        self.withdraw_reservations_in(namespace);
+        self.latecomers.insert(uid.clone());
+    }
+
+    pub(super) fn withdraw_reservations_in(&mut self, namespace: &str) {
         let reserved = self.waiters.iter().filter(|(uid, waiter)| {
             waiter.pending.request.scope.namespace == namespace && self.is_only_reserved(uid)
         });
         let reserved: Vec<_> = reserved.map(|(uid, _)| uid.clone()).sorted().collect();
         reserved.iter().for_each(|uid| self.withdraw(uid));
-        self.latecomers.insert(uid.clone());
     }
 
     fn hold(&mut self, node: &str, holder: Holder, meta: PodMeta) {
@@ -252,7 +264,7 @@ impl SchedulerState {
         }
     }
 
-    fn forget(&mut self, uid: &Uid) {
+    pub(super) fn forget(&mut self, uid: &Uid) {
         self.waiters.remove(uid);
         self.holders.remove(uid);
         self.leaving.remove(uid);

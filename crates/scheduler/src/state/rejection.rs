@@ -9,6 +9,8 @@ pub enum Rejection {
     #[error("a Binding to {node} may still land; the pod is placed again once that is settled")]
     Unsettled { node: String },
 
+    #[error("the pod's claim has its devices on {node}")]
+    Tied { node: String },
     #[error("node's room is kept for the pod, which waits for other pods to end")]
     Nominated,
     #[error("node's free room is kept for a pod that has waited longer")]
@@ -26,6 +28,7 @@ impl Rejection {
     pub fn cause(&self) -> Option<Cause> {
         match self {
             Self::NotWaiting | Self::Unsettled { .. } | Self::Nominated | Self::Held => None,
+            Self::Tied { .. } => Some(Cause::Selection),
             Self::Kept | Self::Gang { .. } => Some(Cause::Cards),
             Self::Unfit(unfit) => unfit.cause(),
         }

@@ -59,7 +59,14 @@ impl SchedulerState {
                 .map(|node| vec![node]);
         }
         if is_without_gpus && is_open {
-            return Ok(candidates.iter().map(ToString::to_string).collect());
+            let why = |node: &&str| self.why_blocked(node, &self.waiters.get(&uid)?.pending);
+            let open = candidates.iter().filter(|it| why(it).is_none());
+            let open: Vec<_> = open.map(ToString::to_string).collect();
+            return if open.is_empty() {
+                Err(candidates.iter().filter_map(why).collect())
+            } else {
+                Ok(open)
+            };
         }
         if is_open && let Some(node) = self.take_over_place(&uid, candidates, now) {
             return Ok(vec![node]);
@@ -200,7 +207,10 @@ impl SchedulerState {
             PodState::Assigned { .. } | PodState::NonGpu { .. } => {
                 reservation.due = read_at + WRITE_SETTLED
             }
-            _ if reservation.due <= read_at => self.withdraw(uid),
+            _ if reservation.due <= read_at => {
+                self.withdraw(uid);
+                self.rebook_claims_of(uid, read_at);
+            }
             _ => {}
         }
     }
@@ -324,9 +334,13 @@ impl SchedulerState {
         self.cluster.learn();
         let mut placer = self.placer(request);
         let placement = match candidates {
-            // A gang's member that needs no GPU, and that kube-scheduler has a node for.
-            [node, ..] if request.is_empty() => {
-                Some(Placement { node: (*node).to_owned(), assignment: Assignment::default() })
+            // A gang's member that needs no GPU, or a pod whose claims have theirs.
+            _ if request.is_empty() => {
+                let node = candidates.iter().find(|it| self.why_blocked(it, pending).is_none());
+                node.map(|it| Placement {
+                    node: (*it).to_owned(),
+                    assignment: Assignment::default(),
+                })
             }
             [_] => self
                 .open_nodes(candidates, pending)

@@ -15,6 +15,7 @@ use aliquot_placement::room::moves::place_of;
 use aliquot_placement::{Allowance, ClusterState, Placer, Unfit};
 use kube::core::Selector;
 
+use super::claim::Claims;
 use super::gang::{GangKey, Gangs, Phase};
 use super::moves::Moves;
 use super::rejection::Rejection;
@@ -33,6 +34,7 @@ pub struct SchedulerState {
     /// Those of them whose deletion has begun.
     pub(super) leaving: BTreeSet<Uid>,
     pub(super) gangs: Gangs,
+    pub(super) claims: Claims,
     pub(super) moves: Moves,
     /// In order of deserts, and until when no search is made for any other.
     pub(super) long_waits: Vec<LongWait>,
@@ -203,13 +205,17 @@ impl SchedulerState {
     }
 
     pub(super) fn why_blocked(&self, node: &str, pending: &PendingPod) -> Option<Rejection> {
-        let blocked = self.blocked_nodes.get(node).filter(|_| {
-            !pending.request.is_empty() || self.unassigned_pods.contains_key(&pending.meta.pod.uid)
-        })?;
+        if let Some(own) = pending.tied_to.as_ref().filter(|it| *it != node) {
+            return Some(Rejection::Tied { node: own.clone() });
+        }
         // A pod that is on the node already has met its kubelet.
-        let has_arrived = self.unassigned_pods.contains_key(&pending.meta.pod.uid);
-        let blocked = blocked.against(if has_arrived { &[] } else { &pending.resources })?;
-        Some(Rejection::Unfit(Unfit::Blocked(blocked)))
+        let has_arrived = || self.unassigned_pods.contains_key(&pending.meta.pod.uid);
+        let blocked =
+            self.blocked_nodes.get(node).filter(|_| !pending.request.is_empty() || has_arrived());
+        let blocked =
+            blocked.and_then(|it| it.against(if has_arrived() { &[] } else { &pending.resources }));
+        let report = pending.request.constraints.by_claim.then(|| self.reports.get(node)).flatten();
+        Some(Rejection::Unfit(Unfit::Blocked(blocked.or(report.and_then(Blocked::to_claims))?)))
     }
 
     /// Those of `nodes` that have an account, and are open to the pod.

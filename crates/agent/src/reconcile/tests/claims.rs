@@ -42,15 +42,16 @@ fn a_claim_waits_for_whoever_still_has_its_room_and_is_prepared_again_at_once() 
     let (old, new) =
         (claim("old", &[("gpu", "a", 20000, 100)]), claim("new", &[("gpu", "a", 4001, 0)]));
     assert!(prepare(&new, &[(old.clone(), None)], &[], 24).is_none());
-    assert_refused(beside(&new, &[&old], &[]), "beside the claims that came before it");
+    assert_refused(beside(&new, &[&old], &[]), "beside those that came before it");
     assert!(beside(&new, &[&old, &new], &[]).unwrap().is_ok());
     let small = claim("small", &[("gpu", "a", 4000, 1)]);
     assert_refused(beside(&small, &[&old], &[]), "no room");
     assert!(beside(&small, &[&claim("most", &[("gpu", "a", 20000, 99)])], &[]).unwrap().is_ok());
 
-    assert_refused(beside(&new, &[], &[pod("runs", "a", 1, true)]), "that have it by slots");
+    assert!(beside(&new, &[], &[pod("runs", "a", 19999, true)]).unwrap().is_ok());
+    assert_refused(beside(&new, &[], &[pod("runs", "a", 20000, true)]), "no room");
     assert!(
-        beside(&new, &[], &[pod("waits", "a", 1, false), pod("apart", "b", 1, true)])
+        beside(&new, &[], &[pod("waits", "a", 20000, false), pod("apart", "b", 1, true)])
             .unwrap()
             .is_ok()
     );
@@ -95,4 +96,29 @@ fn amd_claims_get_disjoint_units_and_keep_them() {
     let (second, half) = give(&of("half", 50), &[quarter]);
     let masks = [first, second, give(&of("half", 50), &[half]).0, give(&of("none", 0), &[]).0];
     assert_eq!(masks, ["0:0-24", "0:25-74", "0:25-74", "none"]);
+}
+
+#[test]
+fn an_amd_claim_and_a_container_get_disjoint_units_whichever_is_first() {
+    let mut by_limits = Pod::clone(&pod("oak", "amd", 1000, false));
+    let record = json!({"version": 1, "containers": {"main": [{"id": "amd", "memoryMiB": 1000, "computeThousandths": 250}]}});
+    by_limits.metadata.annotations =
+        Some([("aliquot.dev/assignment".into(), record.to_string())].into());
+    let (state, token) = (&mut node(&[by_limits.into()]), Token::fresh());
+    node_pods(state).claims.push((token.clone(), claim("it", &[("x", "amd", 1000, 25)])));
+    state.observed.specs.insert(token.clone());
+    let units = |state: &mut State| {
+        let written =
+            reconcile(state, Instant::now() + PERIOD).0.into_iter().filter_map(|it| match it {
+                Action::File(FileAction::WriteSpec(token, spec)) => Some((token, spec.limits)),
+                _ => None,
+            });
+        state.observed.limits.extend(written.collect::<Vec<_>>());
+        BTreeSet::from_iter(
+            state.observed.limits.values().map(|it| it.cards[0].compute_units.clone().unwrap()),
+        )
+    };
+    assert_eq!(units(state), ["0-24".to_owned(), "25-49".to_owned()].into());
+    state.observed.limits.retain(|it, _| *it == token);
+    assert_eq!(units(state).len(), 2);
 }

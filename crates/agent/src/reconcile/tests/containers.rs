@@ -54,10 +54,16 @@ fn on_an_overbooked_card_the_pod_that_came_second_waits() {
 }
 
 #[test]
-fn a_pod_that_was_on_its_way_does_not_join_a_claim_on_its_card() {
-    let state = &mut node(&[pod("oak", "a", 9, false)]);
-    node_pods(state).claims.push((Token::fresh(), claim("it", &[("", "a", 9, 0)])));
-    assert_refused(start(state, "oak", 0), "card a has no room");
+fn a_pod_joins_a_claim_only_where_there_is_room_and_waits_for_one_whose_pod_is_gone() {
+    let beside_one = |memory, is_used: bool| {
+        let state = &mut node(&[pod("oak", "a", memory, false)]);
+        node_pods(state).claims.push((Token::fresh(), claim("it", &[("", "a", 20000, 1)])));
+        node_pods(state).pods.extend(is_used.then(|| (Uid("user".into()), user_of("it"))));
+        start(state, "oak", 0)
+    };
+    assert!(beside_one(4000, true).unwrap().is_ok());
+    assert_refused(beside_one(4001, true), "card a has no room");
+    assert!(beside_one(4001, false).is_none());
 }
 
 #[test]

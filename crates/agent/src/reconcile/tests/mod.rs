@@ -33,6 +33,12 @@ fn node(pods: &[Arc<Pod>]) -> State {
     state
 }
 
+fn user_of(claim: &str) -> Arc<Pod> {
+    let spec = serde_json::json!({"resourceClaims": [{"name": "own", "resourceClaimName": claim}],
+        "containers": [{"name": "main", "resources": {"claims": [{"name": "own"}]}}]});
+    serde_json::from_value(serde_json::json!({"metadata": {"uid": "user"}, "spec": spec})).unwrap()
+}
+
 fn node_pods(state: &mut State) -> &mut NodePods {
     Arc::get_mut(&mut state.observed.node_pods).unwrap()
 }

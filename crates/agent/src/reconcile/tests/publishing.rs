@@ -49,9 +49,9 @@ fn a_write_is_not_repeated_before_the_watch_shows_it_and_one_that_failed_is() {
 }
 
 #[test]
-fn a_card_goes_to_claims_once_its_pods_have_ended_and_back_once_no_slice_lists_it() {
+fn a_slice_lists_a_card_only_while_all_its_holders_are_claims() {
     let (state, now) = (&mut named(&[pod("oak", "a", 1, true)]), Instant::now());
-    // The first card's mode, and how many devices the slices were given, if they were written.
+    // Whether the slices were given the first card, if they were written.
     let pass = |state: &mut State| {
         (state.slices.no_plugin, state.slices.needs_placeholders) = (None, Some(false));
         let mut listed = None;
@@ -59,21 +59,30 @@ fn a_card_goes_to_claims_once_its_pods_have_ended_and_back_once_no_slice_lists_i
             match job {
                 Job::PublishNode(update) => land(state, update, now),
                 Job::PublishSlices(sent) => {
-                    listed = Some(sent.concat().len());
+                    listed = Some(sent.concat().iter().any(|it| it.name == "a"));
                     state.slices.end(sent, Some(Vec::new()), now);
                 }
                 _ => {}
             }
         }
-        (state.offered.gpus[0].device.mode, listed)
+        listed
     };
-    let card = &mut state.hardware.gpus[0].device;
-    (card.mode, card.slots, card.claims) = (Mode::Dra, 0, 10);
-    assert_eq!(pass(state), (Mode::Draining, None));
+    let settle = |state: &mut State| (0..5).filter_map(|_| pass(state)).last();
+    assert_eq!(settle(state), Some(false));
     node_pods(state).pods.clear();
-    assert_eq!([pass(state), pass(state)], [(Mode::Dra, None), (Mode::Dra, Some(1))]);
+    assert_eq!(settle(state), Some(true));
+    node_pods(state).claims.push((Token::fresh(), claim("it", &[("", "a", 9, 1)])));
+    assert_eq!(settle(state), None);
+}
 
-    state.hardware = hardware();
-    assert_eq!(pass(state).0, Mode::Draining);
-    assert_eq!([pass(state), pass(state)], [(Mode::Draining, Some(0)), (Mode::Shared, None)]);
+#[test]
+fn the_pod_of_a_claim_that_a_running_pod_keeps_out_is_reported() {
+    for (memory, is_reported) in [(4000, false), (4001, true)] {
+        let state = &mut named(&[pod("oak", "a", 20000, true)]);
+        node_pods(state).pods.insert(Uid("user".into()), user_of("it"));
+        state.awaited.insert(Token::fresh(), claim("it", &[("", "a", memory, 1)]));
+        let report =
+            update(state, Instant::now()).unwrap().annotations["aliquot.dev/agent"].clone();
+        assert_eq!(report.unwrap().contains(r#""overbooked":["user"]"#), is_reported);
+    }
 }

@@ -1,4 +1,5 @@
 mod autoscaling;
+mod claims;
 mod defrag;
 mod gangs;
 mod idle;

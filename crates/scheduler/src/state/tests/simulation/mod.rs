@@ -268,6 +268,7 @@ impl World {
                 },
                 Action::ReadBack(_)
                 | Action::EvictBorrower(_)
+                | Action::Deallocate { .. }
                 | Action::ReadGangs(_)
                 | Action::Explain { .. }
                 | Action::ClearNomination(_)

@@ -201,6 +201,7 @@ impl Replica {
             Action::ClearNomination(pod) => {
                 cluster.edit(&pod.uid, |pod| pod.pending.nomination = Nomination::default())
             }
+            Action::Deallocate { .. } => unreachable!("no pod has a claim"),
             Action::UndoOverQuota { pod, .. } => drop(cluster.evict(&pod.uid)),
             Action::EvictOverbooked(pod) | Action::EvictFromHalfGang(pod) => {
                 self.may_evict(&pod, cluster, now)?;

@@ -1,0 +1,93 @@
+//! Claims that must not keep their devices: those past a quota, and those whose pod was never bound.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use aliquot_cluster::claim::{self, Wanted};
+use aliquot_cluster::pod_state::PodRef;
+use aliquot_model::account::holder::Charge;
+use aliquot_model::{Mib, QuotaScope, Share};
+use aliquot_placement::OverQuota;
+use itertools::Itertools;
+
+use super::claim::{Allocated, ClaimKey};
+use super::reservation::{REPRIEVE, WRITE_SETTLED};
+use super::store::SchedulerState;
+
+/// A pod that is younger may have been placed while no replica led.
+const NEW_POD: Duration = Duration::from_secs(60);
+
+impl SchedulerState {
+    /// The quota that these requests would exceed, however small the cards.
+    pub fn excess(&self, scope: &QuotaScope, all: &[Wanted]) -> Option<OverQuota> {
+        let charge = |wanted: &Wanted| {
+            let ask = wanted.ask();
+            let share = Share::new(ask.memory.of(Mib(1)), ask.compute);
+            std::iter::repeat_n(
+                ((ask.vendor, None), share.into()),
+                claim::DEVICES_A_CLAIM.min(ask.count as usize),
+            )
+        };
+        self.cluster.excess(scope, &Charge(all.iter().flat_map(charge).collect()))
+    }
+
+    /// The users of the claims that another scheduler has allocated past a quota, each with why.
+    /// The newest go, until the rest are within it.
+    pub(super) fn claimants_over_quota(&mut self, now: Instant) -> Vec<(PodRef, String)> {
+        let (mut all, mut lifted) = (Vec::new(), Vec::new());
+        let made = |key: &ClaimKey| self.claims.all.get(key)?.metadata.creation_timestamp.clone();
+        let unchecked = self.claims.unchecked.clone().into_iter();
+        for (key, allocated) in
+            unchecked.sorted_by_cached_key(|(key, _)| Reverse((made(key), key.clone())))
+        {
+            let Some(claim) = self.claims.all.get(&key).filter(|it| claim::node(it).is_some())
+            else {
+                self.claims.unchecked.remove(&key);
+                continue;
+            };
+            // With none, the watch has yet to show its pod.
+            let Some(holder) = self.holder_of(claim) else { continue };
+            let users = self.claims.users(&key).filter_map(|it| self.claims.claimant(it));
+            let users = users.map(|it| it.pending.clone()).collect_vec();
+            let is_new =
+                allocated == Allocated::JustNow || users.iter().all(|it| it.waited < NEW_POD);
+            if is_new && self.cluster.overdraft(&holder).is_some() {
+                self.withdraw_reservations_in(&key.0);
+            }
+            let Some(excess) = self.cluster.overdraft(&holder).filter(|_| is_new) else {
+                self.claims.unchecked.remove(&key);
+                continue;
+            };
+            let due = users.into_iter().map(|it| it.meta);
+            let due = due.filter(|it| !it.is_leaving && !self.spared.contains_key(&it.pod.uid));
+            all.extend(due.map(|it| (it.pod, excess.to_string())));
+            let held = self.cluster.holder(&holder).map(|(node, it)| (node.to_owned(), it.clone()));
+            self.cluster.release(&holder);
+            lifted.extend(held.map(|it| (holder, it)));
+        }
+        for (uid, (node, holder)) in lifted {
+            self.cluster.hold(&uid, &node, holder);
+        }
+        self.spared.extend(all.iter().map(|(pod, _)| (pod.uid.clone(), now + REPRIEVE)));
+        all
+    }
+
+    /// Those that tie a pod to a node that will not take it, each with its version. By now no Binding can land.
+    pub(super) fn stranded_claims(&mut self, now: Instant) -> Vec<(ClaimKey, String)> {
+        let overdue =
+            self.claims.stranded.iter().filter(|(_, since)| **since + WRITE_SETTLED <= now);
+        let mut all = Vec::new();
+        for key in overdue.map(|(key, _)| key.clone()).collect_vec() {
+            self.claims.stranded.insert(key.clone(), now);
+            let users = self.claims.users(&key).filter_map(|it| self.waiters.get(it));
+            let is_on_its_way = { users }.any(|it| it.reservation.is_some());
+            let version =
+                self.claims.all.get(&key).and_then(|it| it.metadata.resource_version.clone());
+            if let Some(version) = version.filter(|_| !is_on_its_way) {
+                self.claims.deallocating.insert(key.clone());
+                all.push((key, version));
+            }
+        }
+        all
+    }
+}
