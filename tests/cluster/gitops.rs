@@ -5,14 +5,15 @@ use xtask::cluster::Cluster;
 use xtask::shell::Run;
 use xtask::tools;
 
+use crate::pods;
 use crate::testbed::{Testbed, one_card, setup};
-use crate::{dra, pods};
 
 /// With no cluster, and so with the version and the APIs given. Hooks are left out.
 fn rendered(testbed: &Testbed, values: &[&str], apis: &[&str]) -> Vec<Value> {
     let (version, mut helm) = (tools::kubernetes_version(), testbed.command("helm"));
     helm.args(["template", "--no-hooks", "--kube-version", version.rsplit_once('.').unwrap().0]);
-    let apis = apis.iter().copied().chain(dra::is_served().then_some("resource.k8s.io/v1"));
+    let apis =
+        apis.iter().copied().chain(xtask::cluster::serves_claims().then_some("resource.k8s.io/v1"));
     helm.args(apis.map(|it| format!("--api-versions={it}")));
     let values: Vec<_> = values.iter().map(|it| it.to_string()).collect();
     helm.args(Cluster::release(&xtask::project().join("charts/aliquot"), &values));

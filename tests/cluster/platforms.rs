@@ -47,7 +47,7 @@ fn it_works_with_ipv6_pod_security_another_kubelet_root_and_the_webhook_on_the_h
     testbed.shell(&format!("kubectl create namespace aliquot; {level}=restricted"));
     let mut values = vec!["webhook.hostNetwork=true".to_owned()];
     let claims = ["gpus.cards[0].mode=dra", "gpus.cards[0].indexes={1}"];
-    values.extend(claims.map(String::from).into_iter().filter(|_| dra::is_served()));
+    values.extend(claims.map(String::from).into_iter().filter(|_| xtask::cluster::serves_claims()));
     testbed.install(&values).unwrap();
     testbed.await_event("aliquot-agent", "violates PodSecurity");
     testbed.shell(&format!("{level}=privileged"));
@@ -77,7 +77,7 @@ fn it_works_with_ipv6_pod_security_another_kubelet_root_and_the_webhook_on_the_h
         format!("default/{pod}/main nvidia.com/gpu {}{share}", machine.gpus[card].uuid)
     };
     let mut expected = BTreeSet::from([line("oak", 0, "::0"), line("yew", 0, "::1")]);
-    if dra::is_served() {
+    if xtask::cluster::serves_claims() {
         dra::run(&testbed, &dra::claimant("fir", ""));
         expected.insert(line("fir", 1, ""));
     }

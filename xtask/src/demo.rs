@@ -8,7 +8,7 @@ use xtask::shell::{Run, say};
 
 pub fn run(binary: PathBuf, keep: bool) -> anyhow::Result<()> {
     say("Starting Kubernetes with simulated cards, and installing the chart");
-    let cluster = Cluster::start(&Setup::new(binary, examples::machine()?))?;
+    let cluster = Cluster::start(&Setup::new(binary, examples::machine()?).with_shared_claims())?;
     if let Some(why) = &cluster.no_node {
         say(format_args!("SKIPPED: the kubelet, the agent and the containers, because {why}."));
         say("The real control plane admits and places the pods, but they do not run.");

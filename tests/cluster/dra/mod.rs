@@ -7,30 +7,24 @@ mod survival;
 
 use aliquot_sim::Machine;
 use serde_json::{Value, json};
-use xtask::cluster::Setup;
+use xtask::cluster::{Setup, serves_claims};
 use xtask::shell::say;
-use xtask::tools;
 
 use crate::pods::{self, Report, simple};
 use crate::testbed::{Testbed, setup, test_name};
 
 /// With every card in `dra` mode, and with consumable capacity.
 pub fn dra_setup(machine: Machine) -> Setup {
-    let (values, gates) = (vec!["gpus.cards[0].mode=dra".into()], "DRAConsumableCapacity=true");
-    Setup { values, feature_gates: gates.into(), ..setup(machine) }
-}
-
-pub fn is_served() -> bool {
-    tools::kubernetes_version().as_str() >= "1.34"
+    Setup { values: vec!["gpus.cards[0].mode=dra".into()], ..default_setup(machine) }
 }
 
 /// With the chart's default values.
 fn default_setup(machine: Machine) -> Setup {
-    Setup { values: Vec::new(), ..dra_setup(machine) }
+    setup(machine).with_shared_claims()
 }
 
 fn start(setup: &Setup) -> Option<Testbed> {
-    if !is_served() {
+    if !serves_claims() {
         say(format_args!("SKIPPED in {}: all, because this Kubernetes has no DRA", test_name()));
         return None;
     }

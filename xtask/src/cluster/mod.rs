@@ -40,12 +40,22 @@ pub struct Setup {
     pub kubelet_root: &'static str,
 }
 
+pub fn serves_claims() -> bool {
+    tools::kubernetes_version().as_str() >= "1.34"
+}
+
 impl Setup {
     pub fn new(binary: PathBuf, machine: Machine) -> Self {
         let (containerd, (feature_gates, values)) =
             ("enable_cdi = true".into(), Default::default());
         let (is_ipv6, kubelet_root) = (false, "/var/lib/kubelet");
         Self { binary, machine, containerd, feature_gates, values, is_ipv6, kubelet_root }
+    }
+
+    /// Lets a claim name amounts, where Kubernetes has claims at all.
+    pub fn with_shared_claims(self) -> Self {
+        let gates = if serves_claims() { "DRAConsumableCapacity=true" } else { "" };
+        Self { feature_gates: gates.into(), ..self }
     }
 }
 
