@@ -55,6 +55,13 @@ pub struct Prometheus {
     pub address: String,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Statistic {
+    Lowest,
+    Highest,
+    Quantile(f64),
+}
+
 impl Prometheus {
     pub fn at_url(url: &str, token: Option<String>) -> anyhow::Result<Self> {
         let mut config = Config::new(
@@ -98,7 +105,8 @@ impl Prometheus {
         let mut tried = Vec::new();
         for (_, address) in services.iter().filter_map(address).sorted() {
             let it = Self::at_service(client.clone(), &address)?;
-            match timeout(PROBE_PATIENCE, it.over(period, "max_over_time(", ANY_CARD, &[])).await {
+            match timeout(PROBE_PATIENCE, it.over(period, Statistic::Highest, ANY_CARD, &[])).await
+            {
                 Ok(Ok(rows)) if !rows.is_empty() => return Ok(it),
                 Ok(Ok(_)) => {
                     tried.push(format!("{address} has no metrics of Aliquot's for that time"))
@@ -134,21 +142,21 @@ impl Prometheus {
         ask.await.with_context(|| format!("asking {}", self.address))
     }
 
-    /// `function` is a call up to its last argument. Series that differ only in what Prometheus
-    /// adds, such as the address of an agent that was replaced, are one.
+    /// Series that differ only in what Prometheus adds, such as the address of an agent that was
+    /// replaced, are one.
     pub(super) async fn over(
         &self,
         period: Period,
-        function: &str,
+        statistic: Statistic,
         series: &str,
         labels: &[&str],
     ) -> anyhow::Result<Rows> {
-        let among = if function.starts_with("min") { "min" } else { "max" };
-        let query = format!(
-            "{among} by ({}) ({function}{series}[{}s]))",
-            labels.join(","),
-            period.seconds()
-        );
+        let (by, range) = (labels.join(","), format!("{series}[{}s]", period.seconds()));
+        let query = match statistic {
+            Statistic::Lowest => format!("min by ({by}) (min_over_time({range}))"),
+            Statistic::Highest => format!("max by ({by}) (max_over_time({range}))"),
+            Statistic::Quantile(it) => format!("max by ({by}) (quantile_over_time({it}, {range}))"),
+        };
         let all = self
             .get("query", &[("query", query), ("time", period.until.as_second().to_string())])
             .await?;

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::gaps::{self, Gap};
-use super::prometheus::{ANY_CARD, Period, Prometheus};
+use super::prometheus::{ANY_CARD, Period, Prometheus, Statistic};
 use super::report::{Count, counts, within};
 
 /// A peak can fall between two scrapes.
@@ -85,27 +85,25 @@ pub async fn make(
     period: Period,
     namespace: Option<&str>,
 ) -> anyhow::Result<Recommendations> {
-    let ask = async |function, name| {
+    let ask = async |statistic, name| {
         let series = format!("aliquot_container_{name}{{{}}}", within(namespace));
         prometheus
-            .over(period, function, &series, &["namespace", "pod", "product", "container"])
+            .over(period, statistic, &series, &["namespace", "pod", "product", "container"])
             .await
     };
-    let highest = "max_over_time(";
+    let highest = Statistic::Highest;
     let (booked_memory, booked_compute, used_memory, used_compute, cards, counts, gaps) = tokio::try_join!(
         ask(highest, "booked_memory_bytes"),
         ask(highest, "booked_compute_ratio"),
         ask(highest, "used_memory_bytes"),
-        ask("quantile_over_time(0.95, ", "used_compute_ratio"),
+        ask(Statistic::Quantile(0.95), "used_compute_ratio"),
         prometheus.over(period, highest, ANY_CARD, &["product"]),
         counts(prometheus, period, namespace),
         gaps::find(prometheus, period),
     )?;
     // By namespace, workload and product: the GPU-seconds, and what each container has booked and used.
     let mut workloads = BTreeMap::<_, (f64, BTreeMap<&String, (Share, Share)>)>::new();
-    for Count { identity: [namespace, pod, _, _, workload, product], booked: seconds, .. } in
-        &counts
-    {
+    for Count { namespace, pod, workload, product, booked: seconds, .. } in &counts {
         let (all_seconds, containers) =
             workloads.entry((namespace, workload, product)).or_default();
         *all_seconds += seconds;

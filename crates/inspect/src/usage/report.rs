@@ -9,10 +9,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::gaps::{self, Gap};
-use super::prometheus::{Period, Prometheus, Rows};
+use super::prometheus::{Period, Prometheus, Rows, Statistic};
 
 /// What tells one count from all others.
 const IDENTITY: [&str; 6] = ["namespace", "pod", "since", "node", "workload", "product"];
+/// The part of it that a pod's labels have too.
+const POD_SERIES: &[&str] = IDENTITY.split_at(4).0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum By {
@@ -49,7 +51,12 @@ impl fmt::Display for By {
 
 /// What one pod has had of one product in the period, in GPU-seconds.
 pub(super) struct Count {
-    pub identity: [String; 6],
+    /// The values of `POD_SERIES`.
+    series: Vec<String>,
+    pub namespace: String,
+    pub pod: String,
+    pub workload: String,
+    pub product: String,
     pub booked: f64,
     pub used: Option<f64>,
 }
@@ -82,10 +89,11 @@ pub struct Row {
 
 /// A count that began within the period is all of it.
 async fn growth(prometheus: &Prometheus, period: Period, series: &str) -> anyhow::Result<Rows> {
-    let ask = |function| prometheus.over(period, function, series, &IDENTITY);
-    let (mut highest, lowest) = tokio::try_join!(ask("max_over_time("), ask("min_over_time("))?;
+    let ask = |statistic| prometheus.over(period, statistic, series, &IDENTITY);
+    let (mut highest, lowest) = tokio::try_join!(ask(Statistic::Highest), ask(Statistic::Lowest))?;
     for (identity, seconds) in &mut highest {
-        let is_older = identity[2].parse().is_ok_and(|since: i64| since < period.since.as_second());
+        let [_, _, since, ..] = &identity[..] else { continue };
+        let is_older = since.parse().is_ok_and(|since: i64| since < period.since.as_second());
         *seconds -= lowest.get(identity).filter(|_| is_older).unwrap_or(&0.0);
     }
     Ok(highest)
@@ -106,12 +114,10 @@ pub(super) async fn counts(
         .map(|it| format!("aliquot_pod_{it}_gpu_seconds_total{{{}}}", within(namespace)));
     let (booked, used) =
         tokio::try_join!(growth(prometheus, period, &booked), growth(prometheus, period, &used))?;
-    let count = |(identity, booked)| {
-        Some(Count {
-            used: used.get(&identity).copied(),
-            booked,
-            identity: Vec::try_into(identity).ok()?,
-        })
+    let count = |(identity, booked): (Vec<String>, f64)| {
+        let (used, series) = (used.get(&identity).copied(), identity[..POD_SERIES.len()].to_vec());
+        let [namespace, pod, _, _, workload, product] = identity.try_into().ok()?;
+        Some(Count { series, namespace, pod, workload, product, booked, used })
     };
     Ok(booked.into_iter().filter_map(count).filter(|it| it.booked > 0.0).collect())
 }
@@ -132,7 +138,7 @@ fn price<'a>(prices: &'a [(String, f64)], product: &str) -> Option<&'a (String, 
 
 fn add_up(keys: Vec<String>, counts: &[&Count], prices: &[(String, f64)]) -> Row {
     let hours = |seconds: f64| (seconds / 3600.0 * 1e4).round() / 1e4 + 0.0;
-    let cost = |it: &&Count| Some(it.booked * price(prices, &it.identity[5])?.1);
+    let cost = |it: &&Count| Some(it.booked * price(prices, &it.product)?.1);
     Row {
         keys,
         booked_gpu_hours: hours(counts.iter().map(|it| it.booked).sum()),
@@ -160,7 +166,7 @@ pub async fn make(
         let series =
             format!("aliquot_pod_label{{key={},{}}}", serde_json::json!(key), within(namespace));
         let found = prometheus
-            .over(period, "max_over_time(", &series, &[&IDENTITY[..4], &["value"]].concat())
+            .over(period, Statistic::Highest, &series, &[POD_SERIES, &["value"]].concat())
             .await?;
         notes.extend(found.is_empty().then(|| format!("no GPU pod has had the label {key}")));
         for mut pod in found.into_keys() {
@@ -168,15 +174,12 @@ pub async fn make(
             labels.insert((key, pod), value);
         }
     }
-    let keys = |Count { identity, .. }: &&Count| {
-        let [namespace, .., workload, product] = identity;
+    let keys = |Count { series, namespace, workload, product, .. }: &&Count| {
         let key = |by: &By| match by {
             By::Namespace => namespace.clone(),
             By::Product => product.clone(),
             By::Workload => format!("{namespace}/{workload}"),
-            By::Label(key) => {
-                labels.get(&(key, identity[..4].to_vec())).cloned().unwrap_or_default()
-            }
+            By::Label(key) => labels.get(&(key, series.clone())).cloned().unwrap_or_default(),
         };
         by.iter().map(key).collect_vec()
     };
@@ -186,7 +189,7 @@ pub async fn make(
     rows.sort_by(|one, other| {
         other.booked_gpu_hours.total_cmp(&one.booked_gpu_hours).then(one.keys.cmp(&other.keys))
     });
-    let products: BTreeSet<_> = counts.iter().map(|it| &it.identity[5]).collect();
+    let products: BTreeSet<_> = counts.iter().map(|it| &it.product).collect();
     let unpriced = products.iter().filter(|it| !prices.is_empty() && price(prices, it).is_none());
     notes
         .extend(unpriced.map(|it| {
