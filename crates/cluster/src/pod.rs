@@ -273,7 +273,7 @@ pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
 
 /// kube-scheduler adds how its own remedies fared, and those see no shares.
 pub fn own_part(refusal: &str) -> &str {
-    let cut = [" no new claims to deallocate", " preemption: "]
+    let cut = [" no new claims to deallocate", " still not schedulable", " preemption: "]
         .into_iter()
         .filter_map(|it| refusal.find(it));
     &refusal[..cut.min().unwrap_or(refusal.len())]

@@ -55,9 +55,14 @@ impl Snapshot {
     }
 
     pub fn claims_of<'a>(&'a self, pod: &'a Pod) -> Vec<(Use<'a>, &'a ResourceClaim)> {
-        let key = |it: &Use| (crate::object::namespace(&pod.metadata), it.claim.to_owned());
-        let uses = claim::uses(pod).into_iter();
-        uses.filter_map(|it| Some((it, &**self.claims.get(&key(&it))?))).collect()
+        claim::uses(pod)
+            .into_iter()
+            .filter_map(|it| Some((it, self.claim(pod, it.claim)?)))
+            .collect()
+    }
+
+    pub fn claim(&self, pod: &Pod, name: &str) -> Option<&ResourceClaim> {
+        Some(self.claims.get(&(crate::object::namespace(&pod.metadata), name.to_owned()))?)
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &Arc<ResourceClaim>> {

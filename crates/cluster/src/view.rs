@@ -304,10 +304,13 @@ type Resident = (PodRef, Allocation, Assignment, Option<Mib>);
 
 /// A claim that several pods use is booked once, and shown under each.
 fn claimant(pod: &Pod, claims: &[(Uid, Claim)]) -> Option<Resident> {
-    let (mut parts, mut record) = (Vec::new(), Assignment::default());
+    let (entries, mut parts, mut record) = (claim::entries(pod), Vec::new(), Assignment::default());
     for (_, claim) in claims.iter().filter(|_| !pod::has_ended(pod)) {
         let uses = claim::uses_of(pod, claim);
-        parts.extend(claim.parts.iter().filter(|it| !uses.is_empty() && !it.is_admin));
+        // It holds the room even if no container uses it.
+        let is_own = crate::object::namespace(&pod.metadata) == claim.namespace
+            && entries.iter().any(|it| it.claim.as_ref() == Some(&claim.name));
+        parts.extend(claim.parts.iter().filter(|it| is_own && !it.is_admin));
         for claim::Use { container, request, .. } in uses {
             record
                 .containers

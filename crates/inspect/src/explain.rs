@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_cluster::claim::{self, Claimant, Use, Wanted};
+use aliquot_cluster::claim::{self, Claimant, Unready, Use, Wanted};
 use aliquot_cluster::dialect::set::Dialects;
 use aliquot_cluster::node;
 use aliquot_cluster::pod::{self, own_part};
@@ -38,22 +38,43 @@ pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Ex
             && it.with_claims(find).is_ok_and(|it| it.tied_to.is_none())
             && !named.any(is_shared)
     };
-    let claimant =
-        Claimant::read(&rules.dialects, pod).filter(|it| !it.has_limits && !is_plain(it));
-    let by_claims = claimant.and_then(|_| of_claims(snapshot, &rules.dialects, pod));
-    by_claims.map_or_else(|| aliquot_plan::explain(question, readings), Ok)
+    let Some(claimant) = Claimant::read(&rules.dialects, pod) else {
+        return aliquot_plan::explain(question, readings);
+    };
+    let ours = claimant
+        .entries
+        .iter()
+        .filter_map(|it| Some((&*it.name, &snapshot.claim(pod, it.claim.as_ref()?)?.spec)));
+    let ours = Vec::from_iter(ours);
+    // A pod that waits with no claim of ours may have misspelt its class or its template.
+    let is_by_claims = !ours.is_empty() || claimant.node.is_none();
+    let mut it = match is_by_claims && !claimant.has_limits && !is_plain(&claimant) {
+        true => of_claims(snapshot, &rules.dialects, pod, &claimant),
+        false => aliquot_plan::explain(question, readings)?,
+    };
+    let mut mistakes = Vec::from_iter(pod.spec.iter().flat_map(|it| claim::mistakes(it, &ours)));
+    if claimant.has_limits && it.waiting && !ours.is_empty() {
+        mistakes.push("it has GPUs both by a claim and by limits; use only one of the two".into());
+    }
+    it.summary.extend(mistakes.iter().map(|it| format!(". Also, {it}")));
+    Ok(it)
 }
 
-/// `None` for a pod with no claim of ours.
-fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Explanation> {
-    let uses = Some(snapshot.claims_of(pod)).filter(|uses| !uses.is_empty())?;
+fn of_claims(
+    snapshot: &Snapshot,
+    dialects: &Dialects,
+    pod: &Pod,
+    claimant: &Claimant,
+) -> Explanation {
+    let all = Vec::from_iter(claimant.claims().filter_map(|it| snapshot.claim(pod, it)));
     let (who, node) = (pod::reference(pod), pod::node_name(pod).map(String::from));
     let mut it = Explanation { namespace: who.namespace, name: who.name, ..Explanation::default() };
     let home = snapshot.nodes.iter().find(|it| Some(it.name_any()) == node);
     let inventory = home.and_then(|it| node::inventory(&it.metadata).ok()).unwrap_or_default();
-    let (mut unmet, is_own_work) = (Vec::new(), uses.iter().all(|it| claim::is_own_work(it.1)));
-    for (Use { container, claim: name, request }, claim) in uses {
-        let asks: Vec<_> = claim::wanted(&claim.spec).iter().map(spell).collect();
+    let (mut unmet, is_own_work) = (Vec::new(), all.iter().all(|it| claim::is_own_work(it)));
+    for (Use { container, claim: name, request }, claim) in snapshot.claims_of(pod) {
+        let mut asks: Vec<_> = claim::wanted(&claim.spec).iter().map(spell).collect();
+        asks.extend(asks.is_empty().then(|| "a GPU of another DeviceClass".to_owned()));
         let all = it.asks.entry(container.to_owned()).or_default();
         *all += &format!(
             "{}{} by the claim {name}",
@@ -69,6 +90,9 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
         }
     }
     it.summary = match (&node, pod::last_refusal(pod)) {
+        (Some(node), _) if !all.iter().all(|it| claim::is_allocated(it)) => format!(
+            "is tied to {node}, so no scheduler allocates its claims. Use a nodeSelector in place of its nodeName"
+        ),
         (Some(node), _) if is_own_work => format!("is on {node}: Aliquot allocated its claims"),
         (Some(node), _) => {
             format!("is on {node}: kube-scheduler allocated its claims, by first fit")
@@ -78,6 +102,15 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
             format!("waits for its claims: its last attempt ended with {:?}", own_part(refusal))
         }
     };
+    if node.is_none() && !claimant.is_routed && !unmet.is_empty() {
+        let why = match claimant.with_claims(|it| snapshot.claim(pod, it)) {
+            Err(Unready::Left(why)) => format!(", as {why}"),
+            _ => String::new(),
+        };
+        it.summary += &format!(
+            ". They are left to kube-scheduler{why}. It sees no card that a pod with limits is on"
+        );
+    }
     let mut causes = BTreeMap::<_, Vec<_>>::new();
     for mut view in Overview::new(snapshot, dialects).nodes {
         // An operator's words may name another tenant.
@@ -87,7 +120,7 @@ fn of_claims(snapshot: &Snapshot, dialects: &Dialects, pod: &Pod) -> Option<Expl
         }
     }
     it.refusals = Refusal::ranked(causes);
-    Some(Explanation { waiting: node.is_none(), node, ..it })
+    Explanation { waiting: node.is_none(), node, ..it }
 }
 
 fn spell(Wanted { class, count, memory, compute, .. }: &Wanted) -> String {

@@ -19,6 +19,21 @@ pub struct Claims {
     pub templates: BTreeMap<Key, ResourceClaimSpec>,
 }
 
+/// Begins the id of a holder that is a claim, before its namespace and name.
+const HOLDER: &str = "claim-";
+
+/// The namespace and name of the claim that a holder is, if it is no pod.
+pub fn of_holder(holder: &Uid) -> Option<(&str, &str)> {
+    holder.0.strip_prefix(HOLDER)?.split_once('/')
+}
+
+/// Why a pod's claims cannot be planned.
+struct Unplanned {
+    why: String,
+    /// If not, they may well be another driver's.
+    has_gpus: bool,
+}
+
 fn devices<'a>(nodes: &'a BTreeMap<String, PlannedNode>, node: &str) -> Vec<&'a Device> {
     let inventory = nodes.get(node).and_then(|it| it.inventory.as_ref().ok());
     inventory.into_iter().flat_map(|it| &it.devices).collect()
@@ -61,7 +76,10 @@ impl Claims {
                 match (self.request(&pod, namespace, is_shared), &pod.mistake) {
                     (Ok(_), Some(mistake)) => *request = Err(mistake.to_string()),
                     (Ok(asked), None) => *request = Ok(asked),
-                    (Err(why), _) => {
+                    (Err(Unplanned { why, has_gpus: true }), _) if at >= residents => {
+                        *request = Err(format!("its claims cannot be planned, as {why}"))
+                    }
+                    (Err(Unplanned { why, .. }), _) => {
                         notes.extend((at >= residents).then(|| {
                             format!("{name}: its ResourceClaims are NOT counted, as {why}")
                         }))
@@ -79,45 +97,43 @@ impl Claims {
             }
             let holder =
                 claim::own_holder(claim, users.first().map(Arc::as_ref), &devices(nodes, node));
-            Some((Uid(format!("claim-{}/{}", key.0, key.1).into()), node.to_owned(), holder))
+            Some((Uid(format!("{HOLDER}{}/{}", key.0, key.1).into()), node.to_owned(), holder))
         };
         self.claims.iter().filter_map(apart).collect()
     }
 
-    /// The error says why its claims cannot be planned.
     fn request(
         &self,
         pod: &Claimant,
         namespace: &str,
         is_shared: impl Fn(&String) -> bool,
-    ) -> Result<Request, String> {
-        let mut all = Vec::new();
+    ) -> Result<Request, Unplanned> {
+        let (mut all, mut hindrance) = (Vec::new(), None);
         for Entry { name: entry, claim, template } in &pod.entries {
             let made = claim.as_ref().and_then(|name| Some((name, self.find(namespace, name)?)));
-            let template = template
-                .as_ref()
-                .map(|it| (it, self.templates.get(&(namespace.to_owned(), it.clone()))));
             let spec = match (made, template) {
-                (Some((name, it)), _) if is_shared(name) || claim::is_allocated(it) => {
-                    return Err(format!("the claim {name} is shared, or has its devices already"));
+                (Some((name, it)), _) => {
+                    if is_shared(name) || claim::is_allocated(it) {
+                        hindrance =
+                            Some(format!("the claim {name} is shared, or has its devices already"));
+                    }
+                    Ok(&it.spec)
                 }
-                (Some((_, it)), _) => &it.spec,
-                (None, Some((name, spec))) => {
-                    spec.ok_or(format!("the input has no ResourceClaimTemplate {name}"))?
-                }
-                (None, None) => {
-                    return Err(format!(
-                        "the input has no ResourceClaim {}",
-                        claim.as_ref().unwrap_or(entry)
-                    ));
-                }
+                (None, Some(name)) => (self.templates.get(&(namespace.to_owned(), name.clone())))
+                    .ok_or(format!("ResourceClaimTemplate {name}")),
+                (None, None) => Err(format!("ResourceClaim {}", claim.as_ref().unwrap_or(entry))),
             };
-            all.push((entry.as_str(), spec));
+            match spec {
+                Ok(spec) => all.push((entry.as_str(), spec)),
+                Err(missing) => hindrance = Some(format!("the input has no {missing}")),
+            }
         }
+        let has_gpus = all.iter().any(|(_, spec)| !claim::wanted(spec).is_empty());
         let request = match pod.has_limits {
             true => Err(claim::LeftToKubernetes::Limits),
             false => claim::request(pod.pending.request.clone(), all),
         };
-        request.map_err(|why| format!("kube-scheduler allocates them: {why}"))
+        let request = request.map_err(|why| format!("kube-scheduler allocates them: {why}"));
+        hindrance.map_or(request, Err).map_err(|why| Unplanned { why, has_gpus })
     }
 }

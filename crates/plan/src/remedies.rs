@@ -184,9 +184,16 @@ fn moves(planner: &mut Planner, attempt: &Attempt) -> Option<Remedy> {
 
 /// `None` if there are none.
 fn names(pods: &[Uid], planner: &Planner, subject: &Workload) -> Option<String> {
-    let all = pods.iter().filter_map(|uid| planner.settled.workload(uid));
-    let known = all.filter(|it| planner.names_pods || it.namespace == subject.namespace);
-    among_strangers(known.map(|it| format!("{}/{}", it.namespace, it.name)), pods.len())
+    let name = |uid| {
+        let (namespace, name) = match planner.settled.workload(uid) {
+            Some(it) => (&*it.namespace, format!("{}/{}", it.namespace, it.name)),
+            None => crate::claims::of_holder(uid).map(|(namespace, name)| {
+                (namespace, format!("all pods of the claim {namespace}/{name}"))
+            })?,
+        };
+        (planner.names_pods || namespace == subject.namespace).then_some(name)
+    };
+    among_strangers(pods.iter().filter_map(name), pods.len())
 }
 
 fn spell(change: Change, planner: &Planner, subject: &Workload) -> Option<String> {

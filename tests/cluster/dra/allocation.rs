@@ -149,6 +149,15 @@ fn a_pod_with_another_drivers_claim_goes_to_kube_scheduler_and_is_booked_all_the
     testbed.apply(&template.to_string()).unwrap();
     let refusal = testbed.apply(&ivy.to_string()).unwrap_err().to_string();
     assert!(refusal.contains("has 500 MiB left"), "{refusal}");
+    let own_class = json!({"selectors": [{"cel": {"expression": "device.driver == 'gpu.aliquot.dev' && device.attributes['gpu.aliquot.dev'].vendor == 'nvidia'"}}]});
+    testbed.apply(&object("DeviceClass", "own.aliquot.dev", own_class).to_string()).unwrap();
+    let of_class = |name, class| {
+        pods::list(&with_claim(simple(name, ""), &[request("gpu", class, "memory=1000Mi")]))
+    };
+    let refusal = testbed.apply(&of_class("rue", "own")).unwrap_err().to_string();
+    assert!(refusal.contains("has 500 MiB left"), "{refusal}");
+    testbed.apply(&of_class("bay", "nvdia")).unwrap();
+    testbed.await_output("explain bay", |it| it.contains("nvdia.aliquot.dev does not exist"));
     ivy["metadata"]["labels"] = json!({"hami.io/webhook": "ignore"});
     testbed.apply(&ivy.to_string()).unwrap();
     testbed.await_event("ivy", "deleted, as another scheduler allocated its claim");

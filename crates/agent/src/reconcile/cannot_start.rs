@@ -7,9 +7,7 @@ use aliquot_model::{DeviceId, RecordError};
 pub enum Misuse {
     #[error("container {0:?} has GPUs both by a claim and by its limits; use only one of the two")]
     Limits(String),
-    #[error(
-        "container {0:?} has a share of a GPU and several claims; put all its requests in one claim"
-    )]
+    #[error("{}", aliquot_cluster::claim::several_claims(.0))]
     Claims(String),
 }
 

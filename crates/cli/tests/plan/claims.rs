@@ -64,11 +64,13 @@ fn a_claim_that_cannot_be_planned_is_named() {
     let cases = [
         (nodes.replace("ash", "box"), "the input has no ResourceClaimTemplate gpu"),
         (template("nic", json!({}), None), "nic.aliquot.dev is not one of Aliquot's"),
-        (template("nvidia", json!({}), Some("isSemver('1')")), "a selector calls isSemver"),
         (misspelt, "unknown field"),
     ];
     for (document, note) in cases {
         let (_, _, remarks) = plan([nodes.clone(), document, users(1)].join("\n---\n"));
         assert!(remarks.contains(note), "{remarks}");
     }
+    let unevaluable = template("nvidia", json!({}), Some("isSemver('1')"));
+    let placed = shares("", &[&nodes, &unevaluable, &users(1)]);
+    assert!(placed[0].contains("a selector calls isSemver"), "{placed:?}");
 }

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod claimant;
+mod mistakes;
 mod request;
 mod selector;
 mod uses;
@@ -10,6 +11,7 @@ mod wanted;
 pub use crate::slice::DEVICES_A_CLAIM;
 pub use allocation::{FINALIZER, allocation, is_allocated, is_own_work, node, read, sole_user};
 pub use claimant::{Claimant, Unready, own_holder, unclaimed_request};
+pub use mistakes::{mistakes, several_claims};
 pub use request::{LeftToKubernetes, parts, request};
 pub use uses::{Entry, Use, entries, uses, uses_of};
-pub use wanted::{MIG_CLASS, Wanted, wanted};
+pub use wanted::{MIG_CLASS, Wanted, classes_mut, is_charts, least_like, wanted};

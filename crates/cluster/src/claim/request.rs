@@ -17,6 +17,8 @@ pub enum LeftToKubernetes {
     Class(String),
     #[error("a claim has {0}")]
     Feature(&'static str),
+    #[error("a claim has an amount of {0:?}, and Aliquot allocates only memory and compute")]
+    Capacity(String),
     #[error("a selector {0}")]
     Selector(String),
     #[error("its requests for {0} GPUs differ in their class or selectors")]
@@ -79,6 +81,9 @@ pub fn request<'a>(
 fn plain(request: &DeviceRequest) -> Result<&ExactDeviceRequest, LeftToKubernetes> {
     let exact = request.exactly.as_ref().ok_or(LeftToKubernetes::Feature("firstAvailable"))?;
     let mut amounts = exact.capacity.iter().flat_map(|it| it.requests.iter().flatten());
+    if let Some((other, _)) = amounts.find(|(it, _)| *it != MEMORY && *it != COMPUTE) {
+        return Err(LeftToKubernetes::Capacity(other.clone()));
+    }
     let features = [
         (
             "allocationMode: All",
@@ -86,10 +91,6 @@ fn plain(request: &DeviceRequest) -> Result<&ExactDeviceRequest, LeftToKubernete
         ),
         ("adminAccess", exact.admin_access == Some(true)),
         ("tolerations", exact.tolerations.as_ref().is_some_and(|it| !it.is_empty())),
-        (
-            "a capacity other than memory and compute",
-            amounts.any(|(it, _)| it != MEMORY && it != COMPUTE),
-        ),
     ];
     let found = features.into_iter().find(|(_, is_there)| *is_there);
     found.map_or(Ok(exact), |(name, _)| Err(LeftToKubernetes::Feature(name)))
@@ -154,7 +155,7 @@ mod tests {
             (vec![with("allocationMode", "All".into())], "allocationMode"),
             (vec![with("count", 33.into())], "more devices"),
             (vec![with("adminAccess", true.into())], "adminAccess"),
-            (vec![of("nvidia", json!({"mem": "1Gi"}))], "capacity"),
+            (vec![of("nvidia", json!({"mem": "1Gi"}))], "amount of \"mem\""),
             (vec![of("nvidia", json!({})), of("mig", json!({}))], "differ"),
             (vec![of("nvidia", json!({})), selecting.clone()], "differ"),
         ];

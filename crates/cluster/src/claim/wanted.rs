@@ -2,10 +2,12 @@
 
 use aliquot_model::account::claim::{LEAST_COMPUTE, default_compute};
 use aliquot_model::{Ask, Compute, Memory, Mib, Vendor};
-use k8s_openapi::api::resource::v1::{CapacityRequirements, DeviceRequest, ResourceClaimSpec};
+use k8s_openapi::api::resource::v1::{
+    CapacityRequirements, DeviceClassSpec, DeviceRequest, ResourceClaimSpec,
+};
 
 use crate::object::thousandths;
-use crate::slice::{COMPUTE, MEMORY};
+use crate::slice::{COMPUTE, DRIVER, MEMORY};
 
 /// The chart's DeviceClasses.
 pub const MIG_CLASS: &str = "mig.aliquot.dev";
@@ -14,6 +16,29 @@ const CLASSES: [(&str, Vendor); 3] = [
     (MIG_CLASS, Vendor::Nvidia),
     ("amd.aliquot.dev", Vendor::Amd),
 ];
+
+pub fn is_charts(class: &str) -> bool {
+    CLASSES.iter().any(|(name, _)| *name == class)
+}
+
+/// For a user's class that plainly selects one vendor's devices of ours, the chart's class of which
+/// the same request takes no more.
+pub fn least_like(class: &DeviceClassSpec) -> Option<&'static str> {
+    let texts =
+        class.selectors.iter().flatten().filter_map(|it| Some(&*it.cel.as_ref()?.expression));
+    let text: String = texts.flat_map(str::chars).filter(|it| !" \n\"'".contains(*it)).collect();
+    let is_selected = |(_, vendor): &(_, Vendor)| {
+        text.contains(&format!("vendor=={}", vendor.to_string().to_lowercase()))
+    };
+    let is_plain = text.contains(DRIVER) && !text.contains("||") && !text.contains("!(");
+    Some(CLASSES.into_iter().rev().find(is_selected).filter(|_| is_plain)?.0)
+}
+
+/// The class of each request that has no alternatives.
+pub fn classes_mut(spec: &mut ResourceClaimSpec) -> impl Iterator<Item = &mut String> {
+    let requests = spec.devices.iter_mut().flat_map(|it| it.requests.iter_mut().flatten());
+    requests.filter_map(|it| Some(&mut it.exactly.as_mut()?.device_class_name))
+}
 
 type Amounts = std::collections::BTreeMap<String, crate::Written>;
 

@@ -12,7 +12,9 @@ use futures::future::join_all;
 use itertools::Itertools;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimSpec, ResourceClaimTemplate};
+use k8s_openapi::api::resource::v1::{
+    DeviceClass, ResourceClaim, ResourceClaimSpec, ResourceClaimTemplate,
+};
 use kube::api::ListParams;
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
@@ -41,7 +43,7 @@ pub async fn review(
     mut routed: Verdict,
 ) -> Result<Verdict, String> {
     let (Some(spec), began) = (&pod.spec, Instant::now()) else { return Ok(Verdict::default()) };
-    let (entries, mut all) = (claim::entries(pod), Vec::new());
+    let (entries, mut all, mut warnings) = (claim::entries(pod), Vec::new(), Vec::new());
     let namespace = aliquot_cluster::object::namespace(&pod.metadata);
     for entry in &entries {
         let mut found = find(scheduler, &namespace, entry).await;
@@ -49,10 +51,14 @@ pub async fn review(
             sleep(POLL).await;
             found = find(scheduler, &namespace, entry).await;
         }
+        if found.is_none() {
+            let name = entry.template.as_ref().or(entry.claim.as_ref()).unwrap_or(&entry.name);
+            warnings.push(format!("the pod waits for the claim or template {name:?} to be made"));
+        }
         all.extend(found);
     }
     let (own, mistake) = claim::unclaimed_request(&pod.metadata, spec);
-    let request = claim::request(own, all.iter().map(|it| (&*it.entry, &it.spec)));
+    let request = claim::request(own, specs(&all));
     // Room is found for all members at once, and a claim that they share would be in each one's request.
     let may_share = matches!(gang::read(&pod.metadata), Ok(Some(_)))
         && entries.iter().any(|it| it.template.is_none());
@@ -63,8 +69,22 @@ pub async fn review(
         || scheduler.options.rules.config.profiles.iter().any(|it| it == named);
     if request.is_ok() && all.len() == entries.len() && is_ours && spec.node_name.is_none() {
         routed.set("/spec", "schedulerName", CLAIMS_PROFILE);
+        routed.warnings.extend(claim::mistakes(spec, &specs(&all)));
         return mistake.map_or(Ok(routed), |it| Err(it.to_string()));
     }
+
+    let classes = Api::<DeviceClass>::all(scheduler.client.clone());
+    let others = all.iter_mut().flat_map(|it| claim::classes_mut(&mut it.spec));
+    for class in others.filter(|it| !claim::is_charts(it)).collect_vec() {
+        match classes.get_opt(class).await {
+            Ok(Some(it)) => claim::least_like(&it.spec).into_iter().for_each(|it| *class = it.into()),
+            Ok(None) => warnings.push(format!(
+                "the pod waits for the DeviceClass {class:?} to be made; `kubectl get deviceclasses` lists those that exist"
+            )),
+            Err(_) => {}
+        }
+    }
+    warnings.extend(claim::mistakes(spec, &specs(&all)));
 
     // It could not wait for its quota, and would be deleted once placed.
     let unmet = all.iter().filter(|it| !it.is_allocated);
@@ -77,8 +97,18 @@ pub async fn review(
     }
     let warning =
         |why| format!("kube-scheduler allocates the pod's claims, by first fit, as {why}");
-    let warnings = request.err().filter(|_| !wanted.is_empty()).map(warning).into_iter().collect();
+    let why = match spec.node_name {
+        Some(_) => Some(
+            "no scheduler allocates the claims of a pod with a nodeName; use a nodeSelector".into(),
+        ),
+        None => request.err().map(warning),
+    };
+    warnings.extend(why.filter(|_| !wanted.is_empty()));
     Ok(Verdict { warnings, ..Verdict::default() })
+}
+
+fn specs(all: &[Found]) -> Vec<(&str, &ResourceClaimSpec)> {
+    all.iter().map(|it| (&*it.entry, &it.spec)).collect()
 }
 
 /// What one namespace holds, as only the leader has a state of its own. `None` with no GPU quota,

@@ -1,12 +1,12 @@
 //! Claims that must not keep their devices: those past a quota, and those whose pod was never bound.
 
-use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::claim::{self, Wanted};
 use aliquot_cluster::pod_state::PodRef;
 use aliquot_model::account::holder::Charge;
-use aliquot_model::{Mib, QuotaScope, Share};
+use aliquot_model::{Mib, QuotaScope, Share, Uid};
 use aliquot_placement::OverQuota;
 use itertools::Itertools;
 
@@ -32,13 +32,47 @@ impl SchedulerState {
     }
 
     /// The users of the claims that another scheduler has allocated past a quota, each with why.
-    /// The newest go, until the rest are within it.
+    /// Of those in doubt the oldest stay, as far as they fit.
     pub(super) fn claimants_over_quota(&mut self, now: Instant) -> Vec<(PodRef, String)> {
-        let (mut all, mut lifted) = (Vec::new(), Vec::new());
+        let doubtful = self.claims_in_doubt();
+        let lift = |(_, uid): &(_, Uid)| {
+            let held = self.cluster.holder(uid).map(|(node, it)| (node.to_owned(), it.clone()));
+            self.cluster.release(uid);
+            Some((uid.clone(), held?))
+        };
+        let (lifted, mut all): (HashMap<_, _>, _) =
+            (doubtful.iter().filter_map(lift).collect(), Vec::new());
+        for (key, uid) in doubtful {
+            let users = self.claims.users(&key).filter_map(|it| self.claims.claimant(it));
+            let (going, staying): (Vec<_>, Vec<_>) = users
+                .map(|it| &it.pending.meta)
+                .partition(|it| it.is_leaving || self.spared.contains_key(&it.pod.uid));
+            // One that is on its way out must cost no other its place.
+            let Some((node, holder)) =
+                lifted.get(&uid).filter(|_| going.is_empty() || !staying.is_empty())
+            else {
+                continue;
+            };
+            self.cluster.hold(&uid, node, holder.clone());
+            if let Some(excess) = self.cluster.overdraft(&uid) {
+                all.extend(staying.iter().map(|it| (it.pod.clone(), excess.to_string())));
+                self.cluster.release(&uid);
+            } else {
+                self.claims.unchecked.remove(&key);
+            }
+        }
+        for (uid, (node, holder)) in lifted {
+            self.cluster.hold(&uid, &node, holder);
+        }
+        self.spared.extend(all.iter().map(|(pod, _)| (pod.uid.clone(), now + REPRIEVE)));
+        all
+    }
+
+    /// The new claims of other schedulers whose quotas are exceeded, each with its holder, the oldest first.
+    fn claims_in_doubt(&mut self) -> Vec<(ClaimKey, Uid)> {
         let made = |key: &ClaimKey| self.claims.all.get(key)?.metadata.creation_timestamp.clone();
-        let unchecked = self.claims.unchecked.clone().into_iter();
-        for (key, allocated) in
-            unchecked.sorted_by_cached_key(|(key, _)| Reverse((made(key), key.clone())))
+        let (unchecked, mut all) = (self.claims.unchecked.clone().into_iter(), Vec::new());
+        for (key, allocated) in unchecked.sorted_by_cached_key(|(key, _)| (made(key), key.clone()))
         {
             let Some(claim) = self.claims.all.get(&key).filter(|it| claim::node(it).is_some())
             else {
@@ -47,28 +81,18 @@ impl SchedulerState {
             };
             // With none, the watch has yet to show its pod.
             let Some(holder) = self.holder_of(claim) else { continue };
-            let users = self.claims.users(&key).filter_map(|it| self.claims.claimant(it));
-            let users = users.map(|it| it.pending.clone()).collect_vec();
-            let is_new =
-                allocated == Allocated::JustNow || users.iter().all(|it| it.waited < NEW_POD);
+            let is_new = allocated == Allocated::JustNow
+                || (self.claims.users(&key).filter_map(|it| self.claims.claimant(it)))
+                    .all(|it| it.pending.waited < NEW_POD);
             if is_new && self.cluster.overdraft(&holder).is_some() {
                 self.withdraw_reservations_in(&key.0);
             }
-            let Some(excess) = self.cluster.overdraft(&holder).filter(|_| is_new) else {
+            if is_new && self.cluster.overdraft(&holder).is_some() {
+                all.push((key, holder));
+            } else {
                 self.claims.unchecked.remove(&key);
-                continue;
-            };
-            let due = users.into_iter().map(|it| it.meta);
-            let due = due.filter(|it| !it.is_leaving && !self.spared.contains_key(&it.pod.uid));
-            all.extend(due.map(|it| (it.pod, excess.to_string())));
-            let held = self.cluster.holder(&holder).map(|(node, it)| (node.to_owned(), it.clone()));
-            self.cluster.release(&holder);
-            lifted.extend(held.map(|it| (holder, it)));
+            }
         }
-        for (uid, (node, holder)) in lifted {
-            self.cluster.hold(&uid, &node, holder);
-        }
-        self.spared.extend(all.iter().map(|(pod, _)| (pod.uid.clone(), now + REPRIEVE)));
         all
     }
 

@@ -284,6 +284,15 @@ fn a_quota_holds_claims_whoever_allocates_them() {
     world.objects.keys().for_each(|name| next.show(name));
     assert_eq!(deleted(&mut next), ["yew"]);
     world.end("yew");
+
+    // One that is too large takes no later one with it, at once or while it ends.
+    world.end("fir");
+    world.allocate_elsewhere("big", 3000);
+    world.allocate_elsewhere("ivy", 1000);
+    assert_eq!(deleted(&mut world), ["big"]);
+    world.allocate_elsewhere("rue", 1000);
+    assert_eq!(deleted(&mut world), [""; 0]);
+    world.end("big");
     world.cap_memory(1);
     assert_eq!(deleted(&mut world), [""; 0], "a lower quota evicts nobody");
 }
