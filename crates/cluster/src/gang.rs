@@ -108,6 +108,10 @@ pub fn native(spec: &Value) -> Option<String> {
     spec["schedulingGroup"]["podGroupName"].as_str().map(String::from).or_else(by_workload)
 }
 
+pub fn is_member(pod: &ObjectMeta) -> bool {
+    matches!(read(pod), Ok(Some(_)))
+}
+
 pub fn read(pod: &ObjectMeta) -> Result<Option<Membership>, BadAnnotation> {
     let annotation =
         |key| Some(pod.annotations.as_ref()?.get(key)?.trim()).filter(|it| !it.is_empty());

@@ -219,7 +219,7 @@ pub fn owner(pod: &Pod) -> String {
 pub fn state(dialects: &Dialects, pod: &Pod) -> PodState {
     let Some(spec) = pod.spec.as_ref().filter(|_| !has_ended(pod)) else { return PodState::Absent };
     let node = node_name(pod).map(String::from);
-    let is_member = matches!(gang::read(&pod.metadata), Ok(Some(_)));
+    let is_member = gang::is_member(&pod.metadata);
     let non_gpu = |node| {
         let meta = is_member.then(|| meta(pod).into());
         PodState::NonGpu { node, host: pod_spec::host(spec), meta }

@@ -75,7 +75,7 @@ pub(crate) fn read_limits<'a>(
 ) -> Result<PodReading<'a>, Refused> {
     let mut pod = PodReading::default();
     pod.request.host = host(spec);
-    if matches!(crate::gang::read(metadata), Ok(Some(_))) {
+    if crate::gang::is_member(metadata) {
         pod.request.scope = pod_spec::scope(metadata, spec);
     }
     for member in members(spec) {

@@ -65,8 +65,9 @@ impl Snapshot {
         Some(self.claims.get(&(crate::object::namespace(&pod.metadata), name.to_owned()))?)
     }
 
-    pub fn claims(&self) -> impl Iterator<Item = &Arc<ResourceClaim>> {
-        self.claims.values()
+    /// By namespace and name.
+    pub fn claims(&self) -> &HashMap<(String, String), Arc<ResourceClaim>> {
+        &self.claims
     }
 
     pub fn claims_by_node(&self) -> HashMap<&str, Vec<&ResourceClaim>> {

@@ -124,7 +124,7 @@ impl Request<'_> {
         let homes: HashSet<_> = pods.iter().filter_map(|it| pod::node_name(it)).collect();
         let nodes =
             all.nodes.iter().filter(|it| homes.contains(&*it.name_any())).cloned().collect();
-        let part = Snapshot::new(nodes, pods, quotas, all.claims().cloned().collect());
+        let part = Snapshot::new(nodes, pods, quotas, all.claims().values().cloned().collect());
         quota_use::views(&objects::of_snapshot(rules, &part, &[], Instant::now()))
     }
 

@@ -137,8 +137,7 @@ impl Input {
             self.workloads.push(workload.map_err(|flaw| unread(pod.name_any())(flaw))?);
         }
         (self.residents, self.pod_count) = (self.workloads.len(), self.workloads.len());
-        let key = |it: &ResourceClaim| (it.namespace().unwrap_or_default(), it.name_any());
-        self.claims.claims.extend(snapshot.claims().map(|it| (key(it), it.clone())));
+        self.claims.claims.extend(snapshot.claims().clone());
         for quota in &snapshot.quotas {
             self.add_quota((**quota).clone()).map_err(unread(quota.name_any()))?;
             let remarks = std::mem::take(&mut self.notes);
@@ -180,7 +179,7 @@ impl Input {
             }
             ("", "ResourceQuota", _) => self.add_quota(typed(object, &mut BTreeSet::new())?)?,
             ("resource.k8s.io", "ResourceClaim", _) => {
-                let claim = self.typed_claim(object)?;
+                let claim: ResourceClaim = self.typed_claim(object)?;
                 self.claims.claims.insert(self.key(object)?, Arc::new(claim));
             }
             ("resource.k8s.io", "ResourceClaimTemplate", _) => {

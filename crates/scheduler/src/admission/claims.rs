@@ -60,8 +60,8 @@ pub async fn review(
     let (own, mistake) = claim::unclaimed_request(&pod.metadata, spec);
     let request = claim::request(own, specs(&all));
     // Room is found for all members at once, and a claim that they share would be in each one's request.
-    let may_share = matches!(gang::read(&pod.metadata), Ok(Some(_)))
-        && entries.iter().any(|it| it.template.is_none());
+    let may_share =
+        gang::is_member(&pod.metadata) && entries.iter().any(|it| it.template.is_none());
     let request =
         request.and_then(|it| if may_share { Err(LeftToKubernetes::NamedInGang) } else { Ok(it) });
     let named = spec.scheduler_name.as_deref().unwrap_or(UNNAMED[0]);

@@ -37,7 +37,7 @@ pub async fn demand(scheduler: &Scheduler, pod: &Pod) -> Result<Demand, String> 
     if !reading.missing_counts.is_empty() {
         return Err(NO_COUNT.to_owned());
     }
-    let is_in_a_gang = matches!(gang::read(&pod.metadata), Ok(Some(_)));
+    let is_in_a_gang = gang::is_member(&pod.metadata);
     Ok(match reading.request {
         request if request.is_empty() && !is_in_a_gang => Demand::Nothing(request),
         request => Demand::Room(pod::pending(pod, request).into()),

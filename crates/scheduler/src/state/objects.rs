@@ -126,8 +126,8 @@ pub fn of_snapshot(
     for it in &snapshot.pods {
         PodFacts::read(rules, it, 0).tell(&pod::uid(it), &mut state, now);
     }
-    for it in snapshot.claims() {
-        state.observe_claim(&(namespace(&it.metadata), it.name_any()), Some(it.clone()), now);
+    for (key, it) in snapshot.claims() {
+        state.observe_claim(key, Some(it.clone()), now);
     }
     // Only the leader knows which nodes kube-scheduler has refused.
     state.waiters.values_mut().for_each(|it| it.ruled_out = Some(Default::default()));
