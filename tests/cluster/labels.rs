@@ -30,15 +30,28 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
     picky["spec"]["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [large]}}});
     testbed.run(&picky);
 
+    // Its card leaving the slice is the last thing that calls for a write. With no feature gate
+    // there are no placeholders, and an older cluster has no slices at all.
+    let has_slices = testbed.kubectl(&["get", "resourceslices"]).is_ok();
+    let is_settled = || {
+        let slices = testbed.get(&["resourceslices"])?;
+        let devices = slices["items"][0]["spec"]["devices"].as_array();
+        Ok(devices.filter(|all| all.len() == 3).map(drop))
+    };
+    if has_slices {
+        testbed.until("the slice to list the three idle cards", is_settled).unwrap();
+    }
+
     // Of all this, only the one label that was taken away calls for a write.
     let writes = || {
-        testbed
-            .writes()
-            .unwrap()
-            .matches("\"username\":\"system:serviceaccount:aliquot:aliquot-agent\"")
-            .count()
+        let calls = testbed.writes().unwrap();
+        let calls = calls.lines().filter_map(|it| serde_json::from_str::<Value>(it).ok());
+        calls
+            .filter(|it| it["user"]["username"] == "system:serviceaccount:aliquot:aliquot-agent")
+            .map(|it| format!("{} {}", it["verb"], it["requestURI"]))
+            .collect::<Vec<_>>()
     };
-    let before = writes();
+    let before = writes().len();
     testbed
         .kubectl(&["label", "node", "ash", "amd.com/gpu=true", "nvidia.com/gpu.present=true"])
         .unwrap();
@@ -56,14 +69,16 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
             .then_some(()))
         })
         .unwrap();
+    let is_registered = || {
+        let log = testbed.kubectl(&["logs", "-n=aliquot", "ds/aliquot-agent", "-c=agent"])?;
+        Ok((!has_slices || log.contains("the kubelet has seen the DRA driver")).then_some(()))
+    };
+    testbed.until("the kubelet to register the new agent", is_registered).unwrap();
     testbed.kubectl(&["label", "node", "ash", "nvidia.com/gpu.count-"]).unwrap();
     testbed.await_labels(&[("nvidia.com/gpu.count", Some("2"))]);
-    assert_eq!(
-        testbed
-            .until("the write's record", || Ok(Some(writes()).filter(|now| *now > before)))
-            .unwrap(),
-        before + 1
-    );
+    let has_grown = || Ok(Some(writes()).filter(|all| all.len() > before));
+    let all = testbed.until("the write's record", has_grown).unwrap();
+    assert_eq!(all.len(), before + 1, "{all:#?}");
 
     let status = testbed.shell("cat $(dirname $(grep -l libnvidia-ml /proc/[0-9]*/maps))/status");
     let kib = |field: &str| {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aliquot_cluster::slice::DRIVER;
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::resource::v1::{ResourcePool, ResourceSlice, ResourceSliceSpec};
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
@@ -12,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::context::Agent;
 use crate::reconcile::inbox::Inbox;
-use crate::reconcile::slices::SliceDevices;
+use crate::reconcile::slices::{DIGEST, SliceDevices, digest};
 
 /// kube-scheduler 1.34 needs placeholders, and may be one release behind the API server.
 const RELEASES_WITH_PLACEHOLDERS: [&str; 2] = ["v1.34.", "v1.35."];
@@ -47,8 +48,8 @@ pub async fn watch(agent: &Agent, inbox: &Inbox) -> anyhow::Result<()> {
     });
     let (store, writer) = reflector::store::<ResourceSlice>();
     let changed = || {
-        let versions = store.state().iter().map(|it| it.resource_version()).collect();
-        inbox.tell(|state| state.slices.watched = versions);
+        let listed = store.wait_until_ready().now_or_never().map(|_| store.state());
+        inbox.tell(|state| state.slices.watched = listed);
     };
     aliquot_daemon::mirror(api, &fields, writer, changed).await
 }
@@ -67,6 +68,7 @@ pub async fn write(
         resource_slice_count: wanted.len().try_into().unwrap_or(1),
     };
     let (mut present, mut stored, post) = (present.into_iter(), Vec::new(), PostParams::default());
+    let annotation = (DIGEST.to_owned(), digest(wanted));
     for devices in wanted {
         let spec = ResourceSliceSpec {
             driver: DRIVER.to_owned(),
@@ -76,12 +78,14 @@ pub async fn write(
             ..ResourceSliceSpec::default()
         };
         stored.push(match present.next() {
-            Some(old) => {
+            Some(mut old) => {
+                old.annotations_mut().extend([annotation.clone()]);
                 api.replace(&old.name_any(), &post, &ResourceSlice { spec, ..old }).await?
             }
             None => {
                 let metadata = ObjectMeta {
                     generate_name: Some(format!("{}-aliquot-", node.name_any())),
+                    annotations: Some([annotation.clone()].into()),
                     owner_references: node.owner_ref(&()).map(|owner| vec![owner]),
                     ..ObjectMeta::default()
                 };

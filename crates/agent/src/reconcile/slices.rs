@@ -4,6 +4,8 @@
 //! hold and nothing else, so a card that has any other holder is left out.
 
 use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aliquot_cluster::node;
@@ -23,7 +25,21 @@ const REGISTRATION_PATIENCE: Duration = Duration::from_secs(10);
 /// The devices of each slice.
 pub type SliceDevices = Vec<Vec<resource::Device>>;
 
-pub type Versions = BTreeSet<Option<String>>;
+/// The annotation with the digest of what was sent. The API server rewrites quantities and drops
+/// fields, so by the devices alone a new agent could not tell that the slices are current.
+pub const DIGEST: &str = "aliquot.dev/devices-digest";
+
+pub fn digest(sent: &SliceDevices) -> String {
+    let mut hasher = DefaultHasher::new();
+    serde_json::to_vec(sent).ok().hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+type Versions = BTreeSet<Option<String>>;
+
+fn versions(slices: &[Arc<ResourceSlice>]) -> Versions {
+    slices.iter().map(|it| it.resource_version()).collect()
+}
 
 #[derive(Default)]
 pub struct Slices {
@@ -33,8 +49,8 @@ pub struct Slices {
     pub needs_placeholders: Option<bool>,
     /// Why the kubelet could not prepare a claim.
     pub no_plugin: Option<String>,
-    /// Those of the slices that the watch shows. A starting kubelet deletes its node's.
-    pub watched: Versions,
+    /// `None` until the watch has listed them. A starting kubelet deletes its node's.
+    pub watched: Option<Vec<Arc<ResourceSlice>>>,
     lacks_sharing: bool,
     /// The names of the devices that they may list. `None` until they have been written.
     listed: Option<BTreeSet<String>>,
@@ -97,6 +113,7 @@ impl Slices {
         clock: &mut Clock,
     ) -> Option<SliceDevices> {
         let (since, needs_placeholders) = self.serving_since.zip(self.needs_placeholders)?;
+        let watched = self.watched.clone()?;
         if self.no_plugin.is_some() && !clock.has_reached(since + REGISTRATION_PATIENCE) {
             return None;
         }
@@ -109,13 +126,26 @@ impl Slices {
             account.load(id).cuts == 0
                 && account.holders().all(|(_, it)| it.kind == HolderKind::Claim || !it.is_on(id))
         });
-        let can_share = !self.lacks_sharing;
-        let wanted =
-            slice::divide(&slice::devices(&inventory, can_share), can_share && needs_placeholders);
+        let slices = |can_share| {
+            slice::divide(&slice::devices(&inventory, can_share), can_share && needs_placeholders)
+        };
+        if self.listed.is_none() {
+            let is_left_by_the_last_agent = |sent: &SliceDevices| {
+                let digest = digest(sent);
+                sent.len() == watched.len()
+                    && watched.iter().all(|it| it.annotations().get(DIGEST) == Some(&digest))
+            };
+            if let Some(sent) =
+                [true, false].map(slices).into_iter().find(is_left_by_the_last_agent)
+            {
+                self.note_stored(sent, &watched);
+            }
+        }
+        let wanted = slices(!self.lacks_sharing);
         let is_current = self
             .written
             .as_ref()
-            .is_some_and(|(sent, stored)| (sent, stored) == (&wanted, &self.watched));
+            .is_some_and(|(sent, stored)| (sent, stored) == (&wanted, &versions(&watched)));
         // The watch may only be behind our own write, so the same slices are not sent again at once.
         let is_repeat = self.written.as_ref().is_some_and(|(sent, _)| *sent == wanted);
         (!is_current && self.pace.start(if is_repeat { RETRY } else { Duration::ZERO }, clock))
@@ -132,7 +162,12 @@ impl Slices {
     /// `stored` is what the API server made of `sent`, unless the write failed.
     pub fn end(&mut self, sent: SliceDevices, stored: Option<Vec<ResourceSlice>>, now: Instant) {
         self.pace.end(stored.is_some(), now);
-        let Some(stored) = stored else { return };
+        if let Some(stored) = stored {
+            self.note_stored(sent, &Vec::from_iter(stored.into_iter().map(Arc::new)));
+        }
+    }
+
+    fn note_stored(&mut self, sent: SliceDevices, stored: &[Arc<ResourceSlice>]) {
         // With the feature gate off, the API server drops the field in silence.
         let is_shared = |it: &resource::Device| it.allow_multiple_allocations.is_some();
         if sent.iter().flatten().any(is_shared) {
@@ -140,7 +175,7 @@ impl Slices {
                 !stored.iter().flat_map(|it| it.spec.devices.iter().flatten()).any(is_shared);
         }
         self.listed = Some(sent.iter().flatten().map(|it| it.name.clone()).collect());
-        self.written = Some((sent, stored.iter().map(ResourceExt::resource_version).collect()));
+        self.written = Some((sent, versions(stored)));
     }
 
     pub fn finding(&self, inventory: &Inventory) -> Option<Finding> {

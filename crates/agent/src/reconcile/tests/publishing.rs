@@ -1,5 +1,8 @@
+use k8s_openapi::api::resource::v1::ResourceSlice;
+
 use super::*;
 use crate::reconcile::node::NodeUpdate;
+use crate::reconcile::slices::{DIGEST, digest};
 
 fn jobs(state: &mut State, now: Instant) -> impl Iterator<Item = Job> + use<> {
     reconcile(state, now)
@@ -54,6 +57,7 @@ fn a_slice_lists_a_card_only_while_all_its_holders_are_claims() {
     // Whether the slices were given the first card, if they were written.
     let pass = |state: &mut State| {
         (state.slices.no_plugin, state.slices.needs_placeholders) = (None, Some(false));
+        state.slices.watched = Some(Vec::new());
         let mut listed = None;
         for job in jobs(state, now) {
             match job {
@@ -73,6 +77,43 @@ fn a_slice_lists_a_card_only_while_all_its_holders_are_claims() {
     assert_eq!(settle(state), Some(true));
     node_pods(state).claims.push((Token::fresh(), claim("it", &[("", "a", 9, 1)])));
     assert_eq!(settle(state), None);
+}
+
+#[test]
+fn a_new_agent_rewrites_the_slices_only_if_they_are_out_of_date() {
+    // Runs a new agent against an API server, and returns how often it wrote the slices.
+    let writes = |pods: &[Arc<Pod>], stored: &mut Vec<ResourceSlice>, has_gate: bool| {
+        let (state, now, mut count) = (&mut named(pods), Instant::now(), 0);
+        for pass in 0..8 {
+            (state.slices.no_plugin, state.slices.needs_placeholders) = (None, Some(true));
+            // The Node says all that it said to the last agent before the watch has listed them.
+            state.slices.watched =
+                (pass > 2).then(|| stored.iter().cloned().map(Arc::new).collect());
+            for job in jobs(state, now) {
+                match job {
+                    Job::PublishNode(update) => land(state, update, now),
+                    Job::PublishSlices(sent) => {
+                        let mut devices = sent.concat();
+                        let dropped = devices.iter_mut().filter(|_| !has_gate);
+                        dropped.for_each(|it| it.allow_multiple_allocations = None);
+                        let mut slice = ResourceSlice::default();
+                        slice.spec.devices = Some(devices);
+                        slice.metadata.annotations = Some([(DIGEST.into(), digest(&sent))].into());
+                        (*stored, count) = (vec![slice], count + 1);
+                        state.slices.end(sent, Some(stored.clone()), now);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        count
+    };
+    for has_gate in [true, false] {
+        let stored = &mut Vec::new();
+        assert!(writes(&[], stored, has_gate) > 0);
+        assert_eq!(writes(&[], stored, has_gate), 0);
+        assert!(writes(&[pod("oak", "a", 1, true)], stored, has_gate) > 0);
+    }
 }
 
 #[test]
