@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use aliquot_cluster::autoscaling::protection;
 use anyhow::Context;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Client;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
 use xtask::shell::say;
 
 use crate::contenders::{Caller, Contender, Programs};
@@ -29,13 +31,27 @@ pub async fn run(client: &Client, programs: &Programs) -> anyhow::Result<()> {
         fleet::fill(client, size..nodes).await?;
         size = nodes;
         for (contender, pods) in &waiting {
-            measure(programs, *contender, nodes, &pods[..CALLS * nodes / SIZES[1]]).await?;
+            let pods = &pods[..CALLS * nodes / SIZES[1]];
+            measure(client, programs, *contender, nodes, pods).await?;
         }
     }
     Ok(())
 }
 
+/// The first start on a fleet that is in use writes to every Node, which keeps both cores busy.
+async fn await_protection(client: &Client) -> anyhow::Result<()> {
+    let (nodes, all) = (Api::<Node>::all(client.clone()), ListParams::default().match_any());
+    loop {
+        let listed = nodes.list_metadata(&all).await?;
+        if listed.iter().all(|it| it.annotations().contains_key(protection::RECORD)) {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(10)).await;
+    }
+}
+
 async fn measure(
+    client: &Client,
     programs: &Programs,
     contender: Contender,
     nodes: usize,
@@ -45,7 +61,11 @@ async fn measure(
     let process = programs.extender(contender)?.context("it has no extender")?;
     // Neither gives a node before it has read the cluster.
     while caller.filter(&pods[0]).await?.is_none() {}
-    let (start, began, mut calls) = (began.elapsed().as_secs_f64(), Instant::now(), Vec::new());
+    let start = began.elapsed().as_secs_f64();
+    if contender == Contender::Aliquot {
+        await_protection(client).await?;
+    }
+    let (began, mut calls) = (Instant::now(), Vec::new());
     for pod in pods[1..].iter().take_while(|_| began.elapsed() < LONGEST) {
         calls.push(caller.filter(pod).await?.context("a pod found no node")?.as_secs_f64() * 1e3);
     }

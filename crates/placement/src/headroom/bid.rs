@@ -1,6 +1,7 @@
 //! How much of a node's worth one pod would destroy.
 
 use aliquot_model::{Card, Compute, Host, Load, Mib, NodeAccount, Request};
+use itertools::Itertools;
 
 use super::forecast::Forecast;
 use super::mix::Demand;
@@ -30,6 +31,8 @@ pub(crate) struct Bid<'a> {
     wants: Vec<Want>,
     /// The least that it needs of one card.
     least: (Mib, Compute),
+    /// That of the least scarce kind that it can use.
+    lowest_price: f32,
     seats: Vec<Seat>,
     stocks: Vec<Stock>,
 }
@@ -52,14 +55,17 @@ impl<'a> Bid<'a> {
         }
         let (host, seats, stocks) = (request.host, Vec::new(), Vec::new());
         let prices = Prices { forecast, premium: Premium::default() };
-        Some(Self { prices, kinds, host, wants, least, seats, stocks })
+        let usable = wants.iter().take(1).flat_map(|it| it.takes.iter().positions(Option::is_some));
+        let lowest_price = usable.map(|kind| forecast.price(kind)).reduce(f32::min).unwrap_or(1.0);
+        Some(Self { prices, kinds, host, wants, least, lowest_price, seats, stocks })
     }
 
     pub(super) fn with_premium(self, premium: Premium) -> Self {
         Self { prices: Prices { premium, ..self.prices }, ..self }
     }
 
-    /// The part of the node's cards that pods like this one could still fill.
+    /// The part of the node's cards that pods like this one could still fill. That of a scarce kind
+    /// counts for little, as it is other pods' to fill.
     pub(super) fn room_on(&self, node: &Node) -> f32 {
         let Some(want) = self.wants.first().filter(|_| self.may_fit(node)) else { return 0.0 };
         let (mut seats, mut room, mut size) = (0, 0.0, 0.0);
@@ -73,7 +79,8 @@ impl<'a> Bid<'a> {
         let fed = |free: u64, each: u64| free.checked_div(each).unwrap_or(u64::MAX);
         let pods = fed(node.host.millicores, self.host.millicores)
             .min(fed(node.host.memory.0, self.host.memory.0));
-        if seats < want.cards { 0.0 } else { room.min(pods as f32 * size) / node.cards }
+        let part = if seats < want.cards { 0.0 } else { room.min(pods as f32 * size) / node.cards };
+        part * (self.lowest_price / node.price).powi(2)
     }
 
     pub(super) fn view(&self, account: &NodeAccount) -> Node {
@@ -98,7 +105,7 @@ impl<'a> Bid<'a> {
         };
         let is_linked = self.wants.iter().any(|want| want.cards > 1);
         let links = if is_linked { LINK_WORTH * node.linkage } else { 0.0 };
-        Some(node.worth - left - links + self.prices.premium.for_node(node))
+        Some(node.worth - left - links + node.price * self.prices.premium.for_node(node))
     }
 
     /// What the node is then worth.
@@ -117,7 +124,8 @@ impl<'a> Bid<'a> {
             }
         }
         let idle = |stocks: &[Stock]| stocks.iter().map(|it| it.offer.idle).sum::<f32>();
-        let premium = prices.premium.for_idle_card() * (idle(&node.stocks) - idle(stocks));
+        let opened = idle(&node.stocks) - idle(stocks);
+        let premium = node.price * prices.premium.for_idle_card() * opened;
         Some(stocks.iter().map(|stock| prices.forecast.worth(stock, host)).sum::<f32>() - premium)
     }
 
@@ -153,7 +161,7 @@ fn seated(
     let mut after = seat.after(take)?;
     after.offer = forecast.offer(&after);
     let offer = stock.offer - seat.offer + after.offer;
-    let premium = if seat.is_idle { premium.for_idle_card() } else { 0.0 };
+    let premium = f32::from(seat.is_idle) * forecast.price(seat.kind) * premium.for_idle_card();
     Some((forecast.worth(&Stock { offer, ..*stock }, host) - premium, after))
 }
 

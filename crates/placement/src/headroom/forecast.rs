@@ -9,6 +9,7 @@ use super::mix::Mix;
 use super::node::{Kind, Node, Seat, Stock};
 use super::non_gpu::NonGpuLoad;
 use super::offer::Offer;
+use super::scarcity;
 
 /// The worth of free GPU, apart from any demand's headroom.
 const BASE_WORTH: f32 = 2.0;
@@ -20,6 +21,11 @@ const LEAST_HORIZON: f64 = 8.0;
 /// A few pods say little of the next, and a small fleet cannot spare the cards that they would open.
 /// So the gap prices count in full only once the pods seen and the cards come to this many.
 const ENOUGH_TO_TRUST: f64 = 200.0;
+
+/// For scarcity, so much of a gap counts as free. So do this part of all cards and half a card,
+/// as some of a kind that is full will come free.
+const GAP_USE: f32 = 0.5;
+const TURNOVER: f32 = 0.02;
 
 /// The sums over demands are taken this many at a time, which lets the compiler vectorise them.
 const LANES: usize = 8;
@@ -75,6 +81,8 @@ struct Market {
     card: Mib,
     /// Its card's memory over the fleet's mean, so that a small pod does not look cheapest on a large card.
     scale: f32,
+    /// From 1, as it is scarcer than other kinds.
+    price: f32,
     /// Which of the forecast's gaps.
     gaps: usize,
     one_card_weight: f32,
@@ -96,6 +104,10 @@ impl Forecast {
     /// Whether it has a market for each of these.
     pub fn covers(&self, kinds: &[Kind]) -> bool {
         self.markets.len() == kinds.len()
+    }
+
+    pub fn price(&self, kind: usize) -> f32 {
+        self.markets.get(kind).map_or(1.0, |it| it.price)
     }
 
     #[inline]
@@ -123,15 +135,22 @@ impl Forecast {
             sums[0] += fitting.map(|(weight, it)| weight * room.headroom(*it)).sum::<f32>();
         }
         let headroom = sums.iter().sum::<f32>() + market.one_card_weight * room.usable_gaps;
-        market.scale * (BASE_WORTH * (stock.offer.idle + stock.offer.gaps) + headroom)
+        let worth = BASE_WORTH * (stock.offer.idle + stock.offer.gaps) + headroom;
+        market.price * market.scale * worth
     }
 
     pub fn appraise(&self, node: &mut Node) {
-        self.price(node);
-        node.worth = node.stocks.iter().map(|stock| self.worth(stock, node.host)).sum();
+        self.set_offers(node);
+        self.set_worth(node);
     }
 
-    fn price(&self, Node { seats, stocks, allocatable_cpu, .. }: &mut Node) {
+    fn set_worth(&self, node: &mut Node) {
+        node.worth = node.stocks.iter().map(|stock| self.worth(stock, node.host)).sum();
+        let price: f32 = node.stocks.iter().map(|it| it.part * self.price(it.kind)).sum();
+        node.price = price.max(1.0);
+    }
+
+    fn set_offers(&self, Node { seats, stocks, allocatable_cpu, .. }: &mut Node) {
         seats.iter_mut().for_each(|seat| seat.offer = self.offer(seat));
         for stock in stocks {
             stock.most_cpu = (1.0 - self.non_gpu.level) * *allocatable_cpu;
@@ -161,11 +180,41 @@ impl Forecast {
             self.markets.push(Market { card, scale, gaps, ..Market::default() });
         }
         (0..self.gaps.len()).for_each(|table| self.reprice(table, mix, kinds, cards, nodes));
-        nodes.iter_mut().for_each(|(node, _)| self.price(node));
+        nodes.iter_mut().for_each(|(node, _)| self.set_offers(node));
+        self.price_kinds(mix, kinds, cards, nodes);
         self.weigh(mix, kinds, cards, nodes);
-        for (node, _) in nodes {
-            node.worth = node.stocks.iter().map(|stock| self.worth(stock, node.host)).sum();
+        nodes.iter_mut().for_each(|(node, _)| self.set_worth(node));
+    }
+
+    fn price_kinds(
+        &mut self,
+        mix: &Mix,
+        kinds: &[Kind],
+        cards: &[f32],
+        nodes: &[(&mut Node, f32)],
+    ) {
+        let mut free: Vec<_> = cards.iter().map(|count| TURNOVER * count + 0.5).collect();
+        for (node, copies) in nodes {
+            for seat in &node.seats {
+                let gap = size((seat.memory, Compute::NONE), self.markets[seat.kind].card);
+                free[seat.kind] += copies * if seat.is_idle { 1.0 } else { GAP_USE * gap };
+            }
         }
+        free.iter_mut().zip(&self.markets).for_each(|(free, market)| *free *= market.scale);
+        let mut asked = BTreeMap::new();
+        for (demand, count) in mix.counts() {
+            let amount = |(kind, market): (usize, &Market)| {
+                Some((kind, market.scale * size(kinds[kind].take(demand)?, market.card)))
+            };
+            let (usable, amounts): (Vec<_>, Vec<_>) =
+                self.markets.iter().enumerate().filter_map(amount).unzip();
+            let mean = amounts.iter().sum::<f32>() / amounts.len().max(1) as f32;
+            if mean > 0.0 {
+                *asked.entry(usable).or_default() += count * demand.cards as f32 * mean;
+            }
+        }
+        let prices = scarcity::prices(&asked, &free);
+        self.markets.iter_mut().zip(prices).for_each(|(market, price)| market.price = price);
     }
 
     /// Expects as many pods as would fill the idle cards.

@@ -12,6 +12,7 @@ mod non_gpu;
 pub mod offer;
 pub mod outlook;
 mod premium;
+mod scarcity;
 
 pub(crate) use bid::Bid;
 pub use mix::Arrival;

@@ -88,6 +88,8 @@ pub(super) struct Node {
     /// The most that any one card has free.
     pub most: (Mib, Compute),
     pub worth: f32,
+    /// The mean of its open cards', for scarcity.
+    pub price: f32,
     /// Whether it has open cards, and all are idle.
     pub is_unused: bool,
     /// From 0 towards 1, for its best-linked pair of open cards.
@@ -126,6 +128,7 @@ impl Node {
             is_free: account.cards().iter().all(|it| it.load.is_idle()),
             most: seats.iter().fold(Default::default(), most),
             worth: 0.0,
+            price: 1.0,
             is_unused: !seats.is_empty() && seats.iter().all(|seat| seat.is_idle),
             linkage: link / (link + 100.0),
             stocks: seats.chunk_by(|one, other| one.kind == other.kind).map(stock).collect(),

@@ -13,9 +13,9 @@ use super::non_gpu::NonGpuLoad;
 use super::premium::Premium;
 use crate::search::instances::Size;
 
-/// How many GPU pods arrive between two forecasts. At first they are made more often, and
-/// in a very large fleet less often.
-pub const FORECAST_PERIOD: usize = 128;
+/// How many GPU pods arrive between two forecasts: one for each four nodes, within these bounds.
+/// At first they are made more often, and in a very large fleet less often.
+const FORECAST_PERIOD: [usize; 2] = [16, 128];
 
 /// What the largest node costs over the smallest, which keeps large nodes empty for large pods.
 pub const ORDER_COST: f32 = 0.03;
@@ -143,9 +143,10 @@ impl Outlook {
     pub fn learn(&mut self, cluster: &BTreeMap<String, NodeAccount>) {
         let (seen, has_other_nodes) =
             (self.mix.seen, self.has_other_nodes || !self.forecast.covers(&self.kinds));
-        let is_due = seen
-            >= self.learnt_from
-                + self.learnt_from.clamp(1, FORECAST_PERIOD.max(self.classes.len() / 8));
+        let [shortest, longest] = FORECAST_PERIOD;
+        let period =
+            (self.order_costs.len() / 4).clamp(shortest, longest).max(self.classes.len() / 8);
+        let is_due = seen >= self.learnt_from + self.learnt_from.clamp(1, period);
         if seen == 0 || !(is_due || has_other_nodes) {
             return;
         }
@@ -195,8 +196,8 @@ impl Outlook {
         let sample = self.classes.iter().skip(self.mix.seen % stride).step_by(stride);
         let room = |it: &Class| (stride * it.size()) as f32 * bid.room_on(&it.node);
         let kept = sample.filter(|it| !it.node.is_free).map(room).sum();
-        let (nodes, cpu) = (self.order_costs.len(), self.forecast.non_gpu.cpu);
-        Some(bid.with_premium(Premium::new(kept, self.free_nodes, nodes, self.emptiness, cpu)))
+        let (nodes, non_gpu) = (self.order_costs.len(), self.forecast.non_gpu);
+        Some(bid.with_premium(Premium::new(kept, self.free_nodes, nodes, self.emptiness, non_gpu)))
     }
 
     pub fn cost(&self, bid: &mut Bid, name: &str, account: &NodeAccount) -> Option<f32> {

@@ -53,6 +53,21 @@ fn a_pod_that_takes_any_card_leaves_those_that_others_insist_on() {
 }
 
 #[test]
+fn it_leaves_them_even_if_it_must_open_another_node() {
+    let nodes =
+        [("ash", named("T4", cards(&[100; 4]))), ("birch", named("V100", cards(&[100; 8])))];
+    let insisting = annotated("nvidia.com/use-gputype=T4", whole(1));
+    for (recent, node) in
+        [(vec![app(whole(1))], "ash 1"), (vec![insisting.clone(), app(whole(1))], "birch 0")]
+    {
+        let mut cluster = fleet(&nodes);
+        place(&mut cluster, &insisting);
+        teach(&mut cluster, &recent);
+        assert_eq!(place(&mut cluster, &app(whole(1))), node);
+    }
+}
+
+#[test]
 fn a_small_pod_leaves_the_large_cards_to_large_pods() {
     let mut cluster = fleet(&[("ash", cards(&[80_000])), ("birch", cards(&[16_000; 2]))]);
     teach(&mut cluster, &[app(share(70_000, 0)), app(share(8000, 0))]);

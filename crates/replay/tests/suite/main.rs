@@ -1,6 +1,6 @@
 //! The default policy beside the simple ones, on workloads that are not openb.
 //!
-//! Its constants were chosen on the workloads 0 to 119 and 240 to 479, so these are others.
+//! Its constants were chosen on the workloads 0 to 119 and 240 to 599, so these are others.
 #![cfg(test)]
 
 mod measure;
@@ -71,11 +71,11 @@ fn assert_within((counts, worst): ([usize; 3], f64), most: [usize; 3], most_poin
 
 #[test]
 fn on_small_fleets_it_falls_no_further_behind_the_simple_policies() {
-    assert_within(shortfalls(25), [3, 4, 6], 2.4);
+    assert_within(shortfalls(25), [3, 4, 4], 1.4);
 }
 
 #[test]
 #[ignore = "it takes minutes"]
 fn on_the_whole_suite_it_falls_no_further_behind_the_simple_policies() {
-    assert_within(shortfalls(usize::MAX), [6, 9, 11], 3.4);
+    assert_within(shortfalls(usize::MAX), [5, 9, 8], 2.9);
 }

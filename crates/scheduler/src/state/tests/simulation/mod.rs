@@ -382,8 +382,9 @@ fn each_check_can_fail() {
     for (omitted, flaw) in
         [(Omitted::EvictingHalfGangs, "half a gang"), (Omitted::Waking, "in vain")]
     {
-        let found = run_in(Cluster::new(true), 3, true, Some(omitted)).unwrap_err();
-        assert!(found.contains(flaw), "{flaw}: {found}");
+        // Which check fails first depends on where the policy happens to put the pods.
+        let found = |seed| run_in(Cluster::new(true), seed, true, Some(omitted)).unwrap_err();
+        assert!((0..30).map(found).any(|it| it.contains(flaw)), "{flaw}");
     }
 }
 
