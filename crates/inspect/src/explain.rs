@@ -52,10 +52,7 @@ pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Ex
         true => of_claims(snapshot, &rules.dialects, pod, &claimant),
         false => aliquot_plan::explain(question, readings)?,
     };
-    let mut mistakes = Vec::from_iter(pod.spec.iter().flat_map(|it| claim::mistakes(it, &ours)));
-    if claimant.has_limits && it.waiting && !ours.is_empty() {
-        mistakes.push("it has GPUs both by a claim and by limits; use only one of the two".into());
-    }
+    let mistakes = claim::mistakes(&claimant, &ours);
     it.summary.extend(mistakes.iter().map(|it| format!(". Also, {it}")));
     Ok(it)
 }

@@ -73,7 +73,11 @@ impl Claims {
                 let is_shared = |claim: &String| {
                     users.get(&(namespace.clone(), claim.clone())).is_some_and(|it| it.len() > 1)
                 };
-                match (self.request(&pod, namespace, is_shared), &pod.mistake) {
+                let mut mistakes = Vec::new();
+                let asked = self.request(&pod, namespace, is_shared, &mut mistakes);
+                let mistakes = mistakes.iter().filter(|_| at >= residents);
+                notes.extend(mistakes.map(|it| format!("{name}: {it}")));
+                match (asked, &pod.mistake) {
                     (Ok(_), Some(mistake)) => *request = Err(mistake.to_string()),
                     (Ok(asked), None) => *request = Ok(asked),
                     (Err(Unplanned { why, has_gpus: true }), _) if at >= residents => {
@@ -107,6 +111,7 @@ impl Claims {
         pod: &Claimant,
         namespace: &str,
         is_shared: impl Fn(&String) -> bool,
+        mistakes: &mut Vec<String>,
     ) -> Result<Request, Unplanned> {
         let (mut all, mut hindrance) = (Vec::new(), None);
         for Entry { name: entry, claim, template } in &pod.entries {
@@ -128,6 +133,7 @@ impl Claims {
                 Err(missing) => hindrance = Some(format!("the input has no {missing}")),
             }
         }
+        mistakes.extend(claim::mistakes(pod, &all));
         let has_gpus = all.iter().any(|(_, spec)| !claim::wanted(spec).is_empty());
         let request = match pod.has_limits {
             true => Err(claim::LeftToKubernetes::Limits),

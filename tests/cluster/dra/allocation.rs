@@ -1,6 +1,7 @@
 //! Claims are in the same account as limits, whoever allocates them.
 
 use xtask::examples::why_waiting;
+use xtask::shell::Run;
 
 use super::*;
 use crate::limiter::{START, cuda_pod, fill, install_worker};
@@ -149,6 +150,15 @@ fn a_pod_with_another_drivers_claim_goes_to_kube_scheduler_and_is_booked_all_the
     testbed.apply(&template.to_string()).unwrap();
     let refusal = testbed.apply(&ivy.to_string()).unwrap_err().to_string();
     assert!(refusal.contains("has 500 MiB left"), "{refusal}");
+    let refusal = testbed.apply(&pods::list(&unevaluable("box", ""))).unwrap_err().to_string();
+    assert!(refusal.contains("has 500 MiB left"), "{refusal}");
+    let mut both = claimant("both", "memory=100Mi");
+    both[1]["spec"]["containers"][0]["resources"]["limits"] = json!({"nvidia.com/gpumem": 100});
+    testbed.apply(&both[0].to_string()).unwrap();
+    let mut trial = testbed.command("sh");
+    trial.args(["-c", "kubectl create --dry-run=server -f - 2>&1"]);
+    let warned = trial.feed(&both[1].to_string()).unwrap().read().unwrap();
+    assert!(warned.contains("both by a claim and by limits"), "{warned}");
     let own_class = json!({"selectors": [{"cel": {"expression": "device.driver == 'gpu.aliquot.dev' && device.attributes['gpu.aliquot.dev'].vendor == 'nvidia'"}}]});
     testbed.apply(&object("DeviceClass", "own.aliquot.dev", own_class).to_string()).unwrap();
     let of_class = |name, class| {

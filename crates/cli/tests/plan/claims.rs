@@ -65,6 +65,8 @@ fn a_claim_that_cannot_be_planned_is_named() {
         (nodes.replace("ash", "box"), "the input has no ResourceClaimTemplate gpu"),
         (template("nic", json!({}), None), "nic.aliquot.dev is not one of Aliquot's"),
         (misspelt, "unknown field"),
+        (template("nvidia", json!({"memory": "8000"}), None), "its memory counts bytes"),
+        (template("nvidia", json!({"compute": 150}), None), "write at most 100"),
     ];
     for (document, note) in cases {
         let (_, _, remarks) = plan([nodes.clone(), document, users(1)].join("\n---\n"));

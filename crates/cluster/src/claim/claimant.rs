@@ -21,6 +21,8 @@ pub struct Claimant {
     pub pending: PendingPod,
     pub node: Option<String>,
     pub entries: Vec<Entry>,
+    /// Each container that has claims, with the names of those entries.
+    pub containers: Vec<(String, Vec<String>)>,
     /// Whether Aliquot is to allocate its claims.
     pub is_routed: bool,
     /// Such a pod holds only what its assignment says.
@@ -75,7 +77,12 @@ impl Claimant {
         let entries = Some(entries(pod)).filter(|it| !it.is_empty() && !pod::has_ended(pod))?;
         let spec = pod.spec.as_ref()?;
         let (request, mistake) = unclaimed_request(&pod.metadata, spec);
+        let with_claims = |pod_spec::Member { container, .. }| {
+            let claims = container.resources.as_ref()?.claims.as_ref()?.iter();
+            Some((container.name.clone(), claims.map(|it| it.name.clone()).collect()))
+        };
         Some(Self {
+            containers: pod_spec::members(spec).filter_map(with_claims).collect(),
             pending: pod::pending(pod, request),
             node: pod::node_name(pod).map(String::from),
             entries,

@@ -1,37 +1,40 @@
 //! What keeps a pod with claims from ever starting, though Kubernetes accepts it.
 
-use aliquot_model::Mib;
-use k8s_openapi::api::core::v1::PodSpec;
+use aliquot_model::{Compute, Mib};
 use k8s_openapi::api::resource::v1::ResourceClaimSpec;
 
+use super::claimant::Claimant;
 use super::wanted::{MIG_CLASS, Wanted, wanted};
-use crate::pod_spec;
 
 /// `claims` are by the names of the pod's entries in `resourceClaims`.
-pub fn mistakes(pod: &PodSpec, claims: &[(&str, &ResourceClaimSpec)]) -> Vec<String> {
+pub fn mistakes(pod: &Claimant, claims: &[(&str, &ResourceClaimSpec)]) -> Vec<String> {
     let ours = claims.iter().map(|(entry, spec)| (*entry, wanted(spec)));
     let (ours, mut all) = (Vec::from_iter(ours.filter(|it| !it.1.is_empty())), Vec::new());
-    let names = |member: &pod_spec::Member, entry: &str| {
-        let resources = member.container.resources.iter();
-        resources.flat_map(|it| it.claims.iter().flatten()).any(|it| it.name == entry)
-    };
+    if pod.has_limits && !ours.is_empty() {
+        all.push("the pod has GPUs both by a claim and by limits; use only one of the two".into());
+    }
     for (entry, requests) in &ours {
         if requests.iter().any(|it| it.memory.is_some_and(|it| it <= Mib(1))) {
             all.push(format!(
                 "the claim {entry:?} asks for at most 1 MiB, as its memory counts bytes; write a unit, as in 8Gi"
             ));
         }
-        if !pod_spec::members(pod).any(|it| names(&it, entry)) {
+        if requests.iter().any(|it| it.compute > Some(Compute::WHOLE)) {
+            all.push(format!(
+                "the claim {entry:?} asks for more than all of a card's compute; write at most 100, and a count for several cards"
+            ));
+        }
+        if !pod.containers.iter().flat_map(|it| &it.1).any(|it| it == entry) {
             all.push(format!(
                 "no container gets the claim {entry:?}; name it in a container's resources.claims"
             ));
         }
     }
     let is_share = |it: &Wanted| it.class != MIG_CLASS && it.memory.is_some();
-    for member in pod_spec::members(pod) {
-        let own = Vec::from_iter(ours.iter().filter(|(entry, _)| names(&member, entry)));
+    for (container, entries) in &pod.containers {
+        let own = Vec::from_iter(ours.iter().filter(|own| entries.iter().any(|it| it == own.0)));
         if own.len() > 1 && own.iter().flat_map(|it| &it.1).any(is_share) {
-            all.push(several_claims(&member.container.name));
+            all.push(several_claims(container));
         }
     }
     all
@@ -49,6 +52,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
+    use crate::dialect::set::Dialects;
 
     #[test]
     fn each_is_named_and_a_sound_pod_has_none() {
@@ -60,12 +64,26 @@ mod tests {
         let of = |amounts| claim("nvidia.aliquot.dev", amounts);
         let (share, whole, nic) =
             (of(json!({"memory": "8Gi"})), of(json!({})), claim("nic", json!({})));
-        let pod = json!({"containers": [{"name": "main", "resources": {"claims": [{"name": "a"}, {"name": "b"}]}}]});
-        let found = |claims: &[_]| mistakes(&from_value(pod.clone()).unwrap(), claims).concat();
+        let with_limits = |limits: Value, claims: &[_]| {
+            let entries = json!([{"name": "a"}, {"name": "b"}]);
+            let main = json!({"name": "main", "resources": {"claims": entries, "limits": limits}});
+            let pod = json!({"metadata": {}, "spec": {"containers": [main], "resourceClaims": [{"name": "a", "resourceClaimName": "it"}]}});
+            let pod = Claimant::read(&Dialects::default(), &from_value(pod).unwrap());
+            mistakes(&pod.unwrap(), claims).concat()
+        };
+        let (found, gpu) =
+            (|claims: &[_]| with_limits(json!({}), claims), json!({"nvidia.com/gpu": "1"}));
+        assert_eq!(with_limits(gpu.clone(), &[("a", &nic)]), "");
+        assert!(with_limits(gpu, &[("a", &share)]).contains("both by a claim and by limits"));
         assert_eq!(found(&[("a", &share), ("b", &nic), ("c", &nic)]), "");
         assert_eq!(found(&[("a", &whole), ("b", &whole)]), "");
         assert_eq!(found(&[("a", &share), ("b", &whole)]), several_claims("main"));
         assert!(found(&[("c", &share)]).starts_with("no container gets"));
-        assert!(found(&[("a", &of(json!({"memory": "8000"})))]).contains("counts bytes"));
+        let [in_bytes, all, too_much] =
+            [json!({"memory": "8000"}), json!({"compute": "100"}), json!({"compute": "101"})]
+                .map(of);
+        assert!(found(&[("a", &in_bytes)]).contains("counts bytes"));
+        assert_eq!(found(&[("a", &all)]), "");
+        assert!(found(&[("a", &too_much)]).contains("write at most 100"));
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aliquot_cluster::claim::{self, Entry, LeftToKubernetes};
+use aliquot_cluster::claim::{self, Claimant, Entry, LeftToKubernetes};
 use aliquot_cluster::names::CLAIMS_PROFILE;
 use aliquot_cluster::snapshot::Snapshot;
 use aliquot_cluster::{gang, pod_spec};
@@ -34,6 +34,19 @@ struct Found {
     entry: String,
     spec: ResourceClaimSpec,
     is_allocated: bool,
+}
+
+/// For a pod with GPU limits, which is routed by those. It is not held up for a claim that is missing.
+pub async fn warnings(scheduler: &Scheduler, pod: &Pod) -> Vec<String> {
+    let (entries, namespace) =
+        (claim::entries(pod), aliquot_cluster::object::namespace(&pod.metadata));
+    let found = join_all(entries.iter().map(|it| find(scheduler, &namespace, it))).await;
+    mistakes(scheduler, pod, &Vec::from_iter(found.into_iter().flatten()))
+}
+
+fn mistakes(scheduler: &Scheduler, pod: &Pod, all: &[Found]) -> Vec<String> {
+    let claimant = Claimant::read(&scheduler.options.rules.dialects, pod);
+    claimant.map(|it| claim::mistakes(&it, &specs(all))).unwrap_or_default()
 }
 
 /// `routed` is the verdict on a pod of Aliquot's. The pod has its namespace, and its gang's annotation.
@@ -69,7 +82,7 @@ pub async fn review(
         || scheduler.options.rules.config.profiles.iter().any(|it| it == named);
     if request.is_ok() && all.len() == entries.len() && is_ours && spec.node_name.is_none() {
         routed.set("/spec", "schedulerName", CLAIMS_PROFILE);
-        routed.warnings.extend(claim::mistakes(spec, &specs(&all)));
+        routed.warnings.extend(mistakes(scheduler, pod, &all));
         return mistake.map_or(Ok(routed), |it| Err(it.to_string()));
     }
 
@@ -84,15 +97,15 @@ pub async fn review(
             Err(_) => {}
         }
     }
-    warnings.extend(claim::mistakes(spec, &specs(&all)));
+    warnings.extend(mistakes(scheduler, pod, &all));
 
     // It could not wait for its quota, and would be deleted once placed.
     let unmet = all.iter().filter(|it| !it.is_allocated);
     let wanted: Vec<_> = unmet.flat_map(|it| claim::wanted(&it.spec)).collect();
     let own = if wanted.is_empty() { None } else { quota_state(scheduler, &namespace).await };
-    if let Some(excess) =
-        own.and_then(|it| it.excess(&pod_spec::scope(&pod.metadata, spec), &wanted))
-    {
+    let (scope, smallest) =
+        (pod_spec::scope(&pod.metadata, spec), |vendor| scheduler.state().smallest_card(vendor));
+    if let Some(excess) = own.and_then(|it| it.excess(&scope, &wanted, smallest)) {
         return Err(excess.to_string());
     }
     let warning =

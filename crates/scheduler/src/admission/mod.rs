@@ -118,19 +118,29 @@ async fn answer(
 
 async fn admit(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
     let class = if call.kind.kind == "Pod" { runtime_class(scheduler).await } else { None };
-    let verdict = review::review(call, &scheduler.options.rules, class)?;
+    let mut verdict = review::review(call, &scheduler.options.rules, class)?;
+    if let Some(pod) = pod_of(call).filter(|_| call.kind.kind == "Pod") {
+        let warnings = timeout(NODE_PATIENCE, claims::warnings(scheduler, &pod)).await;
+        verdict.warnings.extend(warnings.unwrap_or_default());
+    }
     kubelets_refusal(scheduler, call, &verdict.patch)
         .await
         .map_or(Ok(verdict), |it| Err(it.to_string()))
 }
 
 async fn route_claims(scheduler: &Scheduler, call: &Call) -> Result<Verdict, String> {
-    let Some(object) = &call.object else { return Ok(Verdict::default()) };
+    let Some(pod) = pod_of(call) else { return Ok(Verdict::default()) };
+    claims::review(scheduler, &pod, review::review(call, &scheduler.options.rules, None)?).await
+}
+
+/// With its namespace, and its gang's annotation.
+fn pod_of(call: &Call) -> Option<Pod> {
+    let object = call.object.as_ref()?;
     let mut pod = Pod { metadata: object.metadata.clone(), spec: spec_of(object), status: None };
     pod.metadata.namespace.clone_from(&call.namespace);
     let native = gang::native(&object.data["spec"]).map(|it| (gang::NATIVE.to_owned(), it));
     pod.metadata.annotations.get_or_insert_default().extend(native);
-    claims::review(scheduler, &pod, review::review(call, &scheduler.options.rules, None)?).await
+    Some(pod)
 }
 
 /// The chart's, unless it is known to be missing. The GPU Operator removes its own when it turns

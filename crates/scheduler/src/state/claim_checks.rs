@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use aliquot_cluster::claim::{self, Wanted};
 use aliquot_cluster::pod_state::PodRef;
 use aliquot_model::account::holder::Charge;
-use aliquot_model::{Mib, QuotaScope, Share, Uid};
+use aliquot_model::{Mib, QuotaScope, Share, Uid, Vendor};
 use aliquot_placement::OverQuota;
 use itertools::Itertools;
 
@@ -18,17 +18,29 @@ use super::store::SchedulerState;
 const NEW_POD: Duration = Duration::from_secs(60);
 
 impl SchedulerState {
-    /// The quota that these requests would exceed, however small the cards.
-    pub fn excess(&self, scope: &QuotaScope, all: &[Wanted]) -> Option<OverQuota> {
+    /// The quota that these requests would exceed. A whole card counts as the `smallest` of its vendor.
+    pub fn excess(
+        &self,
+        scope: &QuotaScope,
+        all: &[Wanted],
+        smallest: impl Fn(Vendor) -> Mib,
+    ) -> Option<OverQuota> {
         let charge = |wanted: &Wanted| {
             let ask = wanted.ask();
-            let share = Share::new(ask.memory.of(Mib(1)), ask.compute);
+            let share = Share::new(ask.memory.of(smallest(ask.vendor)), ask.compute);
             std::iter::repeat_n(
                 ((ask.vendor, None), share.into()),
                 claim::DEVICES_A_CLAIM.min(ask.count as usize),
             )
         };
         self.cluster.excess(scope, &Charge(all.iter().flat_map(charge).collect()))
+    }
+
+    /// It is 1 MiB for as long as no card is known.
+    pub fn smallest_card(&self, vendor: Vendor) -> Mib {
+        let devices = self.cluster.nodes().flat_map(|(_, account)| account.devices());
+        let cards = devices.filter(|it| it.vendor == vendor && !it.is_instance());
+        cards.map(|it| it.memory).min().unwrap_or(Mib(1))
     }
 
     /// The users of the claims that another scheduler has allocated past a quota, each with why.

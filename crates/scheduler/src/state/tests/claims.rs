@@ -259,11 +259,19 @@ fn a_quota_holds_claims_whoever_allocates_them() {
     world.start("oak", 3000, 0);
     assert!(world.submit("elm", 2001, 0).unwrap_err().contains("has 2000 MiB left"));
     let would_exceed = |world: &World, memory| {
-        let spec = from_value(claim("", memory)["spec"].take()).unwrap();
+        let mut spec = claim("", memory)["spec"].take();
+        if memory == 0 {
+            spec["devices"]["requests"][0]["exactly"]["capacity"].take();
+        }
+        let spec = from_value(spec).unwrap();
         let scope = &world.state.claims.claimant(&uid("oak")).unwrap().pending.request.scope;
-        world.state.excess(scope, &claim::wanted(&spec)).is_some()
+        world
+            .state
+            .excess(scope, &claim::wanted(&spec), |it| world.state.smallest_card(it))
+            .is_some()
     };
     assert_eq!([2000, 2001].map(|it| would_exceed(&world, it)), [false, true]);
+    assert!(would_exceed(&world, 0), "with no amount it takes a whole card");
 
     let deleted = |world: &mut World| -> Vec<_> {
         let actions = world.state.actions(world.now).into_iter();
