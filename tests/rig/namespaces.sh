@@ -174,6 +174,8 @@ run() (
   if ((EUID == 0)); then flags+=(--cgroup); else flags+=(--user --preserve-credentials); fi
   join_cgroups
   export KUBECONFIG=$RIG_DIR/kubeconfig KUBECACHEDIR=$RIG_DIR/kubecache CONTAINERD_NAMESPACE=k8s.io
+  # A test's time goes on starting Go programs. The benchmarks have no node, and keep Go's default.
+  if [[ $(<"$RIG_DIR/mode") == node ]]; then export GOGC=500; fi
   unset {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY KUBERNETES_SERVICE_HOST
   exec nsenter --target "$pid" "${flags[@]}" env -C "$PWD" "$@"
 )
