@@ -1,13 +1,14 @@
 //! Which kinds of card will run out before the others, because some pods can use no other.
 //!
 //! The recent pods are spread over the free cards as evenly as their demands allow. A kind that is
-//! then under more pressure than the rest costs more, by enough to outweigh the premium.
+//! then under more pressure than another that some of its pods could use costs more, by enough to
+//! outweigh the premium.
 
 use std::collections::BTreeMap;
 
 const ROUNDS: usize = 50;
 
-/// A kind costs more from this many times the least pressure, and steeply, up to the highest price.
+/// A kind costs more from this many times the other's pressure, and steeply, up to the highest price.
 const MARGIN: f32 = 1.25;
 const STEEPNESS: i32 = 4;
 const HIGHEST: f32 = 4.0;
@@ -31,9 +32,12 @@ pub(super) fn prices(asked: &BTreeMap<Vec<usize>, f32>, free: &[f32]) -> Vec<f32
             kinds.iter().zip(split).for_each(|(kind, part)| *part /= pressure[*kind]);
         }
     }
-    let least = pressure.iter().copied().filter(|it| *it > 0.0).fold(f32::MAX, f32::min);
-    let price = |own: &f32| (own / least / MARGIN).max(1.0).powi(STEEPNESS).min(HIGHEST);
-    pressure.iter().map(price).collect()
+    let price = |(kind, own): (usize, &f32)| {
+        let others = asked.keys().filter(|kinds| kinds.contains(&kind)).flatten();
+        let least = others.map(|other| pressure[*other]).fold(f32::MAX, f32::min);
+        (own / least / MARGIN).max(1.0).powi(STEEPNESS).min(HIGHEST)
+    };
+    pressure.iter().enumerate().map(price).collect()
 }
 
 #[cfg(test)]
@@ -50,5 +54,7 @@ mod tests {
         assert_eq!(with(20.0, &[1.0, 10.0]), [HIGHEST, 1.0]);
         assert_eq!(with(20.0, &[10.0, 10.0, 1.0]), [1.0; 3], "no pod can use the third");
         assert_eq!(prices(&BTreeMap::new(), &[1.0]), [1.0]);
+        let two_vendors = [(vec![0], 80.0), (vec![0, 1], 20.0), (vec![2], 1.0)].into();
+        assert_eq!(prices(&two_vendors, &[10.0; 3]), [HIGHEST, 1.0, 1.0]);
     }
 }

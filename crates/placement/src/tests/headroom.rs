@@ -53,7 +53,7 @@ fn a_pod_that_takes_any_card_leaves_those_that_others_insist_on() {
 }
 
 #[test]
-fn it_leaves_them_even_if_it_must_open_another_node() {
+fn a_pod_that_takes_any_card_opens_another_node_to_leave_a_scarce_product() {
     let nodes =
         [("ash", named("T4", cards(&[100; 4]))), ("birch", named("V100", cards(&[100; 8])))];
     let insisting = annotated("nvidia.com/use-gputype=T4", whole(1));
