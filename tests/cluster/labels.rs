@@ -4,7 +4,7 @@ use aliquot_model::{NodeReport, Record};
 use aliquot_sim::{Machine, Nodes};
 use anyhow::Context;
 use serde_json::{Value, json};
-use xtask::cluster::Setup;
+use xtask::cluster::{Setup, serves_claims};
 use xtask::shell::{Run, say};
 
 use crate::pods::{self, simple};
@@ -32,7 +32,7 @@ fn labels_follow_the_cards_never_blink_and_go_with_the_chart() {
 
     // Its card leaving the slice is the last thing that calls for a write. With no feature gate
     // there are no placeholders, and an older cluster has no slices at all.
-    let has_slices = testbed.kubectl(&["get", "resourceslices"]).is_ok();
+    let has_slices = serves_claims();
     let is_settled = || {
         let slices = testbed.get(&["resourceslices"])?;
         let devices = slices["items"][0]["spec"]["devices"].as_array();
