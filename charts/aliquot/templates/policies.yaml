@@ -6,6 +6,7 @@ matchPolicy: Equivalent
 namespaceSelector: {{ . | default dict | toJson }}
 objectSelector: {}
 {{- end -}}
+# Each policy that matches a write costs the API server a copy of the pod, so only this one sees updates.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -19,11 +20,26 @@ spec:
   matchConditions:
     - name: not-the-scheduler
       expression: request.userInfo.username != "{{ $account }}-scheduler"
+  variables:
+    # Its mutex policy is read from the pod as it is now.
+    - name: isAdopted
+      expression: >-
+        !oldObject.metadata.?annotations[?"aliquot.dev/assignment"].hasValue()
+        && oldObject.?status.?phase.orValue("Pending") != "Pending"
   validations:
     - expression: >-
         object.metadata.?annotations[?"aliquot.dev/assignment"] ==
         (oldObject == null ? optional.none() : oldObject.metadata.?annotations[?"aliquot.dev/assignment"])
       message: only Aliquot's scheduler may write the annotation aliquot.dev/assignment; leave it as it is
+    # A pod that a peer placed is booked by them. The peers themselves may all patch nodes.
+    - expression: >-
+        oldObject == null || !has(oldObject.spec.nodeName) ||
+        [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
+          !(key in ["hami.io/vgpu-devices-allocated", "hami.io/amd-devices-allocated", "volcano.sh/vgpu-ids-new", "volcano.sh/gpu-index"]
+            || key.startsWith("tencent.com/predicate-gpu-idx-") || key == "hami.io/gpu-scheduler-policy" && variables.isAdopted)
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])) ||
+        authorizer.group("").resource("nodes").check("patch").allowed()
+      message: the annotation says which GPUs the pod holds; leave it as it is
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -34,32 +50,17 @@ spec:
   matchConstraints:
     {{- include "aliquot.matchDefaults" .Values.webhook.namespaceSelector | nindent 4 }}
     resourceRules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], scope: "*"}
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
   variables:
     - name: countOf
       expression: {{ toJson $countOf | quote }}
-    # Its mutex policy is read from the pod as it is now.
-    - name: isAdopted
-      expression: >-
-        !oldObject.metadata.?annotations[?"aliquot.dev/assignment"].hasValue()
-        && oldObject.?status.?phase.orValue("Pending") != "Pending"
   validations:
     # The webhook adds the count. A pod that has opted out of it would run with no card.
     - expression: >-
-        request.operation != "CREATE" ||
         [object.spec.containers, object.spec.?initContainers.orValue([])].all(list, list.all(container,
           [container.?resources.?limits.orValue({})].all(limits, limits.all(name,
             !(name in variables.countOf) || limits[name] == "0" || variables.countOf[name] in limits))))
       message: a container has a GPU amount and no count; add the number of cards to its limits
-    # A pod that a peer placed is booked by them. The peers themselves may all patch nodes.
-    - expression: >-
-        oldObject == null || !has(oldObject.spec.nodeName) ||
-        [object, oldObject].all(pod, pod.metadata.?annotations.orValue({}).all(key,
-          !(key in ["hami.io/vgpu-devices-allocated", "hami.io/amd-devices-allocated", "volcano.sh/vgpu-ids-new", "volcano.sh/gpu-index"]
-            || key.startsWith("tencent.com/predicate-gpu-idx-") || key == "hami.io/gpu-scheduler-policy" && variables.isAdopted)
-          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])) ||
-        authorizer.group("").resource("nodes").check("patch").allowed()
-      message: the annotation says which GPUs the pod holds; leave it as it is
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
