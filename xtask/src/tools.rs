@@ -36,7 +36,10 @@ pub fn kubernetes_version() -> String {
 
 /// The directories with Kubernetes and what it needs, the first choice first.
 pub fn kubernetes() -> anyhow::Result<Vec<PathBuf>> {
-    Ok(own_programs().into_iter().chain([fetched_kubernetes()?]).collect())
+    // With conda-forge's etcd 3.4.16, the API server can neither stream a list nor serve a consistent one from its cache.
+    let etcd = is_installed("apt-get").then(|| debian("etcd-1", Wanted::Alone, &["etcd-server"]));
+    let etcd = etcd.transpose()?.map(|root| root.join("usr/bin"));
+    Ok(own_programs().into_iter().chain(etcd).chain([fetched_kubernetes()?]).collect())
 }
 
 pub fn kubernetes_program(name: &str) -> anyhow::Result<PathBuf> {
