@@ -1,5 +1,6 @@
-//! The live scheduler packs as `aliquot replay` says that it will.
+//! The live scheduler packs as `aliquot replay` says that it will, and as tightly in a burst.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -121,4 +122,54 @@ fn replay_and_the_scheduler_make_the_same_choices() {
         );
     }
     assert_eq!(live, replayed(PODS));
+}
+
+#[test]
+fn a_burst_in_a_large_cluster_gets_head_starts_and_kube_scheduler_has_the_last_word() {
+    const PODS: usize = 200;
+    let testbed = Testbed::without_node(&setup(one_card(24000)));
+    testbed.kubectl(&["delete", "node", "ash"]).unwrap();
+    testbed.stop("kube-scheduler").unwrap();
+    let labelled = |at| {
+        let name = format!("n{at:03}");
+        let mut node = node((&name, 16, 2, "T4"));
+        node["metadata"]["labels"] = json!({"host": name});
+        node
+    };
+    // Only kube-scheduler knows that this pod closes its node, or that a volume is missing.
+    let mut hermit = simple("hermit", "cpu=1");
+    let term = json!({"topologyKey": "host", "labelSelector": {}});
+    hermit["spec"]["nodeName"] = "n015".into();
+    hermit["spec"]["affinity"] =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "missing"}}]);
+    let share = |at| {
+        let mut pod = simple(&format!("p{at:03}"), "nvidia.com/gpu=1 nvidia.com/gpumem=250");
+        match at {
+            0 => pod["spec"]["nodeSelector"] = json!({"host": "n499"}),
+            100 => pod["spec"]["volumes"] = volumes.clone(),
+            _ => {}
+        }
+        pod
+    };
+    let all: Vec<_> = (0..500).map(labelled).chain([hermit]).chain((0..=PODS).map(share)).collect();
+    testbed.apply(&pods::list(&all)).unwrap();
+    testbed.restart("kube-scheduler").unwrap();
+
+    let is_settled = |pod: &Value| {
+        pod["spec"]["nodeName"].is_string()
+            || pod["metadata"]["name"] == "p100"
+                && why_waiting(pod).is_some()
+                && pod["status"]["nominatedNodeName"].is_null()
+    };
+    let all = testbed.await_pods("the pods to be placed", |all| all.iter().all(is_settled));
+    let card = |pod: &Value| {
+        let id = pods::assignment(pod).containers.into_values().flatten().next()?.id;
+        Some((pod["spec"]["nodeName"].as_str()?.to_owned(), id))
+    };
+    let cards: BTreeSet<_> = all.iter().filter_map(card).collect();
+    assert!(cards.iter().all(|(node, _)| node != "n015"), "{cards:?}");
+    assert!((PODS / 4..=PODS / 4 + 2).contains(&cards.len()), "{cards:?}");
+    let head_starts = testbed.writes().unwrap().matches("/status?").count();
+    assert!((1..=PODS).contains(&head_starts), "{head_starts}");
 }

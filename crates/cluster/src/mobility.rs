@@ -43,8 +43,7 @@ pub fn read(dialects: &Dialects, pod: &ObjectMeta, spec: &PodSpec) -> Option<Mob
         it.persistent_volume_claim.is_some() || it.ephemeral.is_some() || it.host_path.is_some()
     };
     let is_tied = || {
-        pod_spec::pod_terms(spec).any(|it| it.weight.is_none())
-            || spec.topology_spread_constraints.iter().flatten().any(|it| !pod_spec::is_soft(it))
+        pod_spec::depends_on_neighbours(spec)
             || spec.volumes.iter().flatten().any(has_claim)
             || pod_spec::members(spec)
                 .flat_map(pod_spec::Member::extended_resources)

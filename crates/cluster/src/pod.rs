@@ -144,7 +144,9 @@ pub fn pending(pod: &Pod, request: Request) -> PendingPod {
         tied_to: None,
         is_gated: pod.spec.iter().flat_map(|it| &it.scheduling_gates).any(|it| !it.is_empty()),
         is_solitary: pod.spec.as_ref().is_some_and(|it| pod_spec::is_solitary(&pod.metadata, it)),
+        depends_on_neighbours: pod.spec.as_ref().is_some_and(pod_spec::depends_on_neighbours),
         waited: Default::default(),
+        version: pod.metadata.resource_version.clone().unwrap_or_default(),
     }
 }
 

@@ -183,6 +183,13 @@ pub fn is_solitary(pod: &ObjectMeta, spec: &PodSpec) -> bool {
     host_ports(spec).next().is_some() || pod_terms(spec).any(repels_itself)
 }
 
+/// Whether the other pods on a node or in its zone can keep this one away.
+pub fn depends_on_neighbours(spec: &PodSpec) -> bool {
+    pod_terms(spec).any(|it| it.weight.is_none())
+        || spec.topology_spread_constraints.iter().flatten().any(|it| !is_soft(it))
+        || host_ports(spec).next().is_some()
+}
+
 /// Whether the pod itself says which nodes it would rather have.
 pub fn has_preferences(spec: &PodSpec) -> bool {
     let of_nodes = spec.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());

@@ -100,23 +100,19 @@ pub struct PendingPod {
     pub is_gated: bool,
     /// Whether a node can have only one pod like it.
     pub is_solitary: bool,
+    /// Whether the other pods on a node or in its zone can keep it away.
+    pub depends_on_neighbours: bool,
     /// Its age when it was read.
     pub waited: Duration,
+    /// Its `resourceVersion` then.
+    pub version: String,
 }
 
 impl PendingPod {
     /// For a pod that any node with room would take.
     pub fn new(meta: PodMeta, request: Request) -> Self {
-        let (
-            resources,
-            is_foreign,
-            parked,
-            has_preferences,
-            nomination,
-            is_gated,
-            is_solitary,
-            waited,
-        ) = Default::default();
+        let (resources, is_foreign, parked, has_preferences, nomination) = Default::default();
+        let (is_gated, is_solitary, depends_on_neighbours, waited, version) = Default::default();
         let (may_preempt, selection) = (true, Some(Box::default()));
         Self {
             meta,
@@ -131,7 +127,9 @@ impl PendingPod {
             tied_to: None,
             is_gated,
             is_solitary,
+            depends_on_neighbours,
             waited,
+            version,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::MutexGuard;
 
 use aliquot_cluster::rules::Rules;
 use kube::Client;
+use tokio::sync::Semaphore;
 
 use crate::lock::StateLock;
 use crate::metrics::Metrics;
@@ -31,6 +32,8 @@ pub struct Scheduler {
     pub client: Client,
     pub lock: StateLock,
     pub metrics: Metrics,
+    /// A permit for each Binding that is on its way.
+    pub bindings: Semaphore,
 }
 
 impl Scheduler {
@@ -41,3 +44,6 @@ impl Scheduler {
 
 /// Two of the largest objects that the API server takes, or the names of a very large fleet.
 pub const MAX_BODY_BYTES: usize = 16 << 20;
+
+/// How many Bindings are on their way at once, and as many head starts. Each takes a connection of its own.
+pub const WRITES_IN_A_BURST: usize = 32;

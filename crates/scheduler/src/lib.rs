@@ -19,10 +19,11 @@ mod watch;
 use std::sync::Arc;
 
 pub use context::Options;
-use context::Scheduler;
+use context::{Scheduler, WRITES_IN_A_BURST};
 use extender::{kube_scheduler, volcano};
 use lock::StateLock;
 pub use metrics::Metrics;
+use tokio::sync::Semaphore;
 
 /// Runs until `stop`, or until it fails. It keeps nothing that the API server lacks, so it may
 /// also be killed at any time.
@@ -32,7 +33,8 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let (client, lock) =
         (aliquot_daemon::connect().await?, StateLock::new(options.rules.config.clone()));
-    let scheduler = Arc::new(Scheduler { options, client, lock, metrics: Metrics::default() });
+    let (metrics, bindings) = (Metrics::default(), Semaphore::new(WRITES_IN_A_BURST));
+    let scheduler = Arc::new(Scheduler { options, client, lock, metrics, bindings });
     if scheduler.options.webhook_only {
         return admission::serve(scheduler, stop).await;
     }

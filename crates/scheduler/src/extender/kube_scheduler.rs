@@ -83,6 +83,8 @@ async fn filter(
     State(scheduler): State<Arc<Scheduler>>,
     body: String,
 ) -> Result<Json<FilterReply>, BadCall> {
+    // Or in a burst pods would be given nodes faster than they are bound, until their calls time out.
+    drop(scheduler.bindings.acquire().await);
     let _timed = Stopwatch::start(&scheduler.metrics.filter);
     let NodesCall { pod, node_names } = NodesCall::read(&body)?;
     let mut reply = FilterReply::default();
@@ -239,6 +241,7 @@ async fn bind(
         tokio::time::sleep(HOLD_PERIOD).await;
     }
     let _timed = Stopwatch::start(&scheduler.metrics.bind);
+    let _permit = scheduler.bindings.acquire().await;
     let error = bind_pod(&scheduler, &pod, &call.node)
         .await
         .err()

@@ -3,6 +3,7 @@
 mod autoscaling;
 pub mod claims;
 mod defrag;
+mod head_starts;
 pub mod pods;
 mod quotas;
 mod removal;
@@ -44,6 +45,7 @@ pub async fn lead(scheduler: &Scheduler) -> anyhow::Result<()> {
         do_actions(scheduler),
         offer_room(scheduler),
         call_pods(scheduler),
+        head_starts::give(scheduler),
         defrag::answer_orders(scheduler),
         quotas::publish_use(scheduler),
         removal::clear_discarded(scheduler),

@@ -59,6 +59,7 @@ impl SchedulerState {
     pub fn sweep(&mut self, now: Instant) -> Vec<PodRef> {
         self.tombstones.retain(|_, until| *until > now);
         self.sweep_non_gpu_pods(now);
+        self.queue.retain(|uid| self.waiters.get(uid).is_some_and(Waiter::is_queued));
         self.guarded.retain(|_, until| *until > now);
         self.reclaimed.retain(|_, until| *until > now);
         let spared = self.spared.len();
@@ -86,6 +87,7 @@ impl SchedulerState {
                 }
                 // A nomination is kept again at once if the pod's status still has it.
                 Stage::Nominated(_) => self.withdraw(&uid),
+                Stage::Reserved if waiter.is_queued() => self.withdraw(&uid),
                 Stage::Reserved => {
                     waiter.doubt(false);
                     self.withdraw(&uid);

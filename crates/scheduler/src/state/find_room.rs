@@ -23,7 +23,7 @@ pub(super) enum Reach<'a> {
 }
 
 /// Whether kube-scheduler would pass the node over for what its pods have taken.
-fn is_crowded(account: &NodeAccount, request: &Request) -> bool {
+pub(super) fn is_crowded(account: &NodeAccount, request: &Request) -> bool {
     // Each profile is a resource of its own.
     let lacks = |profile: Option<Profile>| {
         let free = |card: &Card| match profile.and_then(|it| card.slicing()?.profile(it)) {

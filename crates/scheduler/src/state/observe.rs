@@ -142,8 +142,17 @@ impl SchedulerState {
             PodState::Unassigned(_) if is_assigned => {}
             PodState::Assigned { meta, .. } if self.is_behind_a_resize(&meta) => {}
             PodState::Unbound(pending) => {
-                let PendingPod { request, nomination, selection, meta, is_gated, waited, .. } =
-                    pending.clone();
+                let PendingPod {
+                    request,
+                    nomination,
+                    selection,
+                    meta,
+                    is_gated,
+                    waited,
+                    version,
+                    ..
+                } = pending.clone();
+                let is_new = self.waiters.get(uid).is_none_or(|it| it.pending.is_gated);
                 let was_parked = self.waiters.get(uid).is_some_and(|it| it.is_seen_parked);
                 if pending.parked && !was_parked && (self.has_teams() || meta.gang.is_some()) {
                     self.roomier.newcomers.insert(uid.clone());
@@ -151,6 +160,7 @@ impl SchedulerState {
                 let is_parked = pending.parked;
                 self.nominees.extend(nomination.node().map(|_| uid.clone()));
                 let waiter = self.admit(pending, now);
+                waiter.pending.version = version;
                 waiter.abandoned.take_if(|node| nomination.node() != Some(node));
                 (waiter.pending.nomination, waiter.pending.selection) = (nomination, selection);
                 (waiter.seen, waiter.is_seen_parked) = (now, is_parked);
@@ -163,6 +173,7 @@ impl SchedulerState {
                     waiter.pending.request = request;
                     self.withdraw(uid);
                 }
+                self.observe_turn(uid, is_new);
             }
             PodState::Unassigned(unassigned) => {
                 self.unassigned_pods_on
@@ -315,7 +326,7 @@ impl SchedulerState {
                 Stage::Reserved => waiter.pending.request != pending.request,
                 Stage::Sent => false,
             });
-        (waiter.seen, waiter.pending) = (now, pending);
+        (waiter.seen, waiter.pending, waiter.turn) = (now, pending, None);
         if is_void {
             self.withdraw(uid);
         }

@@ -7,6 +7,8 @@ use aliquot_cluster::pod_state::PendingPod;
 use aliquot_model::{Holder, Request, Uid};
 use aliquot_placement::{Placement, Unfit};
 
+use super::queue::Turn;
+
 /// How long a filter's reservation waits for its bind. After that, bind picks again.
 pub(crate) const RESERVATION_LIFE: Duration = Duration::from_secs(30);
 
@@ -56,6 +58,10 @@ impl Reservation {
 pub struct Waiter {
     pub(super) pending: PendingPod,
     pub(super) reservation: Option<Reservation>,
+    /// Its place in kube-scheduler's queue, until its first try.
+    pub(super) turn: Option<Turn>,
+    /// The node that its status names only to spare kube-scheduler the others.
+    pub(super) head_start: Option<String>,
     /// When the watch last showed it, or filter first did.
     pub(super) seen: Instant,
     /// Whether the watch has shown it as unschedulable.
@@ -93,6 +99,8 @@ impl Waiter {
             waits_since: now.checked_sub(pending.waited).unwrap_or(now),
             pending,
             reservation: None,
+            turn: None,
+            head_start: None,
             seen: now,
             is_seen_parked: false,
             rests_until: now,
@@ -116,6 +124,15 @@ impl Waiter {
         self.was_let_down |= has_made_room;
     }
 
+    pub(super) fn is_queued(&self) -> bool {
+        self.turn.is_some()
+    }
+
+    /// Returns whether it had one. The node is then taken out of its status.
+    pub(super) fn lose_head_start(&mut self) -> bool {
+        self.head_start.take().map(|node| self.abandoned = Some(node)).is_some()
+    }
+
     /// Whether its status tells the next leader of its reservation's node.
     pub(super) fn is_on_record(&self) -> bool {
         self.reservation.as_ref().is_some_and(|it| {
@@ -133,7 +150,9 @@ impl Waiter {
 
     /// The node that its status names, unless it has given that one up.
     pub(super) fn nominated_node(&self) -> Option<&String> {
-        self.pending.nomination.node().filter(|node| Some(*node) != self.abandoned.as_ref())
+        let is_void =
+            |node| [&self.abandoned, &self.head_start].iter().any(|it| it.as_ref() == Some(node));
+        self.pending.nomination.node().filter(|node| !is_void(*node))
     }
 
     /// Whether its status names a node that keeps no room for it. One that kube-scheduler has

@@ -41,8 +41,10 @@ impl SchedulerState {
         self.resume(now);
         // kube-scheduler first asks about a pod's nominated node alone.
         let is_probe = pending.nomination.field.as_deref().is_some_and(|node| candidates == [node]);
+        self.take_turn(&pending, is_probe, now);
         // Its annotations may have been corrected since it was first seen.
         let (request, has_preferences) = (pending.request.clone(), pending.has_preferences);
+        let is_first_try = !pending.parked;
         let waiter = self.admit(pending, now);
         let is_changed =
             std::mem::replace(&mut waiter.pending.request, request) != waiter.pending.request;
@@ -81,21 +83,32 @@ impl SchedulerState {
                 return Ok(roomy);
             }
         }
-        let mut verdict = self.reserve(&uid, candidates, now).map(|it| it.placement.node.clone());
-        if verdict.is_err() {
-            self.note_offered(&uid, candidates, is_probe);
-        }
-        if verdict.is_err()
-            && let Some(kept) = self.nominate(&uid, candidates, now)
+        let reserve = |state: &mut Self| {
+            state.reserve(&uid, candidates, now).map(|it| vec![it.placement.node.clone()])
+        };
+        let mut verdict = reserve(self);
+        // After a wrong guess kube-scheduler goes on to the other nodes, so nobody is evicted yet.
+        if verdict.is_ok()
+            || self.waiters.get_mut(&uid).is_some_and(Waiter::lose_head_start) && is_probe
         {
+            return verdict;
+        }
+        if is_first_try
+            && self.withdraw_from_the_queued()
+            && let Ok(node) = reserve(self)
+        {
+            return Ok(node);
+        }
+        self.note_offered(&uid, candidates, is_probe);
+        if let Some(kept) = self.nominate(&uid, candidates, now) {
             // The room may only have been reserved to others, who have now lost it.
-            verdict = self.reserve(&uid, candidates, now).map(|it| it.placement.node.clone());
+            verdict = reserve(self);
             let mut refusals = verdict.as_mut().err().into_iter().flatten().zip(candidates);
             if let Some((refusal, _)) = refusals.find(|(_, node)| **node == kept) {
                 *refusal = Rejection::Nominated;
             }
         }
-        verdict.map(|node| vec![node])
+        verdict
     }
 
     /// Takes up what an earlier leader, or a lapsed reservation, has left half done.

@@ -18,6 +18,7 @@ use kube::core::Selector;
 use super::claim::Claims;
 use super::gang::{GangKey, Gangs, Phase};
 use super::moves::Moves;
+use super::queue::Queue;
 use super::rejection::Rejection;
 use super::reservation::{Stage, Waiter};
 use super::room::Room;
@@ -29,6 +30,7 @@ pub struct SchedulerState {
     pub(super) teams: Teams,
     /// The pods that have no cards yet.
     pub(super) waiters: HashMap<Uid, Waiter>,
+    pub(super) queue: Queue,
     /// The pods that have, and the gangs' bound members that need none.
     pub(super) holders: HashMap<Uid, PodMeta>,
     /// Those of them whose deletion has begun.

@@ -2,6 +2,7 @@ mod autoscaling;
 mod claims;
 mod defrag;
 mod gangs;
+mod head_starts;
 mod idle;
 mod lending;
 mod longest_wait;

@@ -44,7 +44,7 @@ impl World {
         self.leader.scheduler.teams.keep_room_after_seconds = patience;
         self.cluster
             .flaw_of_teams()
-            .or(self.cluster.flaw_of_answers())
+            .or_else(|| self.cluster.has_resizes.then(|| self.cluster.flaw_of_answers())?)
             .map_or_else(|| self.check_rest(), Err)
     }
 

@@ -17,6 +17,7 @@ use serde_json::json;
 use super::super::*;
 use super::node::{Faults, Node};
 use super::teams::{Audit, GUARANTEES};
+use crate::state::queue::Lookahead;
 use crate::state::store::SchedulerState;
 
 pub const NODES: [(&str, &[u64]); 3] =
@@ -195,6 +196,7 @@ impl Cluster {
         (config.teams.keep_room_after_seconds, config.teams.moves_per_hour) =
             if self.has_teams { (20, 1000) } else { (0, 0) };
         let mut scheduler = SchedulerState::new(&config);
+        scheduler.queue.lookahead = Lookahead { fewest_nodes: 0, lead: 1, reach: 4 };
         for (namespace, amount) in GUARANTEES.iter().filter(|_| self.has_teams) {
             scheduler.observe_quota(
                 namespace,
@@ -217,6 +219,7 @@ impl Cluster {
         if let Some(pod) = self.pods.get_mut(uid) {
             change(pod);
             (pod.version, pod.object) = (pod.version + 1, None);
+            pod.pending.version = pod.version.to_string();
             let event = Event::Pod(uid.clone(), self.state(uid).into());
             self.logs[0].push(event);
         }

@@ -45,6 +45,7 @@ enum Omitted {
 #[derive(Debug, Default)]
 struct Tally {
     started: usize,
+    head_starts: usize,
     assigned_late: usize,
     preempted: usize,
     overbooked: usize,
@@ -152,6 +153,7 @@ impl World {
             445..630 => {
                 let uid = random.choice(&replica.active).cloned();
                 uid.iter().for_each(|uid| replica.filter(uid, cluster, now));
+                self.tally.head_starts += replica.give_head_starts(cluster, now);
             }
             630..750 => {
                 let Some(uid) = random.choice(replica.chosen.keys()).cloned() else { return };
@@ -332,6 +334,7 @@ fn through_changes_of_leader_no_overbooked_pod_starts_no_share_leaks_and_all_tha
         leaders,
         tally.kubelet_restarts,
         tally.failed_on_nodes,
+        tally.head_starts,
     ];
     assert!(counts.iter().all(|count| *count >= 10), "the run shows too little: {tally:?}");
 }

@@ -100,6 +100,18 @@ impl Replica {
         }
     }
 
+    /// Returns how many have landed.
+    pub fn give_head_starts(&mut self, cluster: &mut Cluster, now: Instant) -> usize {
+        let mut landed = 0;
+        while let Some(HeadStart { pod, version, node }) = self.scheduler.next_head_start(now) {
+            if cluster.pods.get(&pod.uid).is_some_and(|it| it.pending.version == version) {
+                cluster.edit(&pod.uid, |it| it.pending.nomination.field = Some(node));
+                landed += 1;
+            }
+        }
+        landed
+    }
+
     /// The pod is tried again, unless it is bound by then.
     pub fn bind(&mut self, uid: &Uid, now: Instant) -> Option<Write> {
         if self.scheduler.arrive(uid, self.chosen.get(uid)?, now) == Err(Rejection::Held) {
