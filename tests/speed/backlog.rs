@@ -35,8 +35,8 @@ pub async fn run(client: &Client, programs: &Programs) -> anyhow::Result<()> {
 
     // Each node has one idle card.
     let shape = Shape { millicores: 100, cards: 2, thousandths: 990 };
-    fleet::add_routed(client, "aliquot", (0..BACKLOG).map(|at| (format!("waiting-{at}"), shape)))
-        .await?;
+    let backlog = (0..BACKLOG).map(|at| fleet::routed("aliquot", format!("waiting-{at}"), shape));
+    fleet::add_pods(client, backlog).await?;
     let unbound = "spec.nodeName=";
     let mut untried =
         pin!(watcher(pods.clone(), watcher::Config::default().fields(unbound)).applied_objects());
@@ -84,7 +84,7 @@ async fn probe(client: &Client, kind: &str, at: usize) -> anyhow::Result<Duratio
     tokio::time::sleep(PAUSE).await;
     let (name, began) = (format!("{kind}-{at}"), Instant::now());
     let shape = Shape { millicores: 100, cards: 1, thousandths: 20 };
-    fleet::add_routed(client, "aliquot", [(name.clone(), shape)].into_iter()).await?;
+    fleet::add_pods(client, [fleet::routed("aliquot", name.clone(), shape)].into_iter()).await?;
     await_condition(pods, &name, |pod: Option<&Pod>| {
         pod.and_then(aliquot_cluster::pod::node_name).is_some()
     })

@@ -142,7 +142,8 @@ impl Programs {
         if lifts_rate_limit {
             config["clientConnection"] = json!({"qps": CLIENT_RATE, "burst": CLIENT_RATE});
         }
-        config["clientConnection"]["kubeconfig"] = json!(self.rig.join("kubeconfig"));
+        // Not the administrator's, whose calls skip the API server's queues and its audit log.
+        config["clientConnection"]["kubeconfig"] = json!(self.rig.join("scheduler.kubeconfig"));
         let file = self.rig.join("kube-scheduler.yaml");
         fs::write(&file, config.to_string())?;
         let mut command = Command::new("kube-scheduler");

@@ -97,25 +97,21 @@ pub async fn fill(client: &Client, nodes: Range<usize>) -> anyhow::Result<()> {
 }
 
 /// Pods of one card each, that wait for the scheduler of this name.
-pub async fn add_waiting(
-    client: &Client,
-    scheduler: &str,
-    count: usize,
-) -> anyhow::Result<Vec<Pod>> {
-    let nth = |at| (format!("{scheduler}-{at}"), Shape { cards: 1, ..Shape::nth(at) });
-    add_routed(client, scheduler, (0..count).map(nth)).await
+pub fn waiting(scheduler: &str, count: usize) -> impl Iterator<Item = Value> {
+    let shape = |at| Shape { cards: 1, ..Shape::nth(at) };
+    (0..count).map(move |at| routed(scheduler, format!("{scheduler}-{at}"), shape(at)))
 }
 
-pub async fn add_routed(
+pub fn routed(scheduler: &str, name: String, shape: Shape) -> Value {
+    let mut pod = pod(name, shape);
+    pod["spec"]["schedulerName"] = scheduler.into();
+    pod
+}
+
+pub async fn add_pods(
     client: &Client,
-    scheduler: &str,
-    pods: impl Iterator<Item = (String, Shape)>,
+    pods: impl Iterator<Item = Value>,
 ) -> anyhow::Result<Vec<Pod>> {
-    let waiting = |(name, shape)| {
-        let mut pod = pod(name, shape);
-        pod["spec"]["schedulerName"] = scheduler.into();
-        pod
-    };
-    let created = create(client, PODS, pods.map(waiting)).await?;
+    let created = create(client, PODS, pods).await?;
     Ok(created.iter().map(|text| serde_json::from_str(text)).collect::<Result<_, _>>()?)
 }

@@ -56,7 +56,9 @@ fn main() -> anyhow::Result<()> {
             let cluster = Cluster::control_plane("it is not wanted".into())?;
             // The pods come ready routed, and many of them ready assigned.
             cluster.install(&["webhook.namespaceSelector.matchLabels.no=such".into()])?;
-            cluster.kubectl(&["delete", "validatingadmissionpolicybindings", "--all"])?;
+            if part != "pace" {
+                cluster.kubectl(&["delete", "validatingadmissionpolicybindings", "--all"])?;
+            }
             cluster.schedulers_kubeconfig()?;
             cluster.stop("kube-controller-manager")?;
             let this = env::current_exe()?;

@@ -6,8 +6,9 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -18,7 +19,7 @@ use crate::fleet;
 
 const NODES: usize = 1000;
 const PODS: usize = 1500;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
 /// A slower contender's pace is known by then.
 const LONGEST: Duration = Duration::from_secs(30);
@@ -30,26 +31,43 @@ pub async fn run(client: &Client, programs: &Programs) -> anyhow::Result<()> {
         .chain(programs.extenders())
         .collect();
     let mut paces = vec![Vec::new(); contenders.len()];
+    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
+    let mut policies = bindings.list(&ListParams::default()).await?.items;
+    policies.iter_mut().for_each(|it| it.metadata.resource_version = None);
     for _ in 0..ROUNDS {
         for (contender, paces) in contenders.iter().zip(&mut paces) {
+            // Only Aliquot pays for its chart's admission policies.
+            bindings.delete_collection(&DeleteParams::default(), &ListParams::default()).await?;
+            for policy in policies.iter().filter(|_| *contender == Contender::Aliquot) {
+                bindings.create(&PostParams::default(), policy).await?;
+            }
             paces.push(pace(client, programs, *contender).await?);
         }
     }
-    paces.iter_mut().for_each(|paces| paces.sort_by(f64::total_cmp));
     for (contender, own) in contenders.iter().zip(&paces) {
-        let (median, alone) = (own[ROUNDS / 2], paces[0][ROUNDS / 2]);
-        let (name, ratio) = (contender.profile(), median / alone);
-        println!("{name}: {median:.0} pods a second, {ratio:.2} of kube-scheduler's alone");
+        // Within each round, as the machine's speed drifts.
+        let ratios = own.iter().zip(&paces[0]).map(|(own, alone)| own / alone).collect();
+        let ([_, pace, _], [least, ratio, most]) = (spread(own.clone()), spread(ratios));
+        println!(
+            "{}: {pace:.0} pods a second, {ratio:.2} of kube-scheduler's alone ({least:.2} to {most:.2})",
+            contender.profile()
+        );
     }
     let [pods, writes, reads] = calls(programs)?;
     println!("aliquot: {writes} writes and {reads} reads for {pods} pods");
     Ok(())
 }
 
+/// The least, the median and the most.
+fn spread(mut all: Vec<f64>) -> [f64; 3] {
+    all.sort_by(f64::total_cmp);
+    [0, all.len() / 2, all.len() - 1].map(|at| all[at])
+}
+
 async fn pace(client: &Client, programs: &Programs, contender: Contender) -> anyhow::Result<f64> {
     let (pods, nodes) =
         (Api::<Pod>::default_namespaced(client.clone()), Api::<Node>::all(client.clone()));
-    fleet::add_waiting(client, contender.profile(), PODS).await?;
+    fleet::add_pods(client, fleet::waiting(contender.profile(), PODS)).await?;
     let with_a_node = watcher::Config::default().fields("spec.nodeName!=");
     let mut bindings = pin!(watcher(pods.clone(), with_a_node).applied_objects());
     let running =
@@ -106,7 +124,12 @@ fn calls(programs: &Programs) -> anyhow::Result<[usize; 3]> {
     for line in fs::read_to_string(programs.rig.join("log/calls.log"))?.lines() {
         let call: Value = serde_json::from_str(line)?;
         let about = &call["objectRef"];
-        if !matches!(about["resource"].as_str(), Some("secrets" | "mutatingwebhookconfigurations"))
+        let is_own = call["userAgent"].as_str().is_none_or(|it| !it.starts_with("kube-scheduler"));
+        if is_own
+            && !matches!(
+                about["resource"].as_str(),
+                Some("secrets" | "mutatingwebhookconfigurations")
+            )
         {
             counts[usize::from(call["verb"] == "get")] += 1;
             pods.extend((about["subresource"] == "binding").then(|| about["uid"].to_string()));

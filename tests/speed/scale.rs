@@ -7,6 +7,7 @@ use anyhow::Context;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
 use xtask::shell::say;
 
 use crate::contenders::{Caller, Contender, Programs};
@@ -22,7 +23,8 @@ pub async fn run(client: &Client, programs: &Programs) -> anyhow::Result<()> {
     // Each has its own, as HAMi writes its choice on the pod.
     let mut waiting = Vec::new();
     for contender in programs.extenders() {
-        waiting.push((contender, fleet::add_waiting(client, contender.profile(), CALLS).await?));
+        let pods = fleet::waiting(contender.profile(), CALLS).map(with_host_port);
+        waiting.push((contender, fleet::add_pods(client, pods).await?));
     }
     let mut size = 0;
     for nodes in SIZES {
@@ -36,6 +38,12 @@ pub async fn run(client: &Client, programs: &Programs) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Such a pod gets no head start, so the call that is timed makes the decision.
+fn with_host_port(mut pod: Value) -> Value {
+    pod["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80, "hostPort": 80}]);
+    pod
 }
 
 /// The first start on a fleet that is in use writes to every Node, which keeps both cores busy.
