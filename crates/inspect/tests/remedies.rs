@@ -23,13 +23,19 @@ fn pod(name: &str, memory: u64, card: Option<u32>) -> Value {
 
 /// The summary and the remedies, for the last pod, on two cards of 12000 MiB.
 fn advice(pods: &[Value], cordon: &str, is_tenants: bool) -> Vec<String> {
+    advice_on(&["ash"], pods, cordon, is_tenants)
+}
+
+fn advice_on(nodes: &[&str], pods: &[Value], cordon: &str, is_tenants: bool) -> Vec<String> {
     let annotations =
         json!({Inventory::NAME: cards(&[12000; 2]).encode(), "aliquot.dev/cordon": cordon});
-    let node =
-        from_value(json!({"metadata": {"name": "ash", "annotations": annotations}})).unwrap();
+    let node = |name| {
+        let metadata = json!({"name": name, "labels": {"host": name}, "annotations": annotations});
+        Arc::new(from_value(json!({"metadata": metadata})).unwrap())
+    };
     let all = pods.iter().map(|it| Arc::new(from_value(it.clone()).unwrap())).collect();
-    let (snapshot, rules) =
-        (&Snapshot::new(vec![Arc::new(node)], all, Vec::new(), Vec::new()), &Rules::default());
+    let nodes = nodes.iter().map(node).collect();
+    let (snapshot, rules) = (&Snapshot::new(nodes, all, Vec::new(), Vec::new()), &Rules::default());
     let question = Question {
         snapshot,
         rules,
@@ -77,4 +83,17 @@ fn it_says_when_no_card_could_ever_do() {
     isolated["metadata"]["annotations"] = json!({"nvidia.com/vgpu-mode": "mig"});
     let found = advice(&[isolated], "", false);
     assert!(found.len() == 1 && found[0].contains("`mode: mig`"), "{found:?}");
+}
+
+#[test]
+fn a_running_pods_node_is_compared_only_with_those_that_its_selector_allows() {
+    let summary = |selector| {
+        let mut pod = pod("a/web-1", 6000, Some(0));
+        pod["spec"]["schedulerName"] = json!(Rules::default().config.profiles.first());
+        pod["spec"]["nodeSelector"] = selector;
+        advice_on(&["ash", "birch"], &[pod], "", false).remove(0)
+    };
+    let [free, tied] = [json!({}), json!({"host": "ash"})].map(summary);
+    assert!(free.contains("of the 2 nodes with room"), "{free}");
+    assert!(tied.contains("no other node has room"), "{tied}");
 }

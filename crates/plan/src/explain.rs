@@ -56,8 +56,10 @@ pub fn explain(question: Question, readings: &mut Readings) -> anyhow::Result<Ex
     let mut input = Input::new(rules.dialects.clone());
     input.namespaces = snapshot.namespace_labels();
     input.add_cluster(snapshot, Some(pod), readings)?;
-    let subject =
+    let mut subject =
         input.read_pod(pod).map_err(|flaw| anyhow::anyhow!("{}: {flaw}", pod.name_any()))?;
+    // The node of a running pod is compared only with those that the pod could have gone to.
+    subject.has_arrived &= !matches!(subject.phase, Phase::Running { .. });
     input.workloads.push(subject.into());
     input.residents += 1;
     let (mut workloads, stage) = Planner::prepare(input);
