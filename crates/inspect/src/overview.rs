@@ -174,6 +174,10 @@ impl Digests {
                     || !snapshot.claims_of(it).is_empty())
         };
         let unbound = snapshot.pods.iter().filter(is_ours);
+        let requests = unbound.clone().filter_map(|it| match pod::state(dialects, it) {
+            PodState::Unbound(pending) if !pending.request.is_empty() => Some(pending.request),
+            _ => None,
+        });
         let unbound = unbound.map(|it| {
             Waiting::new(
                 it,
@@ -182,7 +186,7 @@ impl Digests {
         });
         let waiting =
             unbound.chain(digests.iter().flat_map(|(it, _)| it.waiting.clone())).collect();
-        Overview { nodes, waiting, stranded: stranded::find(&Vec::from_iter(open)) }
+        Overview { nodes, waiting, stranded: stranded::find(&Vec::from_iter(open), requests) }
     }
 }
 

@@ -3,7 +3,7 @@
 use aliquot_cluster::object::abridged;
 use aliquot_cluster::view::{CardView, NodeView};
 use aliquot_cluster::{node, pod, pod_spec};
-use aliquot_model::{Host, Mib, Problem};
+use aliquot_model::{Host, Mib, Problem, Request};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde::{Deserialize, Serialize};
 
@@ -49,8 +49,17 @@ impl HostLoad {
     }
 }
 
-pub fn find(nodes: &[(&NodeView, &HostLoad)]) -> Vec<Stranded> {
-    let usual = usual(&Vec::from_iter(nodes.iter().flat_map(|(_, it)| &it.per_card).copied()));
+/// The `waiting` requests say what is usual only while no GPU pod runs, as some may be mistakes.
+pub fn find(
+    nodes: &[(&NodeView, &HostLoad)],
+    waiting: impl Iterator<Item = Request>,
+) -> Vec<Stranded> {
+    let mut per_card = Vec::from_iter(nodes.iter().flat_map(|(_, it)| &it.per_card).copied());
+    if per_card.is_empty() {
+        let cards = |it: &Request| it.asks.iter().map(|each| each.ask.count as usize).sum();
+        per_card.extend(waiting.map(|it| it.host.divided_by(cards(&it))));
+    }
+    let usual = usual(&per_card);
     nodes.iter().filter_map(|(view, it)| Stranded::on(view, it.free, it.non_gpu, usual)).collect()
 }
 

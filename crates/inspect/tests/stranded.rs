@@ -13,17 +13,27 @@ use aliquot_inspect::stranded::Stranded;
 
 /// Four cards and 32 cores, a pod of `cores` with one of the cards, and one with none.
 fn problem(cores: u32, plain_cores: u32) -> Option<String> {
+    problem_with(Some("ash"), cores, plain_cores)
+}
+
+/// The GPU pod waits, unless it has a `host`.
+fn problem_with(host: Option<&str>, cores: u32, plain_cores: u32) -> Option<String> {
     let node = json!({"metadata": {"name": "ash", "annotations": {Inventory::NAME: cards(&[100; 4]).encode()}},
             "status": {"allocatable": {"cpu": "32", "memory": "64Gi"}}});
     let record = json!({"version": 1, "containers": {"main": [{"id": "0", "memoryMiB": 100, "computeThousandths": 1000}]}});
     let pod = |name: &str, cores: u32, gpus: u32, annotations| {
         let requests = json!({"cpu": cores.to_string(), "nvidia.com/gpu": gpus.to_string()});
-        let pod = json!({"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": {"nodeName": "ash",
+        let pod = json!({"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": {"nodeName": host.or((gpus == 0).then_some("ash")),
                 "containers": [{"name": "main", "resources": {"limits": requests, "requests": requests}}]}});
         Arc::new(serde_json::from_value(pod).unwrap())
     };
     let pods = vec![
-        pod("oak", cores, 1, json!({"aliquot.dev/assignment": record.to_string()})),
+        pod(
+            "oak",
+            cores,
+            1,
+            json!(host.map(|_| json!({"aliquot.dev/assignment": record.to_string()}))),
+        ),
         pod("web", plain_cores, 0, json!({})),
     ];
     let snapshot = Snapshot::new(
@@ -46,4 +56,11 @@ fn idle_cards_are_counted_as_far_as_the_usual_pod_finds_no_cpu_and_the_remedy_fi
     );
     assert!(crowded.starts_with("1 idle GPU is stranded"), "{crowded}");
     assert_eq!([hungry, crowded].map(|it| it.contains("podsWithoutGpus")), [false, true]);
+}
+
+#[test]
+fn while_no_gpu_pod_runs_those_that_wait_say_what_is_usual() {
+    assert_eq!(problem_with(None, 8, 0), None);
+    let problem = problem_with(None, 8, 30).unwrap();
+    assert!(problem.starts_with("4 idle GPUs are stranded"), "{problem}");
 }
