@@ -192,6 +192,9 @@ impl Outlook {
     pub fn bid(&self, request: &Request) -> Option<Bid<'_>> {
         let is_ready = self.learnt_from > 0 && self.forecast.covers(&self.kinds);
         let bid = is_ready.then(|| Bid::new(&self.forecast, &self.kinds, request)).flatten()?;
+        if request.is_empty() {
+            return Some(bid.with_premium(Premium::without_gpus(self.emptiness)));
+        }
         let stride = self.classes.len().div_ceil(ROOM_SAMPLE).max(1);
         let sample = self.classes.iter().skip(self.mix.seen % stride).step_by(stride);
         let room = |it: &Class| (stride * it.size()) as f32 * bid.room_on(&it.node);

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod measure;
+mod waves;
 mod workload;
 
 use std::io::{Write, stderr};
@@ -71,11 +72,11 @@ fn assert_within((counts, worst): ([usize; 3], f64), most: [usize; 3], most_poin
 
 #[test]
 fn on_small_fleets_it_falls_no_further_behind_the_simple_policies() {
-    assert_within(shortfalls(25), [3, 4, 4], 1.4);
+    assert_within(shortfalls(25), [2, 5, 3], 1.4);
 }
 
 #[test]
 #[ignore = "it takes minutes"]
 fn on_the_whole_suite_it_falls_no_further_behind_the_simple_policies() {
-    assert_within(shortfalls(usize::MAX), [5, 9, 8], 2.9);
+    assert_within(shortfalls(usize::MAX), [4, 10, 7], 2.9);
 }
