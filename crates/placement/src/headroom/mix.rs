@@ -10,6 +10,10 @@ use crate::search::instances::Size;
 /// How many of the latest GPU pods make up the mix.
 const WINDOW: usize = 2000;
 
+/// Once this many pods of a sort were due at their earlier rate and have not come, the sort counts half.
+/// It is more than chance explains, as replicas come in runs.
+const MISSED_TO_DOUBT: f32 = 15.0;
+
 /// One container's ask, with its part of its pod's CPU and memory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Demand {
@@ -101,8 +105,23 @@ impl Mix {
         self.instances.note(&arrival, || asks.map(Size::of).collect());
     }
 
-    pub fn counts(&self) -> impl Iterator<Item = (&Demand, f32)> + Clone {
-        self.demands.counts.iter().map(|(demand, count)| (demand, *count as f32))
+    /// Pods that insist on products count for less once they have stopped coming, or their cards would
+    /// lie idle while the others break up the rest of the fleet.
+    pub fn counts(&self) -> impl Iterator<Item = (&Demand, f32)> {
+        // For each choice of products, how many have made it, and how many pods had come by the last.
+        let (mut choices, mut all) = (BTreeMap::<_, (f32, f32)>::new(), 0.0);
+        for demand in self.demands.recent.values().flatten() {
+            all += 1.0;
+            if !demand.products.is_empty() {
+                let (count, until) = choices.entry(&demand.products).or_default();
+                (*count, *until) = (*count + 1.0, all);
+            }
+        }
+        self.demands.counts.iter().map(move |(demand, count)| {
+            let missed = |(count, until): &(f32, f32)| (all - until) * count / until;
+            let missed = choices.get(&demand.products).map_or(0.0, missed);
+            (demand, *count as f32 / (1.0 + (missed / MISSED_TO_DOUBT).powi(4)))
+        })
     }
 
     pub fn instances(&self) -> Vec<(Size, u32)> {

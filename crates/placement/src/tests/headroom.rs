@@ -68,6 +68,20 @@ fn a_pod_that_takes_any_card_opens_another_node_to_leave_a_scarce_product() {
 }
 
 #[test]
+fn a_product_is_no_longer_spared_once_those_who_insist_on_it_have_stopped_coming() {
+    let nodes = [("ash", named("T4", cards(&[100]))), ("birch", named("V100", cards(&[100; 8])))];
+    let (insisting, any) = (annotated("nvidia.com/use-gputype=T4", whole(1)), app(whole(1)));
+    for (since, node) in [(5, "birch 0"), (200, "ash 0")] {
+        let mut cluster = fleet(&nodes);
+        teach(
+            &mut cluster,
+            &[vec![insisting.clone(); 300 - since], vec![any.clone(); since]].concat(),
+        );
+        assert_eq!(place(&mut cluster, &any), node, "{since}");
+    }
+}
+
+#[test]
 fn a_small_pod_leaves_the_large_cards_to_large_pods() {
     let mut cluster = fleet(&[("ash", cards(&[80_000])), ("birch", cards(&[16_000; 2]))]);
     teach(&mut cluster, &[app(share(70_000, 0)), app(share(8000, 0))]);

@@ -78,5 +78,5 @@ fn on_small_fleets_it_falls_no_further_behind_the_simple_policies() {
 #[test]
 #[ignore = "it takes minutes"]
 fn on_the_whole_suite_it_falls_no_further_behind_the_simple_policies() {
-    assert_within(shortfalls(usize::MAX), [4, 10, 7], 2.9);
+    assert_within(shortfalls(usize::MAX), [4, 10, 7], 2.8);
 }
