@@ -57,13 +57,7 @@ async fn nodes(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
         );
     };
     let retain = |listed: &_, _| scheduler.state().retain_nodes(listed, Instant::now());
-    follow(
-        (Api::all(consistent(&scheduler.client)), Config::default(), lists),
-        ResourceExt::name_any,
-        observe,
-        retain,
-    )
-    .await
+    follow(every(scheduler, lists), ResourceExt::name_any, observe, retain).await
 }
 
 async fn claims(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
@@ -97,13 +91,7 @@ async fn quotas(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> 
         scheduler.state().observe_quota(namespace, name, quota);
     };
     let retain = |listed: &_, _| scheduler.state().retain_quotas(listed);
-    follow(
-        (Api::all(consistent(&scheduler.client)), Config::default(), lists),
-        qualified_name,
-        observe,
-        retain,
-    )
-    .await
+    follow(every(scheduler, lists), qualified_name, observe, retain).await
 }
 
 async fn budgets(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
@@ -111,13 +99,7 @@ async fn budgets(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()>
         scheduler.state().observe_budget(namespace, name, object.and_then(budget::read));
     };
     let retain = |listed: &_, _| scheduler.state().retain_budgets(listed);
-    follow(
-        (Api::all(consistent(&scheduler.client)), Config::default(), lists),
-        qualified_name,
-        observe,
-        retain,
-    )
-    .await
+    follow(every(scheduler, lists), qualified_name, observe, retain).await
 }
 
 async fn moves(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
@@ -136,6 +118,14 @@ async fn moves(scheduler: &Scheduler, lists: &Semaphore) -> anyhow::Result<()> {
             .observe_moves(object.and_then(defrag::record).unwrap_or_default(), Instant::now());
     };
     follow((api, own, lists), |_| (), observe, |_, _| ()).await
+}
+
+/// All the objects of a kind, in all namespaces.
+fn every<'a, K: Resource<DynamicType = ()>>(
+    scheduler: &Scheduler,
+    lists: &'a Semaphore,
+) -> (Api<K>, Config, &'a Semaphore) {
+    (Api::all(consistent(&scheduler.client)), Config::default(), lists)
 }
 
 fn qualified_name(object: &impl Resource) -> (String, String) {
