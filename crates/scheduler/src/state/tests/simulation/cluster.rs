@@ -315,7 +315,9 @@ impl Cluster {
         if self.has_resizes {
             node.use_memory(&mut faults);
         }
-        if !faults.one_in(4) {
+        // Its watch lags, but it does nothing before its first list.
+        if !faults.one_in(4) || !node.has_listed {
+            node.has_listed = true;
             node.watched = self
                 .pods
                 .iter_mut()

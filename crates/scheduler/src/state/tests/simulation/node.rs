@@ -43,6 +43,7 @@ pub struct Node {
     agent: Option<State>,
     /// What the agent's watch shows.
     pub watched: Pods,
+    pub has_listed: bool,
     entries: Vec<Entry>,
     foreign: Vec<Foreign>,
     calls: BTreeMap<Token, oneshot::Receiver<Verdict>>,
@@ -86,6 +87,7 @@ impl Node {
             hardware,
             agent: None,
             watched,
+            has_listed: false,
             entries,
             foreign,
             calls,
